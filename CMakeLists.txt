@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS include/tensorlift/base.h version_line REGEX "#define TL_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(tensorlift VERSION ${version} LANGUAGES C DESCRIPTION "Moves tensors between storage and GPUs")
+
+option(TENSORLIFT_TESTS "Build the tests, the stand-in drivers and the benchmarks" OFF)
+option(TENSORLIFT_PYTHON "Build the Python extension" OFF)
+option(TENSORLIFT_WERROR "Treat warnings as errors" OFF)
+set(TENSORLIFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+
+if(TENSORLIFT_SANITIZE)
+    add_compile_options(-fsanitize=${TENSORLIFT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_link_options(-fsanitize=${TENSORLIFT_SANITIZE})
+endif()
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
+                    $<$<BOOL:${TENSORLIFT_WERROR}>:-Werror>)
+
+# The tests link these objects, to reach what the library hides.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+add_library(tensorlift_objects OBJECT ${sources})
+target_include_directories(tensorlift_objects PUBLIC include src)
+target_link_libraries(tensorlift_objects PUBLIC deps::jansson deps::xxhash Threads::Threads ${CMAKE_DL_LIBS} m)
+
+add_library(tensorlift SHARED)
+add_library(tensorlift::tensorlift ALIAS tensorlift)
+target_link_libraries(tensorlift PRIVATE $<BUILD_INTERFACE:tensorlift_objects>)
+target_include_directories(tensorlift PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_options(tensorlift PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/tensorlift.map)
+set_target_properties(tensorlift PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+if(TENSORLIFT_TESTS)
+    enable_testing()
+    add_subdirectory(tests)
+endif()

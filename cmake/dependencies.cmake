@@ -1,0 +1,11 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
+add_library(deps::jansson ALIAS PkgConfig::JANSSON)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
+add_library(deps::xxhash ALIAS PkgConfig::XXHASH)
+if(TENSORLIFT_TESTS)
+    pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET GLOBAL cmocka)
+    add_library(deps::cmocka ALIAS PkgConfig::CMOCKA)
+endif()

@@ -1,0 +1,62 @@
+/* Writing safetensors checkpoints: declare the tensors, add their bytes in batches, wait, commit. */
+#ifndef TENSORLIFT_SAVE_H
+#define TENSORLIFT_SAVE_H
+
+#include <tensorlift/device.h>
+#include <tensorlift/dtype.h>
+
+typedef struct tl_writer tl_writer;
+
+/* This struct never grows. */
+typedef struct tl_declaration {
+    const char *name;
+    const uint64_t *shape; /* in elements, outermost first */
+    uint32_t rank;
+    tl_dtype dtype;
+} tl_declaration;
+
+typedef struct tl_writer_options {
+    size_t size;
+    const char *const *metadata; /* key, value, key, value...; NULL writes no table, which differs from an empty one */
+    size_t metadata_count;       /* pairs */
+
+    /* The most tensor bytes in one file; a larger tensor gets a file to itself. Where one file is not enough,
+     * "DIR/model.safetensors" becomes "DIR/model-00001-of-00003.safetensors"... and
+     * "DIR/model.safetensors.index.json". */
+    uint64_t shard_size;
+    tl_interrupt interrupt; /* for opening and for committing */
+} tl_writer_options;
+
+/* Lays the files out and reserves their space. Nothing is visible at `path`, and what is there stays whole and
+ * readable, until the commit. The arguments are copied. Blocks. */
+TL_API tl_status tl_writer_open(tl_engine *engine, const char *path, const tl_declaration *tensors, size_t count,
+                                const tl_writer_options *options, tl_writer **writer, tl_error *error);
+
+/* The same into one file's bytes in memory, whose size tl_writer_size gives beforehand. */
+TL_API tl_status tl_writer_open_memory(tl_engine *engine, void *bytes, size_t size, const tl_declaration *tensors,
+                                       size_t count, const tl_writer_options *options, tl_writer **writer,
+                                       tl_error *error);
+TL_API tl_status tl_writer_size(const tl_declaration *tensors, size_t count, const tl_writer_options *options,
+                                uint64_t *size, tl_error *error);
+
+/* Packed, row-major bytes of a tensor. This struct never grows. */
+typedef struct tl_source {
+    size_t tensor;   /* an index into the declarations */
+    uint64_t offset; /* within the tensor; its parts are added in order */
+    uint64_t bytes;
+    tl_memory memory;
+} tl_source;
+
+/* Adds one batch to a transfer, and returns without waiting for it. The memory must stay valid and unchanged until
+ * the batch has ended. If the call fails, no batch was added. */
+TL_API tl_status tl_save(tl_transfer *transfer, tl_writer *writer, const tl_source *sources, size_t count,
+                         tl_error *error);
+
+/* Syncs the files and puts them in place: after a crash at any moment, a reader finds the old checkpoint or the new
+ * one, never a mixture. It refuses unless every declared byte has been written. Blocks. */
+TL_API tl_status tl_writer_commit(tl_writer *writer, tl_error *error);
+
+/* Discards the files unless they were committed. Accepts NULL. */
+TL_API void tl_writer_close(tl_writer *writer);
+
+#endif

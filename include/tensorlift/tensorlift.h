@@ -1,0 +1,22 @@
+/* Tensorlift moves tensors between storage and GPUs. This header includes the whole interface but vulkan.h.
+ *
+ * Conventions
+ * - A function that can fail returns a tl_status and, unless that is TL_OK, fills the caller's tl_error, which may be
+ *   NULL. Its other outputs are then unset.
+ * - An options struct starts with its own size, and a zero field means the default. NULL means all defaults.
+ *   Write `tl_engine_options options = {.size = sizeof options, .threads = 4};`.
+ * - A struct that the library returns by pointer may gain fields at its end: never copy or index one.
+ * - Text is UTF-8. Every function may be called from any thread, except on a handle that is being destroyed. */
+#ifndef TENSORLIFT_TENSORLIFT_H
+#define TENSORLIFT_TENSORLIFT_H
+
+#include <tensorlift/base.h>
+#include <tensorlift/checkpoint.h>
+#include <tensorlift/device.h>
+#include <tensorlift/dtype.h>
+#include <tensorlift/engine.h>
+#include <tensorlift/measure.h>
+#include <tensorlift/save.h>
+#include <tensorlift/transfer.h>
+
+#endif

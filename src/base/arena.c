@@ -1,0 +1,73 @@
+#include "base/arena.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include <tensorlift/base.h>
+
+#include "base/arithmetic.h"
+
+enum { BLOCK_BYTES = 64 << 10, ALIGNMENT = 8 };
+
+typedef struct arena_block {
+    struct arena_block *next;
+    size_t used, size;
+    _Alignas(ALIGNMENT) char bytes[];
+} arena_block;
+
+void *arena_allocate(arena *self, size_t count, size_t item_size) {
+    uint64_t size;
+    if (!checked_multiply(count, item_size, &size) || size > SIZE_MAX / 2) return NULL;
+    size = round_up(size, ALIGNMENT);
+
+    arena_block *block = self->blocks;
+    if (!block || block->size - block->used < size) {
+        /* A large item gets a block to itself, behind the one that small items are filling. */
+        const bool alone = size > BLOCK_BYTES / 4;
+        arena_block **link = alone && block ? &block->next : &self->blocks;
+        block = calloc(1, sizeof *block + (alone ? size : BLOCK_BYTES));
+        if (!block) return NULL;
+        block->size = alone ? size : BLOCK_BYTES;
+        block->next = *link;
+        *link = block;
+    }
+    block->used += size;
+    return block->bytes + block->used - size;
+}
+
+char *arena_text(arena *self, const char *text, size_t size) {
+    char *copy = arena_allocate(self, size + 1, 1);
+    if (copy && size) memcpy(copy, text, size);
+    return copy;
+}
+
+void arena_release(arena *self) {
+    while (self->blocks) {
+        arena_block *block = self->blocks;
+        self->blocks = block->next;
+        free(block);
+    }
+}
+
+void *parcel_add(parcel *self, const void *item, size_t size) {
+    char *place = self->bytes ? self->bytes + self->size : NULL;
+    if (place && item) memcpy(place, item, size);
+    self->size += round_up(size, ALIGNMENT);
+    return place;
+}
+
+const char *parcel_text(parcel *self, const char *text) {
+    return parcel_add(self, text, strlen(text) + 1);
+}
+
+void *parcel_pack(void (*build)(parcel *out, const void *from), const void *from) {
+    parcel measured = {0};
+    build(&measured, from);
+    parcel packed = {.bytes = calloc(1, measured.size)};
+    if (packed.bytes) build(&packed, from);
+    return packed.bytes;
+}
+
+void tl_free(void *memory) {
+    free(memory);
+}

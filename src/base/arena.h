@@ -1,0 +1,32 @@
+/* Many small allocations that end together. */
+#ifndef TL_BASE_ARENA_H
+#define TL_BASE_ARENA_H
+
+#include <stddef.h>
+
+/* Zeroed, it is empty. */
+typedef struct arena {
+    struct arena_block *blocks;
+} arena;
+
+/* These return NULL when memory runs out. */
+void *arena_allocate(arena *self, size_t count, size_t item_size); /* zeroed, and aligned to 8 */
+char *arena_text(arena *self, const char *text, size_t size);      /* a terminated copy */
+
+void arena_release(arena *self);
+
+/* A result that the caller releases with one tl_free: a struct with its arrays and strings behind it. Build it twice,
+ * with the same calls: first with `bytes` NULL, which only adds up `size`; then into a block of that size. */
+typedef struct parcel {
+    char *bytes;
+    size_t size;
+} parcel;
+
+/* These return NULL while measuring. */
+void *parcel_add(parcel *self, const void *item, size_t size); /* a copy; or zeroed room, if `item` is NULL */
+const char *parcel_text(parcel *self, const char *text);
+
+/* Runs `build` both times, and returns the block, or NULL when memory runs out. */
+void *parcel_pack(void (*build)(parcel *out, const void *from), const void *from);
+
+#endif

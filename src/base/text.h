@@ -1,0 +1,37 @@
+/* Strings. Letter case means ASCII's, whatever the locale. */
+#ifndef TL_BASE_TEXT_H
+#define TL_BASE_TEXT_H
+
+#include "base/error.h"
+
+/* A new string for the caller to free, or NULL when memory runs out. */
+char *text_format(const char *format, ...) PRINTF_LIKE(1);
+char *text_copy(const char *text);
+
+/* snprintf, for where cutting the result is fine. */
+void text_print(char *out, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
+
+bool text_starts_with(const char *text, const char *prefix);
+bool text_equal_any_case(const char *a, const char *b);
+bool text_starts_with_any_case(const char *text, const char *prefix);
+bool text_ends_with_any_case(const char *text, const char *suffix);
+
+/* The length of the valid UTF-8 character that starts `text`, or 0. `code` receives its number. */
+size_t text_decode(const char *text, size_t size, uint32_t *code);
+
+/* Reads digits with an optional fraction, and returns where they end, or NULL if there are none. */
+const char *text_read_decimal(const char *text, double *value);
+
+/* A list that owns its strings. Zeroed, it is empty. */
+typedef struct text_list {
+    char **items;
+    size_t count, capacity;
+} text_list;
+
+/* Adds a string. A warning is escaped like an error's message, and is left out if the list already has it or holds
+ * so many that more would only bury them. */
+tl_status text_list_add(text_list *list, const char *text, tl_error *error);
+tl_status text_list_warn(text_list *list, tl_error *error, const char *format, ...) PRINTF_LIKE(3);
+void text_list_release(text_list *list);
+
+#endif

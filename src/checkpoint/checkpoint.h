@@ -1,0 +1,14 @@
+/* An open checkpoint, as the rest of the library sees it. */
+#ifndef TL_CHECKPOINT_CHECKPOINT_H
+#define TL_CHECKPOINT_CHECKPOINT_H
+
+#include <tensorlift/checkpoint.h>
+
+#include "storage/storage.h"
+
+tl_engine *checkpoint_engine(const tl_checkpoint *checkpoint);
+
+/* The file that tl_tensor.file numbers. The checkpoint keeps the reference. */
+storage_file *checkpoint_file(const tl_checkpoint *checkpoint, size_t file);
+
+#endif

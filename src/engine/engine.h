@@ -1,0 +1,50 @@
+/* The engine, as the features built on it see it. */
+#ifndef TL_ENGINE_ENGINE_H
+#define TL_ENGINE_ENGINE_H
+
+#include <tensorlift/transfer.h>
+
+#include "engine/span.h"
+
+/* Fails in a forked child. Every public function that takes one of the engine's handles starts with this. */
+tl_status engine_check(const tl_engine *engine, tl_error *error);
+
+/* With every default filled in. */
+const tl_engine_options *engine_settings(const tl_engine *engine);
+storage *engine_storage(const tl_engine *engine);
+tl_engine *transfer_engine(const tl_transfer *transfer);
+
+/* Hands the engine a device that a back end built around the caller's own handles. */
+void engine_adopt_device(tl_engine *engine, tl_device *device);
+
+/* Adds a batch. It takes the array, which came from malloc, whether or not it succeeds, and holds its own references
+ * to the files. */
+tl_status transfer_add(tl_transfer *transfer, direction way, span *spans, size_t count, tl_error *error);
+
+/* Waits for every batch, or until `interrupt`, which may be NULL, stops the transfer. */
+tl_status transfer_finish(tl_transfer *transfer, const tl_interrupt *interrupt, tl_error *error);
+
+/* A job that calls into storage, and so may never return: opening a file and reading its header, listing a folder,
+ * a sync. It runs on a worker while the caller waits. Its item must own all that it touches, since the caller may
+ * stop waiting first. */
+typedef struct errand_type {
+    tl_status (*run)(void *item, storage *store, storage_watch *watch, tl_error *error);
+    void (*discard)(void *item); /* frees an item, whether or not it ran */
+    bool patient;                /* silence is no sign of a stall, as in a long sync: only an interrupt ends the wait */
+} errand_type;
+
+typedef struct errand {
+    void *item;
+    const char *subject; /* what a timeout's message names */
+} errand;
+
+/* Runs errands, many at once, and blocks until all have succeeded, one has failed or stalled, or `interrupt`, which
+ * may be NULL, stops it. Of several failures it reports the first in the array. On success the items are the caller's
+ * again; on failure every one is discarded, now or when its worker comes back. */
+tl_status engine_run_errands(tl_engine *engine, const errand_type *type, const errand *errands, size_t count,
+                             const tl_interrupt *interrupt, tl_error *error);
+
+/* storage_release that cannot hang: a worker closes a remote file. Accepts NULL. */
+void engine_release_file(tl_engine *engine, storage_file *file);
+
+#endif

@@ -1,0 +1,96 @@
+/* Files and folders. Any of these calls can block for ever on a dead mount.
+ *
+ * They return 0 or an errno value, since their callers act on the exact cause; os_file_error makes it a message. */
+#ifndef TL_OS_FILE_H
+#define TL_OS_FILE_H
+
+#include "base/text.h"
+
+typedef int os_file;
+#define OS_NO_FILE (-1)
+
+/* "cannot VERB PATH: the cause", with the fitting code. */
+tl_status os_file_error(tl_error *error, int cause, const char *verb, const char *path);
+
+typedef enum os_file_type { OS_REGULAR, OS_FOLDER, OS_SPECIAL } os_file_type;
+
+typedef struct os_file_facts {
+    os_file_type type;
+    uint64_t size;
+    int64_t modified_ns;
+    uint64_t device, inode;
+    uint32_t direct_alignment; /* what direct reads need; 0 if the system does not say */
+    uint32_t permissions;
+} os_file_facts;
+
+int os_path_facts(const char *path, os_file_facts *facts); /* follows links */
+int os_file_facts_of(os_file file, os_file_facts *facts);
+
+/* Opens for reading, and does not wait if it is a pipe. */
+int os_file_open(const char *path, os_file *file);
+
+/* Opens the file that `file` has open once more, even if `path` now names another or none; ESTALE if it cannot. */
+int os_file_reopen(os_file file, const char *path, bool direct, bool writable, os_file *again);
+
+typedef enum os_creation {
+    OS_CREATE_NEW,     /* EEXIST if the path is taken */
+    OS_CREATE_REPLACE, /* empties what is there */
+    OS_CREATE_UNNAMED, /* `path` is a folder; the file vanishes unless os_file_link names it. EOPNOTSUPP if it cannot */
+} os_creation;
+
+/* Opens for reading and writing. The umask applies to `permissions`. */
+int os_file_create(const char *path, os_creation how, uint32_t permissions, os_file *file);
+int os_file_close(os_file file); /* accepts OS_NO_FILE */
+
+/* Reads until `size` bytes or the end of the file; `done` is set on failure too. */
+int os_file_read(os_file file, void *buffer, size_t size, uint64_t offset, size_t *done);
+
+/* One request to a file opened for direct reads, where a short result cannot be continued from any offset. */
+int os_file_read_once(os_file file, void *buffer, size_t size, uint64_t offset, size_t *done);
+int os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset);
+
+/* Sets the size, and claims the space where the file system can. */
+int os_file_reserve(os_file file, uint64_t size);
+int os_file_sync(os_file file);
+int os_file_set_permissions(os_file file, uint32_t permissions);
+int os_file_link(os_file file, const char *path);
+
+int os_path_rename(const char *from, const char *to);
+int os_path_link(const char *from, const char *to);
+int os_path_remove(const char *path);
+int os_path_resolve(const char *path, char **absolute); /* without links; the caller frees it */
+int os_folder_make(const char *path, uint32_t permissions); /* with its parents; fine if it exists */
+int os_folder_sync(const char *path);
+
+/* Adds the names in a folder, in no order; those of folders, and of links to folders, end in '/'. */
+int os_folder_list(const char *path, text_list *names);
+
+typedef enum os_mount_kind {
+    OS_MOUNT_DISK,
+    OS_MOUNT_RAM,     /* tmpfs, ramfs */
+    OS_MOUNT_NETWORK, /* also FUSE, whose server can hang like any other */
+    OS_MOUNT_BUCKET,  /* an object store shown as files */
+} os_mount_kind;
+
+typedef struct os_mount {
+    os_mount_kind kind;
+    char type[32];   /* "ext4", "fuse.sshfs" */
+    char point[256]; /* known for network and bucket mounts, or when asked for in full; else "" */
+    bool layered;    /* overlayfs */
+} os_mount;
+
+void os_file_mount(os_file file, bool in_full, os_mount *mount);
+
+/* The ways of asking what is in the page cache; each fails, or lies, somewhere. */
+typedef enum os_cache_probe { OS_PROBE_NONE, OS_PROBE_COUNT, OS_PROBE_MAP, OS_PROBE_PEEK } os_cache_probe;
+
+/* The best way that tells the truth about this file. */
+os_cache_probe os_cache_probe_for(os_file file, const os_mount *mount);
+
+/* The share of a range, from 0 to 1, that is in the page cache; negative if that is unknown. */
+double os_file_cached(os_file file, os_cache_probe probe, uint64_t offset, uint64_t size);
+
+/* Asks the kernel to forget a range's clean pages. A size of 0 means all that follows. */
+void os_file_drop_cached(os_file file, uint64_t offset, uint64_t size);
+
+#endif

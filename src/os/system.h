@@ -1,0 +1,48 @@
+/* The process and the machine: limits, memory, variables and libraries. */
+#ifndef TL_OS_SYSTEM_H
+#define TL_OS_SYSTEM_H
+
+#include <tensorlift/base.h>
+
+uint64_t os_process_id(void);
+
+/* NULL if the variable is not set. */
+const char *os_variable(const char *name);
+
+/* Processors that this process can keep busy, given its affinity and its container's quota. */
+unsigned os_processors(void);
+
+typedef struct os_ram {
+    uint64_t total;     /* the machine's, or the container's limit */
+    uint64_t available; /* what could be had without swapping, by dropping cached files */
+    bool limited;       /* `total` is a container's limit */
+} os_ram;
+
+os_ram os_ram_now(void);
+
+/* The NUMA node nearest to a PCI device ("0000:3b:00.0"), or -1. */
+int os_pci_numa_node(const char *address);
+
+/* Reads a small file that the kernel serves, without its last newline. False if it cannot be read. */
+bool os_read_text(const char *path, char *out, size_t capacity);
+
+size_t os_page_size(void);
+
+/* Zeroed pages, huge where the system has them. With `for_dma` they are resident at once and a forked child does not
+ * get them, so that pinning them is quick and a fork cannot move them. */
+tl_status os_pages_allocate(size_t size, bool for_dma, void **pages, tl_error *error);
+void os_pages_free(void *pages, size_t size);
+
+/* Says that all of this memory is about to be overwritten, which spares a fault for each small page. */
+void os_pages_will_fill(void *memory, size_t size);
+
+/* Opens a library for the life of the process. The error is TL_ERROR_NOT_FOUND, with the loader's words. */
+tl_status os_library_open(const char *name, void **library, tl_error *error);
+
+/* Stores a function's address in the function pointer at `function`; NULL, and false, if the library lacks it. */
+bool os_library_symbol(void *library, const char *name, void *function);
+
+/* Fills `out` with bytes that differ between calls, processes and hosts. */
+void os_random(void *out, size_t size);
+
+#endif

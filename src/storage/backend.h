@@ -1,0 +1,26 @@
+/* What a kind of storage gives to the front end in storage.c, and gets from it. */
+#ifndef TL_STORAGE_BACKEND_H
+#define TL_STORAGE_BACKEND_H
+
+#include "storage/storage.h"
+
+struct storage {
+    const tl_engine_options *settings;
+};
+
+/* A kind of location. The operations mean what their namesakes in storage.h do. */
+typedef struct storage_scheme {
+    const char *prefix; /* "s3://"; "" for paths */
+    tl_status (*resolve)(storage *self, const char *location, storage_watch *watch, char **resolved, bool *is_folder,
+                         tl_error *error);
+    tl_status (*list)(storage *self, const char *folder, storage_watch *watch, text_list *names, tl_error *error);
+    tl_status (*open)(storage *self, const char *location, storage_watch *watch, storage_file **file, tl_error *error);
+} storage_scheme;
+
+extern const storage_scheme file_scheme;
+
+/* Starts a zeroed file with one reference, an alignment of 1 and a copy of `name`. Even if this fails,
+ * storage_release closes the file. */
+tl_status storage_file_init(storage_file *file, const storage_ops *ops, const char *name, tl_error *error);
+
+#endif

@@ -1,0 +1,162 @@
+/* The one interface to every kind of storage. It knows byte ranges, and no tensor.
+ *
+ * A call that takes a storage_watch can block for ever on a dead mount, so only the engine's workers make one. */
+#ifndef TL_STORAGE_STORAGE_H
+#define TL_STORAGE_STORAGE_H
+
+#include <stdatomic.h>
+
+#include <tensorlift/engine.h>
+
+#include "base/text.h"
+
+/* What one engine's files share: its settings, connections and vendor handles. */
+typedef struct storage storage;
+
+/* Ties a blocking call to whoever waits for it. */
+typedef struct storage_watch {
+    atomic_bool cancelled;   /* a call that loops or sleeps gives up when it sees this */
+    _Atomic double alive_at; /* when it last made progress; the engine abandons it `timeout` seconds later */
+} storage_watch;
+
+/* Call whenever bytes arrive. Both accept NULL. */
+void storage_watch_touch(storage_watch *watch);
+bool storage_watch_cancelled(const storage_watch *watch);
+
+typedef enum volume_kind {
+    VOLUME_RAM,        /* only the processors limit it */
+    VOLUME_DISK,       /* local; it does not hang */
+    VOLUME_NETWORK,    /* a mount that takes requests in any order, and can hang */
+    VOLUME_OBJECT,     /* a server or bucket mount, where starting a request is dear: it wants long runs */
+    VOLUME_SEQUENTIAL, /* can only be read from front to back, one request at a time */
+} volume_kind;
+
+static inline bool volume_is_remote(volume_kind kind) {
+    return kind >= VOLUME_NETWORK;
+}
+
+typedef struct storage_ops storage_ops;
+
+/* An open file of one version. A back end's own struct starts with this one, which does not change after opening. */
+typedef struct storage_file {
+    const storage_ops *ops;
+    atomic_uint references;
+    char *name;     /* for messages: a path, or an address without its secrets */
+    char *identity; /* where it is and which version, the same in every process; NULL if versions can't be told apart */
+    uint64_t size;
+    uint32_t alignment; /* a power of two up to STORAGE_MAX_ALIGNMENT: see storage_io.buffer */
+    volume_kind kind;
+    char volume[128]; /* names its mount or host, among whose files requests in flight are limited */
+    bool has_modes;   /* storage_io.mode means something: it is a file on a mount */
+    _Atomic uint64_t written; /* bytes that storage_write has put in it */
+} storage_file;
+
+enum { STORAGE_MAX_ALIGNMENT = 256 << 10 };
+
+/* One read or write. */
+typedef struct storage_io {
+    uint64_t offset; /* the range lies within the file */
+    size_t size;
+
+    /* Holds the byte at `offset`. It sits in a staging buffer as `offset` sits among the multiples of the file's
+     * alignment, so a read may fill it out to those multiples on both sides. */
+    uint8_t *buffer;
+
+    /* Instead, `buffer` is the caller's own memory: touch nothing outside the range, and never wait for a network.
+     * TL_ERROR_UNSUPPORTED makes the engine try again with a staging buffer. */
+    bool in_place;
+
+    /* TL_IO_BUFFERED or TL_IO_DIRECT; or TL_IO_GDS or TL_IO_CUFILE, when `buffer` is on a device that is current on
+     * this thread. TL_ERROR_UNSUPPORTED if the file refuses the mode. Files without modes ignore it. */
+    tl_io mode;
+
+    /* A run: reads that move forward, possibly with gaps, up to `run_end`. The back end may keep a connection or a
+     * handle in `cursor` from one to the next; storage_end_run releases it. 0 for a lone read. */
+    uint64_t run_end;
+    void *cursor;
+
+    storage_watch *watch;
+
+    /* For the statistics. The engine fills these for files with modes; a back end that knows better overwrites them,
+     * with text that lives as long as the file. */
+    const char *path, *reason;
+} storage_io;
+
+/* Several threads use a file at once. */
+struct storage_ops {
+    /* Gives all the bytes, of the version that was opened; else TL_ERROR_CHANGED or another error. */
+    tl_status (*read)(storage_file *file, storage_io *io, tl_error *error);
+    tl_status (*write)(storage_file *file, storage_io *io, tl_error *error);
+    void (*end_run)(storage_file *file, void *cursor);
+
+    /* The share of a range, from 0 to 1, that is at hand on this machine (in the page cache, or for a cached file in
+     * its local copy); negative if that is unknown. Quick, and never blocks. Left out, it is 0. */
+    double (*at_hand)(storage_file *file, uint64_t offset, uint64_t size);
+
+    /* Whether `mode`, which is TL_IO_GDS or TL_IO_CUFILE, can work for this file: TL_ERROR_UNSUPPORTED says why not.
+     * The answer is remembered, so asking again is quick. */
+    tl_status (*offers)(storage_file *file, tl_io mode, tl_error *error);
+
+    /* Frees the back end's struct. `name` and `identity` are freed for it. */
+    void (*close)(storage_file *file);
+};
+
+/* A location is a path or an address. `settings` has every default filled in, and outlives the storage. */
+tl_status storage_create(const tl_engine_options *settings, storage **created, tl_error *error);
+
+/* Ends its background work. The struct itself lasts until storage_destroy, after the last file has closed. */
+void storage_stop(storage *self);
+void storage_destroy(storage *self);
+
+/* Finds out what a location is. `resolved`, which the caller frees, stands for it from then on: an address that names
+ * a branch is tied to one commit there. */
+tl_status storage_resolve(storage *self, const char *location, storage_watch *watch, char **resolved, bool *is_folder,
+                          tl_error *error);
+
+/* Adds the names in a folder, in no order; those of folders end in '/'. TL_ERROR_UNSUPPORTED on plain HTTP. */
+tl_status storage_list(storage *self, const char *folder, storage_watch *watch, text_list *names, tl_error *error);
+
+/* Text alone; each result is the caller's to free, or NULL when memory runs out. */
+char *storage_join(const char *folder, const char *relative); /* `relative` is plain text, and may hold '/' */
+char *storage_parent(const char *location);
+char *storage_base_name(const char *location); /* as plain text */
+char *storage_display(const char *location);   /* without its secrets */
+
+/* Opens a file for reading. `cache` is the folder for local copies of remote files, or NULL. */
+tl_status storage_open(storage *self, const char *location, const char *cache, storage_watch *watch,
+                       storage_file **file, tl_error *error);
+
+/* Shows the caller's memory as a file. */
+tl_status storage_open_memory(void *bytes, uint64_t size, storage_file **file, tl_error *error);
+
+storage_file *storage_retain(storage_file *file);
+
+/* Accepts NULL. Closing can block on a dead mount: outside a worker, use engine_release_file. */
+void storage_release(storage_file *file);
+
+tl_status storage_read(storage_file *file, storage_io *io, tl_error *error);
+tl_status storage_write(storage_file *file, storage_io *io, tl_error *error);
+void storage_end_run(storage_file *file, storage_io *io);
+double storage_at_hand(storage_file *file, uint64_t offset, uint64_t size);
+tl_status storage_offers(storage_file *file, tl_io mode, tl_error *error);
+
+/* Reads a range into any host memory, for headers and indexes. Tensors go through the engine. */
+tl_status storage_read_bytes(storage_file *file, uint64_t offset, size_t size, void *out, storage_watch *watch,
+                             tl_error *error);
+
+/* Makes a file of `size` bytes in the folder of `path`, where no reader can see it. It vanishes when it is released,
+ * unless it was published. Only local paths and mounts can be written. */
+tl_status storage_draft(storage *self, const char *path, uint64_t size, storage_watch *watch, storage_file **file,
+                        tl_error *error);
+
+/* Makes a draft's bytes durable. */
+tl_status storage_sync(storage_file *draft, storage_watch *watch, tl_error *error);
+
+/* Gives a synced draft the name `path`, in the same folder, replacing what is there in one step, and durably. A draft
+ * may be published under several names; TL_ERROR_UNSUPPORTED for a second one where files cannot have two. */
+tl_status storage_publish(storage_file *draft, const char *path, storage_watch *watch, tl_error *error);
+
+/* Removes a file, durably; fine if there is none. */
+tl_status storage_remove(storage *self, const char *path, storage_watch *watch, tl_error *error);
+
+#endif

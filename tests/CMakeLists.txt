@@ -1,0 +1,15 @@
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC tensorlift_objects deps::cmocka)
+target_compile_definitions(test_support PUBLIC TEST_BUILD_FOLDER="${CMAKE_CURRENT_BINARY_DIR}")
+
+# tests/LAYER/test_NAME.c becomes the program and the test LAYER_NAME.
+file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+foreach(source IN LISTS test_sources)
+    string(REGEX REPLACE "(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE test_support)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endforeach()

@@ -1,0 +1,38 @@
+/* What every C test uses. */
+#ifndef TESTS_SUPPORT_H
+#define TESTS_SUPPORT_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include <tensorlift/tensorlift.h>
+
+/* Both expect a `tl_error error` in scope, which `call` fills. */
+#define assert_ok(call) check_status((call), TL_OK, "", &error, __FILE__, __LINE__)
+#define assert_fails(call, code, words) check_status((call), (code), (words), &error, __FILE__, __LINE__)
+void check_status(tl_status got, tl_status wanted, const char *words, const tl_error *error, const char *file,
+                  int line);
+
+/* Skips the running test, and says why. */
+#define skip_because(reason) (print_message("skipped: %s\n", (reason)), skip())
+
+/* A path in a folder that is this program's own, and that goes when it ends. The string lasts as long. */
+const char *scratch_path(const char *name);
+
+/* Bytes that depend on the seed alone, for the caller to free. */
+uint8_t *noise(size_t size, uint64_t seed);
+
+/* Writes a scratch file, and returns its path. */
+const char *scratch_file(const char *name, const void *bytes, size_t size);
+
+/* How many this process has now. */
+size_t open_descriptors(void);
+size_t running_threads(void);
+
+#endif
