@@ -15,6 +15,7 @@
 #include <tensorlift/device.h>
 #include <tensorlift/dtype.h>
 #include <tensorlift/engine.h>
+#include <tensorlift/gds.h>
 #include <tensorlift/measure.h>
 #include <tensorlift/save.h>
 #include <tensorlift/transfer.h>
