@@ -16,6 +16,7 @@
 #include <tensorlift/dtype.h>
 #include <tensorlift/engine.h>
 #include <tensorlift/gds.h>
+#include <tensorlift/launch.h>
 #include <tensorlift/measure.h>
 #include <tensorlift/save.h>
 #include <tensorlift/transfer.h>

@@ -6,16 +6,37 @@
 
 typedef struct device_ops device_ops;
 
-/* A device as one API shows it. */
+enum { VENDOR_AMD = 0x1002, VENDOR_NVIDIA = 0x10DE };
+
+/* A device as one API shows it. What the API does not tell stays zero. */
 typedef struct device_identity {
     const device_ops *ops;
-    unsigned index; /* the API's own */
-    char id[64];
+    unsigned index; /* its place in the driver's own list, by which `open` finds it */
     char name[256];
-    char pci[16];
+    char pci[16]; /* "0000:3b:00.0" */
+    uint8_t uuid[16];
+    uint8_t luid[8];
+    uint32_t vendor; /* as on the PCI bus */
     uint64_t memory;
     tl_device_kind kind;
+    bool partition;    /* a MIG instance, which shares its PCI address with others */
+    bool memory_pools; /* it has the stream-ordered allocator */
+
+    /* No back end sets these. */
+    char id[64];
+    char label[24];     /* "vulkan:0", numbered as the visibility variables have it */
+    char fallback[256]; /* the broken driver that made `auto` settle for this device; or "" */
 } device_identity;
+
+/* Of a fixed size, so that a child process can hand one back. */
+enum { DEVICE_LIST_CAPACITY = 128 };
+typedef struct device_list {
+    device_identity items[DEVICE_LIST_CAPACITY];
+    size_t count;
+} device_list;
+
+/* Appends a copy, with `id` and `label` filled in. A full list stays as it is. */
+void device_list_add(device_list *list, const device_identity *identity);
 
 /* A back end's own struct starts with this one, which device_init fills. */
 struct tl_device {
@@ -55,6 +76,10 @@ struct device_ops {
     const char *name;
     bool host_memory; /* `base` is an address that the processor can read and write */
 
+    /* Adds every device that the driver shows, in its order, and creates no context. It leaves ggml's variables to the
+     * caller. TL_ERROR_NOT_FOUND says that there is no driver or no device; any other error, that the driver is broken. */
+    tl_status (*list)(device_list *list, tl_error *error);
+
     tl_status (*open)(const device_identity *identity, tl_device **device, tl_error *error);
     void (*close)(tl_device *device);
 
@@ -86,7 +111,10 @@ struct device_ops {
     void (*leave)(tl_device *device);
 };
 
-extern const device_ops cpu_ops;
+extern const device_ops cpu_ops, cuda_ops, hip_ops;
+
+/* The GPU interfaces, best first, and then NULL. */
+extern const device_ops *const device_apis[];
 
 void device_init(tl_device *device, const device_identity *identity);
 

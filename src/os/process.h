@@ -1,0 +1,21 @@
+/* Running a function where it can do no harm: in a child process, with a time limit. */
+#ifndef TL_OS_PROCESS_H
+#define TL_OS_PROCESS_H
+
+#include <tensorlift/base.h>
+
+typedef struct os_probe {
+    const char *subject; /* what the message of a hang or a crash names: "the cuda driver" */
+    tl_status (*run)(const void *argument, void *result, tl_error *error);
+    const void *argument;
+    size_t result_size;
+    double seconds;
+} os_probe;
+
+/* Calls `run` on a copy of `result` in a forked child, and brings back its status, its error and, on success, the
+ * result, which must not point at memory that the child allocated. The child has none of the caller's descriptors,
+ * signal handlers or other threads, and what it prints is dropped. A child that runs out of time is killed, which is
+ * TL_ERROR_TIMEOUT; one that crashes or exits is TL_ERROR_DEVICE. Any thread may call this, several at once. */
+tl_status os_probe_run(const os_probe *probe, void *result, tl_error *error);
+
+#endif
