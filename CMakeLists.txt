@@ -6,6 +6,7 @@ project(tensorlift VERSION ${version} LANGUAGES C DESCRIPTION "Moves tensors bet
 
 option(TENSORLIFT_TESTS "Build the tests, the stand-in drivers and the benchmarks" OFF)
 option(TENSORLIFT_PYTHON "Build the Python extension" OFF)
+option(TENSORLIFT_SELF_CONTAINED "Install jansson and xxHash with the library, as a wheel needs" ${TENSORLIFT_PYTHON})
 option(TENSORLIFT_WERROR "Treat warnings as errors" OFF)
 set(TENSORLIFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -15,6 +16,7 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON) # so that the build folder can be moved
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
@@ -32,7 +34,8 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmi
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(tensorlift_objects OBJECT ${sources})
 target_include_directories(tensorlift_objects PUBLIC include src)
-target_link_libraries(tensorlift_objects PUBLIC deps::jansson deps::xxhash Threads::Threads ${CMAKE_DL_LIBS} m)
+target_link_libraries(tensorlift_objects PUBLIC deps::jansson deps::xxhash deps::curl deps::vulkan Threads::Threads
+                                                ${CMAKE_DL_LIBS} m)
 
 add_library(tensorlift SHARED)
 add_library(tensorlift::tensorlift ALIAS tensorlift)
@@ -40,9 +43,29 @@ target_link_libraries(tensorlift PRIVATE $<BUILD_INTERFACE:tensorlift_objects>)
 target_include_directories(tensorlift PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_options(tensorlift PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/tensorlift.map)
-set_target_properties(tensorlift PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(tensorlift PROPERTIES SOVERSION 0)
+
+file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(tensorlift_command ${command_sources})
+target_link_libraries(tensorlift_command PRIVATE tensorlift m)
+set_target_properties(tensorlift_command PROPERTIES OUTPUT_NAME tensorlift)
+
+include(cmake/install.cmake)
+
+if(TENSORLIFT_PYTHON)
+    add_subdirectory(python)
+endif()
 
 if(TENSORLIFT_TESTS)
     enable_testing()
     add_subdirectory(tests)
+
+    # bench/NAME.c becomes the target bench_NAME and the program bench/NAME.
+    file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
+    foreach(source IN LISTS bench_sources)
+        cmake_path(GET source STEM name)
+        add_executable(bench_${name} ${source})
+        target_link_libraries(bench_${name} PRIVATE tensorlift_objects)
+        set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY bench)
+    endforeach()
 endif()

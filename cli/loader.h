@@ -1,0 +1,50 @@
+/* Loads a checkpoint's tensors into device memory of its own. */
+#ifndef CLI_LOADER_H
+#define CLI_LOADER_H
+
+#include "flags.h"
+#include "source.h"
+
+/* Which tensors go where, and as what. Zeroed, it means all of them, as they are, onto the best device. */
+typedef struct load_request {
+    const char *device;
+    word_list only;
+    word_list prefixes, places; /* tensors under prefixes.items[i] go to the device places.items[i] */
+    tl_dtype dtype;
+} load_request;
+
+typedef struct destination {
+    tl_device *device;
+    uint64_t bytes;     /* of the tensors that go there */
+    uint64_t allocated; /* so far */
+} destination;
+
+/* Zeroed, it holds nothing. */
+typedef struct loader {
+    const source *from;
+    tl_target *targets; /* in the order of the files */
+    size_t count;
+    uint64_t bytes, stored_bytes; /* which differ after a conversion */
+    destination *destinations;    /* each device once */
+    size_t destination_count;
+    double device_seconds; /* that the drivers took to start */
+
+    /* Of the last run. */
+    tl_memory *blocks;
+    size_t block_count;
+    tl_stats *stats;
+    double seconds;
+} loader;
+
+/* Opens the devices that get a tensor, and refuses what cannot fit on them. */
+tl_status loader_plan(loader *self, const source *from, const load_request *request, tl_error *error);
+
+/* Allocates and loads, in place of what an earlier run loaded. */
+tl_status loader_run(loader *self, tl_error *error);
+
+/* Frees what the last run loaded, and keeps the plan. */
+void loader_unload(loader *self);
+
+void loader_release(loader *self);
+
+#endif

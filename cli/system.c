@@ -1,0 +1,78 @@
+#include "system.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/time.h>
+#include <time.h>
+#include <unistd.h>
+
+double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+unsigned terminal_columns(void) {
+    const char *kind = getenv("TERM");
+    if (!isatty(STDERR_FILENO) || (kind && strcmp(kind, "dumb") == 0)) return 0;
+    struct winsize size;
+    return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
+}
+
+static volatile sig_atomic_t stop_signal;
+
+static void handle(int number, void (*handler)(int)) {
+    const struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    sigaction(number, &action, NULL);
+}
+
+static void stop_now(int unused) {
+    (void)unused;
+    handle(stop_signal, SIG_DFL);
+    raise(stop_signal);
+    _exit(128 + stop_signal); /* a container's first process outlives its own signals */
+}
+
+static void ask_to_stop(int number) {
+    if (stop_signal) return;
+    stop_signal = number;
+
+    /* A driver that is starting, or a full pipe, never looks at the request. */
+    const struct itimerval patience = {.it_value.tv_usec = 700000};
+    handle(SIGALRM, stop_now);
+    setitimer(ITIMER_REAL, &patience, NULL);
+}
+
+void catch_stop_signals(void) {
+    handle(SIGINT, ask_to_stop);
+    handle(SIGTERM, ask_to_stop);
+    handle(SIGPIPE, ask_to_stop);
+}
+
+bool stop_asked(void) {
+    return stop_signal != 0;
+}
+
+static bool check_stop(void *unused) {
+    (void)unused;
+    return stop_asked();
+}
+
+const tl_interrupt on_stop = {.check = check_stop};
+
+void stop_if_asked(void) {
+    if (stop_signal && stop_signal != SIGPIPE) fputs("error: interrupted\n", stderr);
+    if (stop_signal) stop_now(0);
+}
+
+tl_status make_scratch_folder(char *path, size_t capacity, tl_error *error) {
+    const char *parent = getenv("TMPDIR");
+    if (!parent || !*parent) parent = access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp"; /* /tmp is often RAM */
+    snprintf(path, capacity, "%s/tensorlift-XXXXXX", parent);
+    if (mkdtemp(path)) return TL_OK;
+    return FAIL(error, TL_ERROR_IO, "cannot make a folder in %s: %s. Set TMPDIR to another place.", parent,
+                strerror(errno));
+}
