@@ -11,6 +11,9 @@ char *text_copy(const char *text);
 /* snprintf, for where cutting the result is fine. */
 void text_print(char *out, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
 
+/* The same, after the text that `out` holds. */
+void text_append(char *out, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
+
 bool text_starts_with(const char *text, const char *prefix);
 bool text_equal_any_case(const char *a, const char *b);
 bool text_starts_with_any_case(const char *text, const char *prefix);

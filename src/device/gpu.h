@@ -1,0 +1,120 @@
+/* The device operations that CUDA and HIP share. cuda.c and hip.c each supply a gpu_driver for what differs. */
+#ifndef TL_DEVICE_GPU_H
+#define TL_DEVICE_GPU_H
+
+#include <stdatomic.h>
+
+#include "device/device.h"
+#include "device/gpu_calls.h"
+#include "os/thread.h"
+
+typedef unsigned gpu_result, gpu_attribute, gpu_pointer_attribute, gpu_capture_status, gpu_capture_mode;
+typedef void *gpu_address; /* CUDA's is an integer, which every 64-bit calling convention passes alike */
+typedef void *gpu_context, *gpu_stream, *gpu_event;
+typedef const void *gpu_source;
+typedef uint8_t gpu_uuid;
+typedef cuda_copy_attributes gpu_copy_attributes;
+
+#define GPU_FIELD(field, symbol, ...) gpu_result (*field)(__VA_ARGS__);
+#define GPU_SHARED_FIELD(field, cuda, hip, ...) GPU_FIELD(field, cuda, __VA_ARGS__)
+
+typedef struct gpu_symbol {
+    const char *name;
+    void *function; /* the address of a function pointer */
+    bool optional;
+} gpu_symbol;
+
+/* Copies in the form that the drivers take them. */
+enum { GPU_BATCH_CAPACITY = 512 };
+typedef struct gpu_batch {
+    gpu_address to[GPU_BATCH_CAPACITY], from[GPU_BATCH_CAPACITY];
+    size_t sizes[GPU_BATCH_CAPACITY];
+    size_t count;
+} gpu_batch;
+
+typedef struct gpu_device gpu_device;
+
+/* What a thread had current before it entered a device. */
+typedef struct gpu_visit {
+    int device;
+    gpu_capture_mode capture_mode;
+} gpu_visit;
+
+typedef struct gpu_driver {
+    const device_ops *ops;
+    const char *title; /* "CUDA" */
+    uint32_t vendor;
+    gpu_attribute integrated, memory_pools;
+
+    void (*load)(void); /* calls gpu_load */
+    const char *(*explain)(gpu_result result);
+    gpu_result (*push)(const gpu_device *device, gpu_visit *visit);
+    void (*pop)(const gpu_visit *visit);
+
+    /* Optional. A batch that fails may have started some of its copies. */
+    gpu_result (*retain)(gpu_device *device);
+    void (*disown)(gpu_device *device);
+    bool (*copy_batch)(const gpu_device *device, gpu_batch *batch, gpu_stream stream);
+
+    os_once once;
+    tl_error load_error;
+    _Atomic uint64_t process; /* the one that started the driver, or 0 */
+    struct {
+        GPU_SHARED_CALLS(GPU_SHARED_FIELD)
+    } call;
+} gpu_driver;
+
+/* A few streams keep the link full while the driver prepares the next copy; each costs time to create. */
+enum { GPU_STREAMS = 4 };
+typedef struct gpu_lanes {
+    gpu_stream streams[GPU_STREAMS];
+    unsigned next;
+} gpu_lanes;
+
+struct gpu_device {
+    tl_device base;
+    gpu_driver *driver;
+    int handle;
+    int driver_version;
+    gpu_context context;
+    atomic_bool batch_refused;
+
+    os_mutex lock; /* guards the lanes */
+    gpu_lanes uploads, downloads;
+};
+
+/* Opens the first of `libraries`, which end in NULL, that exists, and records the outcome in `load_error`. */
+void gpu_load(gpu_driver *driver, const char *const *libraries, const gpu_symbol *symbols, size_t count);
+
+tl_status gpu_list(gpu_driver *driver, device_list *list, tl_error *error);
+tl_status gpu_open(gpu_driver *driver, const device_identity *identity, tl_device **device, tl_error *error);
+
+/* Fails in a forked child, where the driver must be left alone. */
+tl_status gpu_check_process(const gpu_driver *driver, tl_error *error);
+
+/* Brackets every use of a device. */
+tl_status gpu_enter(const gpu_device *device, gpu_visit *visit, tl_error *error);
+void gpu_leave(const gpu_device *device, gpu_visit *visit);
+
+/* TL_OK for GPU_SUCCESS; otherwise "cannot ACTION cuda:0: the driver's words". */
+tl_status gpu_status(const gpu_device *device, gpu_result result, const char *action, tl_error *error);
+
+void gpu_close(tl_device *device);
+tl_status gpu_allocate(tl_device *device, uint64_t bytes, void **base, tl_error *error);
+void gpu_release(tl_device *device, void *base);
+tl_status gpu_fence_create(tl_device *device, void *stream, device_fence **fence, tl_error *error);
+tl_status gpu_fence_poll(tl_device *device, device_fence *fence, tl_error *error);
+void gpu_fence_destroy(tl_device *device, device_fence *fence);
+
+tl_status gpu_slot_create(tl_device *device, size_t size, bool on_device, device_slot **slot, tl_error *error);
+void gpu_slot_destroy(device_slot *slot);
+tl_status gpu_upload(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
+tl_status gpu_download(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
+tl_status gpu_wait(device_slot *slot, tl_error *error);
+
+#define GPU_SHARED_OPS                                                                                                 \
+    .close = gpu_close, .allocate = gpu_allocate, .release = gpu_release, .slot_create = gpu_slot_create,              \
+    .slot_destroy = gpu_slot_destroy, .upload = gpu_upload, .download = gpu_download, .wait = gpu_wait,                \
+    .fence_create = gpu_fence_create, .fence_poll = gpu_fence_poll, .fence_destroy = gpu_fence_destroy
+
+#endif

@@ -1,0 +1,104 @@
+/* What Tensorlift calls in the CUDA driver and in HIP. Every call returns a gpu_result.
+ *
+ * The parameters are written with the gpu_* types, which this file leaves open: gpu.h gives them plain meanings, and
+ * the tests give them the vendors' own, to compare each line with the vendors' headers. */
+#ifndef TL_DEVICE_GPU_CALLS_H
+#define TL_DEVICE_GPU_CALLS_H
+
+/* X(field, CUDA's symbol, HIP's symbol, parameters...) */
+#define GPU_SHARED_CALLS(X)                                                                                            \
+    X(init, cuInit, hipInit, unsigned)                                                                                 \
+    X(version, cuDriverGetVersion, hipDriverGetVersion, int *)                                                         \
+    X(device_count, cuDeviceGetCount, hipGetDeviceCount, int *)                                                        \
+    X(device_get, cuDeviceGet, hipDeviceGet, int *, int)                                                               \
+    X(device_name, cuDeviceGetName, hipDeviceGetName, char *, int, int)                                                \
+    X(device_uuid, cuDeviceGetUuid_v2, hipDeviceGetUuid, gpu_uuid *, int)                                              \
+    X(device_pci, cuDeviceGetPCIBusId, hipDeviceGetPCIBusId, char *, int, int)                                         \
+    X(device_memory, cuDeviceTotalMem_v2, hipDeviceTotalMem, size_t *, int)                                            \
+    X(device_attribute, cuDeviceGetAttribute, hipDeviceGetAttribute, int *, gpu_attribute, int)                        \
+    X(memory_info, cuMemGetInfo_v2, hipMemGetInfo, size_t *, size_t *)                                                 \
+    X(allocate, cuMemAlloc_v2, hipMalloc, gpu_address *, size_t)                                                       \
+    X(release, cuMemFree_v2, hipFree, gpu_address)                                                                     \
+    X(host_register, cuMemHostRegister_v2, hipHostRegister, void *, size_t, unsigned)                                  \
+    X(host_unregister, cuMemHostUnregister, hipHostUnregister, void *)                                                 \
+    X(host_allocate, cuMemHostAlloc, hipHostMalloc, void **, size_t, unsigned)                                         \
+    X(host_release, cuMemFreeHost, hipHostFree, void *)                                                                \
+    X(copy_to_device, cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync, gpu_address, gpu_source, size_t, gpu_stream)           \
+    X(copy_to_host, cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync, void *, gpu_address, size_t, gpu_stream)                 \
+    X(copy_on_device, cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, gpu_address, gpu_address, size_t, gpu_stream)          \
+    X(stream_create, cuStreamCreate, hipStreamCreateWithFlags, gpu_stream *, unsigned)                                 \
+    X(stream_destroy, cuStreamDestroy_v2, hipStreamDestroy, gpu_stream)                                                \
+    X(stream_query, cuStreamQuery, hipStreamQuery, gpu_stream)                                                         \
+    X(stream_wait, cuStreamSynchronize, hipStreamSynchronize, gpu_stream)                                              \
+    X(stream_capturing, cuStreamIsCapturing, hipStreamIsCapturing, gpu_stream, gpu_capture_status *)                   \
+    X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, gpu_capture_mode *)    \
+    X(event_create, cuEventCreate, hipEventCreateWithFlags, gpu_event *, unsigned)                                     \
+    X(event_destroy, cuEventDestroy_v2, hipEventDestroy, gpu_event)                                                    \
+    X(event_record, cuEventRecord, hipEventRecord, gpu_event, gpu_stream)                                              \
+    X(event_query, cuEventQuery, hipEventQuery, gpu_event)                                                             \
+    X(event_wait, cuEventSynchronize, hipEventSynchronize, gpu_event)
+
+/* X(field, symbol, parameters...) */
+#define CUDA_CALLS(X)                                                                                                  \
+    X(error_text, cuGetErrorString, gpu_result, const char **)                                                         \
+    X(context_retain, cuDevicePrimaryCtxRetain, gpu_context *, int)                                                    \
+    X(context_release, cuDevicePrimaryCtxRelease_v2, int)                                                              \
+    X(context_push, cuCtxPushCurrent_v2, gpu_context)                                                                  \
+    X(context_pop, cuCtxPopCurrent_v2, gpu_context *)                                                                  \
+    X(pointer_attributes, cuPointerGetAttributes, unsigned, gpu_pointer_attribute *, void **, gpu_address)
+
+/* Drivers before 12.8 have neither; 13.0 dropped a parameter. */
+#define CUDA_BATCH_CALLS(X)                                                                                            \
+    X(copy_batch_12, cuMemcpyBatchAsync, gpu_address *, gpu_address *, size_t *, size_t, gpu_copy_attributes *,        \
+      size_t *, size_t, size_t *, gpu_stream)                                                                          \
+    X(copy_batch_13, cuMemcpyBatchAsync_v2, gpu_address *, gpu_address *, size_t *, size_t, gpu_copy_attributes *,     \
+      size_t *, size_t, gpu_stream)
+
+#define HIP_CALLS(X)                                                                                                   \
+    X(current_device, hipGetDevice, int *)                                                                             \
+    X(use_device, hipSetDevice, int)                                                                                   \
+    X(take_last_error, hipGetLastError, void)
+
+/* The same in both interfaces. */
+enum {
+    GPU_SUCCESS = 0,
+    GPU_OUT_OF_MEMORY = 2,
+    GPU_NOT_INITIALISED = 3,
+    GPU_NO_DEVICE = 100,
+    GPU_INVALID_DEVICE = 101,
+    GPU_NOT_READY = 600,
+    GPU_CAPTURE_IMPLICIT = 906,
+
+    GPU_STREAM_NON_BLOCKING = 1,
+    GPU_EVENT_BLOCKING_SYNC = 1,
+    GPU_EVENT_DISABLE_TIMING = 2,
+    GPU_CAPTURE_NONE = 0,
+    GPU_CAPTURE_MODE_RELAXED = 2,
+};
+
+enum {
+    CUDA_STUB_LIBRARY = 34,
+    CUDA_INTEGRATED = 18,
+    CUDA_MEMORY_POOLS = 115,
+    CUDA_POINTER_MEMORY_TYPE = 2,
+    CUDA_POINTER_IS_MANAGED = 8,
+    CUDA_POINTER_DEVICE = 9,
+    CUDA_POINTER_RANGE_START = 11,
+    CUDA_POINTER_RANGE_SIZE = 12,
+    CUDA_MEMORY_ON_DEVICE = 2,
+    CUDA_SOURCE_IN_STREAM_ORDER = 1,
+
+    HIP_INTEGRATED = 16,
+    HIP_MEMORY_POOLS = 88,
+};
+
+typedef struct cuda_copy_attributes {
+    unsigned source_order;
+    struct {
+        unsigned type;
+        int id;
+    } source_hint, destination_hint;
+    unsigned flags;
+} cuda_copy_attributes;
+
+#endif

@@ -1,0 +1,207 @@
+/* CUDA and HIP: staging buffers, and the copies to and from them. */
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "device/gpu.h"
+#include "os/system.h"
+
+typedef enum slot_memory { NO_MEMORY, REGISTERED_PAGES, DRIVER_PAGES, UNPINNED_PAGES, DEVICE_MEMORY } slot_memory;
+
+typedef struct gpu_slot {
+    device_slot base;
+    gpu_device *device;
+    slot_memory memory;
+    void *allocation; /* `bytes` may start later, to be aligned */
+    gpu_event done;
+    gpu_stream busy_on; /* the stream of a batch that nobody has waited for, or NULL */
+} gpu_slot;
+
+/* Registering huge pages takes half as long as having the driver allocate them. */
+static tl_status take_host_memory(gpu_slot *self, tl_error *error) {
+    const gpu_driver *driver = self->device->driver;
+    const size_t size = self->base.size;
+    TRY(os_pages_allocate(size, true, &self->allocation, error));
+
+    void *pinned;
+    const gpu_result registered = driver->call.host_register(self->allocation, size, 0);
+    if (registered == GPU_SUCCESS) {
+        self->memory = REGISTERED_PAGES;
+    } else if (driver->call.host_allocate(&pinned, size, 0) == GPU_SUCCESS) {
+        os_pages_free(self->allocation, size);
+        self->allocation = pinned;
+        self->memory = DRIVER_PAGES;
+    } else {
+        self->memory = UNPINNED_PAGES;
+        text_print(self->base.slower, sizeof self->base.slower,
+                   "%s refused to pin host memory (%.48s), so copies are slower. Raise `ulimit -l`, or free some RAM.",
+                   driver->title, driver->explain(registered));
+    }
+    self->base.bytes = self->allocation;
+    return TL_OK;
+}
+
+/* Large allocations come aligned, and padding one would cost a whole 2 MiB page of the GPU's. */
+static tl_status take_device_memory(gpu_slot *self, tl_error *error) {
+    tl_device *device = self->base.device;
+    const size_t page = os_page_size();
+    TRY(gpu_allocate(device, self->base.size, &self->allocation, error));
+    if ((uintptr_t)self->allocation % page) {
+        gpu_release(device, self->allocation);
+        TRY(gpu_allocate(device, self->base.size + page, &self->allocation, error));
+    }
+    self->memory = DEVICE_MEMORY;
+    self->base.bytes = (uint8_t *)self->allocation + (page - (uintptr_t)self->allocation % page) % page;
+    return TL_OK;
+}
+
+static tl_status fill_slot(gpu_slot *self, tl_error *error) {
+    /* A blocking event lets a waiting worker sleep, and so leaves its processor to one that is reading. */
+    gpu_event done;
+    const gpu_result result =
+        self->device->driver->call.event_create(&done, GPU_EVENT_DISABLE_TIMING | GPU_EVENT_BLOCKING_SYNC);
+    TRY(gpu_status(self->device, result, "create an event on", error));
+    self->done = done;
+    return self->base.on_device ? take_device_memory(self, error) : take_host_memory(self, error);
+}
+
+static void empty_slot(const gpu_slot *self) {
+    const gpu_driver *driver = self->device->driver;
+    if (self->busy_on) (void)driver->call.stream_wait(self->busy_on);
+    if (self->done) (void)driver->call.event_destroy(self->done);
+    if (self->memory == DEVICE_MEMORY) (void)driver->call.release(self->allocation);
+    if (self->memory == DRIVER_PAGES) (void)driver->call.host_release(self->allocation);
+    if (self->memory == REGISTERED_PAGES) (void)driver->call.host_unregister(self->allocation);
+    if (self->memory == REGISTERED_PAGES || self->memory == UNPINNED_PAGES)
+        os_pages_free(self->allocation, self->base.size);
+}
+
+tl_status gpu_slot_create(tl_device *device, size_t size, bool on_device, device_slot **slot, tl_error *error) {
+    gpu_device *gpu = (gpu_device *)device;
+    gpu_slot *self = malloc(sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    *self = (gpu_slot){.base = {.device = device, .size = size, .on_device = on_device}, .device = gpu};
+
+    gpu_visit visit;
+    tl_status status = gpu_enter(gpu, &visit, error);
+    if (status == TL_OK) {
+        status = fill_slot(self, error);
+        if (status != TL_OK) empty_slot(self);
+        gpu_leave(gpu, &visit);
+    }
+    if (status != TL_OK) {
+        free(self);
+        return status;
+    }
+    *slot = &self->base;
+    return TL_OK;
+}
+
+void gpu_slot_destroy(device_slot *slot) {
+    gpu_slot *self = (gpu_slot *)slot;
+    gpu_visit visit;
+    /* A forked child never got the pages, and may have something else at their address by now. */
+    if (gpu_enter(self->device, &visit, NULL) == TL_OK) {
+        empty_slot(self);
+        gpu_leave(self->device, &visit);
+    }
+    free(self);
+}
+
+static tl_status next_stream(gpu_device *device, gpu_lanes *lanes, gpu_stream *stream, tl_error *error) {
+    gpu_result result = GPU_SUCCESS;
+    os_lock(&device->lock);
+    gpu_stream *lane = &lanes->streams[lanes->next++ % GPU_STREAMS];
+    *stream = *lane;
+    if (!*stream) result = device->driver->call.stream_create(stream, GPU_STREAM_NON_BLOCKING);
+    if (result == GPU_SUCCESS) *lane = *stream;
+    os_unlock(&device->lock);
+    return gpu_status(device, result, "create a stream on", error);
+}
+
+static gpu_result copy_one_by_one(const gpu_slot *self, bool upload, const gpu_batch *batch, gpu_stream stream) {
+    const gpu_driver *driver = self->device->driver;
+    gpu_result result = GPU_SUCCESS;
+    for (size_t i = 0; i < batch->count && result == GPU_SUCCESS; i++) {
+        if (self->base.on_device)
+            result = driver->call.copy_on_device(batch->to[i], batch->from[i], batch->sizes[i], stream);
+        else if (upload)
+            result = driver->call.copy_to_device(batch->to[i], batch->from[i], batch->sizes[i], stream);
+        else
+            result = driver->call.copy_to_host(batch->to[i], batch->from[i], batch->sizes[i], stream);
+    }
+    return result;
+}
+
+/* One call for all is five times as fast for pieces of 32 KiB. What a refused call did start is merely copied twice. */
+static gpu_result copy_batch(const gpu_slot *self, bool upload, gpu_batch *batch, gpu_stream stream) {
+    gpu_device *device = self->device;
+    const bool together =
+        batch->count > 1 && self->memory != UNPINNED_PAGES && device->driver->copy_batch && !device->batch_refused;
+    if (together && device->driver->copy_batch(device, batch, stream)) return GPU_SUCCESS;
+    const gpu_result result = copy_one_by_one(self, upload, batch, stream);
+    if (together && result == GPU_SUCCESS) device->batch_refused = true;
+    return result;
+}
+
+/* Neighbours stay apart: they may lie in two allocations, and a driver refuses a copy that spans both. */
+static gpu_result enqueue(const gpu_slot *self, bool upload, const device_copy *copies, size_t count,
+                          gpu_stream stream) {
+    gpu_batch batch;
+    gpu_address *staged = upload ? batch.from : batch.to;
+    gpu_address *remote = upload ? batch.to : batch.from;
+    for (size_t i = 0; i < count;) {
+        for (batch.count = 0; i < count && batch.count < GPU_BATCH_CAPACITY; i++) {
+            if (!copies[i].size) continue;
+            staged[batch.count] = self->base.bytes + copies[i].at;
+            remote[batch.count] = (uint8_t *)copies[i].base + copies[i].offset;
+            batch.sizes[batch.count++] = copies[i].size;
+        }
+        const gpu_result result = copy_batch(self, upload, &batch, stream);
+        if (result != GPU_SUCCESS) return result;
+    }
+    return self->device->driver->call.event_record(self->done, stream);
+}
+
+static tl_status submit(gpu_slot *self, bool upload, const device_copy *copies, size_t count, tl_error *error) {
+    gpu_device *device = self->device;
+    gpu_stream stream;
+    TRY(next_stream(device, upload ? &device->uploads : &device->downloads, &stream, error));
+    const gpu_result result = enqueue(self, upload, copies, count, stream);
+    if (result == GPU_SUCCESS)
+        self->busy_on = stream;
+    else
+        (void)device->driver->call.stream_wait(stream);
+    return gpu_status(device, result, upload ? "copy to" : "copy from", error);
+}
+
+static tl_status start_copies(gpu_slot *self, bool upload, const device_copy *copies, size_t count, tl_error *error) {
+    gpu_visit visit;
+    TRY(gpu_enter(self->device, &visit, error));
+    const tl_status status = submit(self, upload, copies, count, error);
+    gpu_leave(self->device, &visit);
+    return status;
+}
+
+tl_status gpu_upload(device_slot *slot, const device_copy *copies, size_t count, tl_error *error) {
+    return start_copies((gpu_slot *)slot, true, copies, count, error);
+}
+
+tl_status gpu_download(device_slot *slot, const device_copy *copies, size_t count, tl_error *error) {
+    return start_copies((gpu_slot *)slot, false, copies, count, error);
+}
+
+tl_status gpu_wait(device_slot *slot, tl_error *error) {
+    gpu_slot *self = (gpu_slot *)slot;
+    if (!self->busy_on) return TL_OK;
+    const gpu_driver *driver = self->device->driver;
+    gpu_visit visit;
+    TRY(gpu_enter(self->device, &visit, error));
+
+    /* The copy has usually finished by now, and a query is much cheaper than a blocking wait. */
+    gpu_result result = driver->call.event_query(self->done);
+    if (result == GPU_NOT_READY) result = driver->call.event_wait(self->done);
+    if (result != GPU_SUCCESS) (void)driver->call.stream_wait(self->busy_on);
+    self->busy_on = NULL;
+    gpu_leave(self->device, &visit);
+    return gpu_status(self->device, result, "finish a copy on", error);
+}

@@ -1,0 +1,62 @@
+/* AMD GPUs, through HIP. */
+#include "base/arithmetic.h"
+#include "device/gpu.h"
+
+static gpu_driver driver;
+static struct {
+    HIP_CALLS(GPU_FIELD)
+    const char *(*error_text)(gpu_result);
+} hip;
+
+static void hip_load(void) {
+#define SHARED(field, cuda, symbol, ...) {#symbol, (void *)&driver.call.field, false},
+#define OWN(field, symbol, ...) {#symbol, (void *)&hip.field, false},
+    static const gpu_symbol symbols[] = {GPU_SHARED_CALLS(SHARED) HIP_CALLS(OWN) OWN(error_text, hipGetErrorString, )};
+    static const char *const libraries[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
+                                            "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so", NULL};
+    gpu_load(&driver, libraries, symbols, COUNT_OF(symbols));
+}
+
+static const char *hip_explain(gpu_result result) {
+    return hip.error_text(result);
+}
+
+/* HIP's context calls are deprecated: a thread has a current device instead. */
+static gpu_result hip_push(const gpu_device *device, gpu_visit *visit) {
+    const gpu_result result = hip.current_device(&visit->device);
+    return result == GPU_SUCCESS ? hip.use_device(device->handle) : result;
+}
+
+/* HIP keeps a thread's last error, and PyTorch would take one of ours for its own. */
+static void hip_pop(const gpu_visit *visit) {
+    (void)hip.use_device(visit->device);
+    (void)hip.take_last_error();
+}
+
+static gpu_driver driver = {
+    .ops = &hip_ops,
+    .title = "HIP",
+    .vendor = VENDOR_AMD,
+    .integrated = HIP_INTEGRATED,
+    .memory_pools = HIP_MEMORY_POOLS,
+    .load = hip_load,
+    .explain = hip_explain,
+    .push = hip_push,
+    .pop = hip_pop,
+    .once = OS_ONCE_INIT,
+};
+
+static tl_status hip_list(device_list *list, tl_error *error) {
+    return gpu_list(&driver, list, error);
+}
+
+static tl_status hip_open(const device_identity *identity, tl_device **device, tl_error *error) {
+    return gpu_open(&driver, identity, device, error);
+}
+
+const device_ops hip_ops = {
+    .name = "hip",
+    .list = hip_list,
+    .open = hip_open,
+    GPU_SHARED_OPS,
+};

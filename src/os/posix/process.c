@@ -1,0 +1,124 @@
+#include "os/process.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "os/thread.h"
+
+/* Memory that both processes see. */
+typedef struct mailbox {
+    atomic_bool delivered;
+    tl_status status;
+    tl_error error;
+    _Alignas(max_align_t) char result[];
+} mailbox;
+
+enum { LIFELINE = 3 }; /* the child's end of a pipe, whose closing wakes the parent */
+
+static void close_from(int first) {
+#ifdef SYS_close_range
+    if (syscall(SYS_close_range, first, ~0U, 0) == 0) return;
+#endif
+    const long most = sysconf(_SC_OPEN_MAX);
+    for (int descriptor = first; descriptor < most && descriptor < 65536; descriptor++) close(descriptor);
+}
+
+/* A crash must not run the host's handlers or leave a core file, nor a stuck child hold the host's pipes open. */
+static void leave_host(int lifeline) {
+    for (int number = 1; number < NSIG; number++) (void)signal(number, SIG_DFL);
+    sigset_t none;
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, NULL);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+
+    dup2(lifeline, LIFELINE);
+    close_from(LIFELINE + 1);
+    const int nowhere = open("/dev/null", O_RDWR);
+    for (int descriptor = 0; descriptor < LIFELINE && nowhere >= 0; descriptor++) dup2(nowhere, descriptor);
+}
+
+static _Noreturn void run_child(const os_probe *probe, mailbox *box, int lifeline) {
+    leave_host(lifeline);
+    box->status = probe->run(probe->argument, box->result, &box->error);
+    box->delivered = true;
+    close(LIFELINE);
+    _exit(0);
+}
+
+/* False while the child lives. A host that ignores SIGCHLD, or reaps every child itself, leaves `how` unknown. */
+static bool reap(pid_t child, int *how) {
+    return waitpid(child, how, WNOHANG) != 0;
+}
+
+/* A process that another thread forks meanwhile can hold the pipe open, so its closing only cuts a wait short. */
+static bool await_end(pid_t child, int lifeline, double deadline, int *how) {
+    while (!reap(child, how)) {
+        if (os_now() >= deadline) return false;
+        if (poll(&(struct pollfd){.fd = lifeline, .events = POLLIN}, 1, 20) > 0) os_sleep(0.0002);
+    }
+    return true;
+}
+
+static tl_status collect(const os_probe *probe, const mailbox *box, pid_t child, int lifeline, tl_error *error) {
+    int how = 0;
+    const bool ended = await_end(child, lifeline, os_now() + probe->seconds, &how);
+    if (!ended) {
+        /* One that is stuck inside the kernel does not die at once, and is left behind. */
+        kill(child, SIGKILL);
+        await_end(child, lifeline, os_now() + 0.25, &how);
+    }
+    if (box->delivered) {
+        if (box->status != TL_OK) error_copy(error, &box->error);
+        return box->status;
+    }
+    if (!ended)
+        return FAIL(error, TL_ERROR_TIMEOUT, "%s did not answer within %g seconds", probe->subject, probe->seconds);
+    if (WIFSIGNALED(how)) return FAIL(error, TL_ERROR_DEVICE, "%s crashed with signal %d", probe->subject, WTERMSIG(how));
+    return FAIL(error, TL_ERROR_DEVICE, "%s ended its process without an answer", probe->subject);
+}
+
+static tl_status cannot_start(const os_probe *probe, tl_error *error) {
+    return FAIL(error, TL_ERROR_MEMORY, "cannot start a process to ask %s: %s", probe->subject, strerror(errno));
+}
+
+static tl_status run_in_child(const os_probe *probe, mailbox *box, tl_error *error) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0) return cannot_start(probe, error);
+
+    /* No handler of the host's may run in the child before it has dropped them. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const pid_t child = fork();
+    if (child == 0) run_child(probe, box, ends[1]);
+    tl_status status = child < 0 ? cannot_start(probe, error) : TL_OK;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+
+    close(ends[1]);
+    if (status == TL_OK) status = collect(probe, box, child, ends[0], error);
+    close(ends[0]);
+    return status;
+}
+
+tl_status os_probe_run(const os_probe *probe, void *result, tl_error *error) {
+    const size_t size = sizeof(mailbox) + probe->result_size;
+    mailbox *box = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (box == MAP_FAILED) return OUT_OF_MEMORY(error);
+    if (probe->result_size) memcpy(box->result, result, probe->result_size);
+    const tl_status status = run_in_child(probe, box, error);
+    if (status == TL_OK && probe->result_size) memcpy(result, box->result, probe->result_size);
+    munmap(box, size);
+    return status;
+}
