@@ -1,0 +1,27 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import sysconfig; print(sysconfig.get_path('include'), end='')"
+                OUTPUT_VARIABLE python_headers COMMAND_ERROR_IS_FATAL ANY)
+if(NOT EXISTS ${python_headers}/Python.h)
+    message(FATAL_ERROR "${Python_EXECUTABLE} has no Python.h in ${python_headers}. Install python3-dev.")
+endif()
+
+file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
+add_library(tensorlift_python MODULE ${native_sources})
+target_include_directories(tensorlift_python SYSTEM PRIVATE ${python_headers})
+target_compile_definitions(tensorlift_python PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(tensorlift_python PRIVATE tensorlift)
+set_target_properties(tensorlift_python PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so)
+
+if(SKBUILD)
+    # pyproject.toml sends the library to tensorlift/lib, and the command to tensorlift/bin.
+    set_target_properties(tensorlift_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+    install(TARGETS tensorlift_python LIBRARY DESTINATION tensorlift COMPONENT runtime)
+else()
+    # Beside the sources, so that PYTHONPATH=python works. The paths are relative, so that the checkout can move.
+    set(package ${CMAKE_CURRENT_SOURCE_DIR}/tensorlift)
+    file(RELATIVE_PATH build_folder ${package} ${PROJECT_BINARY_DIR})
+    set_target_properties(tensorlift_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_WITH_INSTALL_RPATH ON
+                                                       INSTALL_RPATH "$ORIGIN/${build_folder}")
+    file(MAKE_DIRECTORY ${package}/bin)
+    file(CREATE_LINK ../${build_folder}/tensorlift ${package}/bin/tensorlift SYMBOLIC)
+endif()

@@ -1,0 +1,78 @@
+/* Calling the library: the GIL, Ctrl-C and exceptions. */
+#include "native.h"
+
+#include <errno.h>
+
+void call_begin(call *self) {
+    self->thread = PyEval_SaveThread();
+}
+
+bool call_end(call *self, tl_status status) {
+    PyEval_RestoreThread(self->thread);
+    if (PyErr_Occurred()) return false;
+    if (status != TL_OK) raise_error(&self->error);
+    return status == TL_OK;
+}
+
+static bool signal_raised(void *context) {
+    call *self = context;
+    PyEval_RestoreThread(self->thread);
+    bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    self->thread = PyEval_SaveThread();
+    return raised;
+}
+
+static bool on_main_thread(void) {
+    PyObject *threading = PyImport_ImportModule("threading");
+    PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
+    PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
+    bool is_main = ident && PyLong_AsUnsignedLong(ident) == PyThread_get_thread_ident();
+    Py_XDECREF(ident);
+    Py_XDECREF(thread);
+    Py_XDECREF(threading);
+    return is_main;
+}
+
+/* Only the main thread sees signals. Any other stays away from the GIL, since asking for it while the interpreter
+ * exits would end that thread in the middle of the library. */
+tl_interrupt call_interrupt(call *self) {
+    bool listens = on_main_thread() || PyErr_Occurred();
+    return (tl_interrupt){.check = listens ? signal_raised : NULL, .context = self};
+}
+
+static int errno_of(tl_status code) {
+    switch (code) {
+    case TL_ERROR_NOT_FOUND: return ENOENT;
+    case TL_ERROR_PERMISSION: return EACCES;
+    case TL_ERROR_NO_SPACE: return ENOSPC;
+    case TL_ERROR_TIMEOUT: return ETIMEDOUT;
+    default: return 0;
+    }
+}
+
+static PyObject *type_of(tl_status code) {
+    switch (code) {
+    case TL_ERROR_ARGUMENT: return PyExc_ValueError;
+    case TL_ERROR_MEMORY: return PyExc_MemoryError;
+    default: return error_type;
+    }
+}
+
+PyObject *raise_error(const tl_error *error) {
+    int number = errno_of(error->code);
+    PyObject *message = string_from(error->message);
+    if (!message) return NULL;
+    /* Given a number, OSError picks the subclass: FileNotFoundError, PermissionError or TimeoutError. */
+    PyObject *exception = number ? PyObject_CallFunction(PyExc_OSError, "iO", number, message)
+                                 : PyObject_CallFunctionObjArgs(type_of(error->code), message, NULL);
+    if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+    Py_XDECREF(exception);
+    Py_DECREF(message);
+    return NULL;
+}
+
+void free_handle(PyObject *self) {
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}

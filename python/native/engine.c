@@ -1,0 +1,52 @@
+/* Engine: a tl_engine, with its settings taken from the environment. */
+#include "native.h"
+
+static PyObject *engine_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
+    tl_engine *engine = NULL;
+    tl_error error;
+    /* It keeps the GIL, so that no other thread changes the environment while it is being read. */
+    if (tl_engine_create(NULL, &engine, &error) != TL_OK) return raise_error(&error);
+    engine_object *self = (engine_object *)PyType_GenericAlloc(type, 0);
+    if (self)
+        self->engine = engine;
+    else
+        tl_engine_destroy(engine);
+    return (PyObject *)self;
+}
+
+static void engine_dealloc(engine_object *self) {
+    PyThreadState *thread = PyEval_SaveThread();
+    tl_engine_destroy(self->engine);
+    PyEval_RestoreThread(thread);
+    free_handle(&self->base);
+}
+
+static PyObject *engine_open_device(engine_object *self, PyObject *args) {
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    tl_device *device = NULL;
+    call open;
+    call_begin(&open);
+    tl_status status = tl_device_open(self->engine, name, &device, &open.error);
+    if (status == TL_ERROR_NOT_FOUND) open.error.code = TL_ERROR_ARGUMENT; /* a device is no file */
+    return call_end(&open, status) ? PyLong_FromVoidPtr(device) : NULL;
+}
+
+static PyObject *engine_stats(engine_object *self, PyObject *Py_UNUSED(args)) {
+    tl_stats *stats = NULL;
+    tl_error error;
+    if (tl_engine_stats(self->engine, &stats, &error) != TL_OK) return raise_error(&error);
+    PyObject *result = stats_from(stats);
+    tl_free(stats);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"open_device", (PyCFunction)engine_open_device, METH_VARARGS, NULL},
+    {"stats", (PyCFunction)engine_stats, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {{Py_tp_new, engine_new}, {Py_tp_dealloc, engine_dealloc}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec engine_spec = {"tensorlift._native.Engine", sizeof(engine_object), 0, HANDLE_FLAGS, slots};

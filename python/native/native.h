@@ -1,0 +1,99 @@
+/* What the files of the extension share.
+ *
+ * A handle has no `close`: it ends with its last reference, and a call holds one, so no thread can pull a handle from
+ * under another that has released the GIL. No handle takes part in garbage collection, which could otherwise free a
+ * tensor before the transfer that fills it. */
+#ifndef TL_PYTHON_NATIVE_H
+#define TL_PYTHON_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <tensorlift/tensorlift.h>
+
+#define HANDLE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE)
+
+/* A call into the library that runs without the GIL. */
+typedef struct call {
+    PyThreadState *thread;
+    tl_error error;
+} call;
+
+typedef struct engine_object {
+    PyObject base;
+    tl_engine *engine;
+} engine_object;
+
+typedef struct checkpoint_object {
+    PyObject base;
+    tl_checkpoint *checkpoint;
+    PyObject *engine;
+    PyObject *source; /* the bytes that it was opened from, if any */
+} checkpoint_object;
+
+typedef struct writer_object {
+    PyObject base;
+    tl_writer *writer;
+    PyObject *engine;
+    PyObject *bytes; /* what it writes into, or NULL for a file */
+    call blocking;   /* the commit uses the interrupt that opening was given */
+} writer_object;
+
+extern PyType_Spec engine_spec, checkpoint_spec, transfer_spec, writer_spec;
+extern PyStructSequence_Desc entry_fields;
+
+extern PyTypeObject *engine_type, *checkpoint_type, *writer_type, *entry_type;
+extern PyObject *error_type;
+
+/* Brings the transfers that daemon threads left behind to rest. It runs after the interpreter has gone. */
+void stop_transfers(void);
+
+/* calls.c */
+
+void call_begin(call *self);
+
+/* Takes the GIL back. Unless `status` is TL_OK and no callback has raised, it leaves an exception and returns false. */
+bool call_end(call *self, tl_status status);
+
+/* Lets Ctrl-C stop the call. Ask for it before call_begin. */
+tl_interrupt call_interrupt(call *self);
+
+/* Raises the exception that a Python user expects of `error`, and returns NULL. */
+PyObject *raise_error(const tl_error *error);
+
+/* The last step of a handle's tp_dealloc. */
+void free_handle(PyObject *self);
+
+/* values.c: each returns NULL, or false, with an exception set. */
+
+/* Zeroed room for `count` items, to release with PyMem_Free. */
+void *allocate(size_t count, size_t size);
+
+/* Bytes that are no UTF-8 become lone surrogates, as in file names, so that no name is lost or confused. */
+PyObject *text_from(const char *text, size_t size);
+PyObject *string_from(const char *text);
+
+/* A list of make(items, 0), make(items, 1)... */
+PyObject *list_from(const void *items, size_t count, PyObject *(*make)(const void *items, size_t index));
+PyObject *strings_from(const char *const *strings, size_t count);
+PyObject *stats_from(const tl_stats *stats);
+
+/* The strings of a list, which stay valid until strings_free. Call that even after a failure. */
+typedef struct strings {
+    const char **items;
+    size_t count;
+    PyObject *owner;
+} strings;
+
+bool strings_read(PyObject *list, strings *out);
+void strings_free(strings *self);
+
+/* Copies a tuple of integers to the end of a growing array. */
+typedef struct numbers {
+    uint64_t *items;
+    size_t count, capacity;
+} numbers;
+
+bool numbers_append(numbers *self, PyObject *tuple);
+
+#endif

@@ -1,0 +1,141 @@
+"""Gives each of a model's tensors its values and its device."""
+
+from collections.abc import Mapping
+
+import torch
+
+from . import _dtypes, _torch
+from ._checkpoint import Checkpoint
+from ._matching import Slot, Weight, listed
+from ._native import Entry, Error
+from ._read import Request, read
+from ._types import Device, Progress
+
+
+def fill(
+    model: torch.nn.Module,
+    checkpoint: Checkpoint,
+    weights: list[Weight],
+    device: "Device | Mapping[str, Device] | None",
+    io: str | None,
+    progress: Progress,
+) -> None:
+    """Tensors that need new memory get it only once everything has arrived."""
+    homes = _homes(weights, device)
+    computed = _compute_buffers(model, weights)
+    _refuse_meta(model, weights, homes, computed)
+
+    placed = list(zip(weights, homes, strict=True))
+    stored = [(weight, _request(weight, weight.entry, home)) for weight, home in placed if weight.entry]
+    tensors = read(checkpoint, [request for _, request in stored], io=io, progress=progress)
+    for (weight, _), tensor in zip(stored, tensors, strict=True):
+        _install(weight, tensor)
+    for weight, home in placed:
+        first = weight.slots[0]
+        if not weight.entry and first.tensor.device != home:
+            _install(weight, computed.get(id(first.tensor), first.tensor).detach().to(home))
+
+
+def _homes(weights: list[Weight], device: "Device | Mapping[str, Device] | None") -> list[torch.device]:
+    """The device that each weight ends up on: that of its longest prefix, or the one that it is on."""
+    given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
+    resolved = {each: _torch.resolve(each) for each in set(given.values())}
+    by_prefix = {prefix.removesuffix("."): resolved[each] for prefix, each in given.items()}
+    homes, unused = [], by_prefix.keys() - {""}
+    for weight in weights:
+        prefixes = [prefix for slot in weight.slots for prefix in _prefixes(slot.name) if prefix in by_prefix]
+        unused.difference_update(prefixes)
+        chosen = next(iter(prefixes), "")
+        homes.append(by_prefix.get(chosen, weight.slots[0].tensor.device))
+    if unused:
+        raise ValueError(f"no tensor of the model is under {listed(sorted(unused))}. Use the model's own names.")
+    return homes
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+
+
+def _compute_buffers(model: torch.nn.Module, weights: list[Weight]) -> dict[int, torch.Tensor]:
+    """Values for meta buffers that no checkpoint holds, such as Llama's inv_freq, by the id of the meta tensor.
+
+    A transformers model can compute them again. The model is left as it was.
+    """
+    lacking: dict[torch.nn.Module, list[Slot]] = {}
+    for weight in weights:
+        slot = weight.slots[0]
+        if not weight.entry and slot.tensor.is_meta and not slot.persistent:
+            lacking.setdefault(slot.module, []).append(slot)
+    return {key: value for slots in lacking.values() for key, value in _initialise(model, slots).items()}
+
+
+def _initialise(model: torch.nn.Module, slots: list[Slot]) -> dict[int, torch.Tensor]:
+    module = slots[0].module
+    ancestors = (model.get_submodule(path) for path in (*_prefixes(slots[0].name)[1:], ""))
+    initialise = next((each._init_weights for each in ancestors if hasattr(each, "_init_weights")), None)
+    # Initialising would overwrite any real tensor beside the buffers.
+    if not callable(initialise) or not all(each.is_meta for each in (*module.parameters(), *module.buffers())):
+        return {}
+    before = dict(module._buffers)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+            blanks = {slot.attribute: torch.empty_like(slot.tensor, device="cpu") for slot in slots}
+            versions = {attribute: blank._version for attribute, blank in blanks.items()}
+            module._buffers.update(blanks)
+            initialise(module)
+        written = [slot for slot in slots if blanks[slot.attribute]._version > versions[slot.attribute]]
+        return {id(slot.tensor): blanks[slot.attribute] for slot in written}
+    finally:
+        module._buffers.update(before)
+
+
+def _refuse_meta(
+    model: torch.nn.Module, weights: list[Weight], homes: list[torch.device], computed: dict[int, torch.Tensor]
+) -> None:
+    homeless = [weight.slots[0].name for weight, home in zip(weights, homes, strict=True) if home.type == "meta"]
+    if homeless:
+        raise Error(f"{listed(homeless)} would stay on the meta device. Say where they go with device=.")
+    slots = [weight.slots[0] for weight in weights if not weight.entry]
+    empty = [slot.name for slot in slots if slot.tensor.is_meta and id(slot.tensor) not in computed]
+    for path, module in model.named_modules():
+        loose = {name: value for name, value in vars(module).items() if isinstance(value, torch.Tensor)}
+        empty += [f"{path}.{name}".lstrip(".") for name, value in loose.items() if value.is_meta and not value.grad_fn]
+    if empty:
+        raise Error(
+            f"{listed(empty)} would stay on the meta device, since the checkpoint has no values for them. Give them "
+            "real values first; building the model under accelerate.init_empty_weights() keeps its buffers real."
+        )
+
+
+def _request(weight: Weight, entry: Entry, home: torch.device) -> Request:
+    tensor = weight.slots[0].tensor
+    if tensor.device == home and not weight.untied:
+        return Request(entry.name, into=tensor)
+    dtypes = _torch.dtypes()
+    if tensor.is_contiguous() and tensor.dtype == dtypes[entry.dtype]:
+        return Request(entry.name, home)
+    if tensor.is_contiguous() and entry.dtype in _dtypes.CONVERTIBLE:
+        for name in _dtypes.CONVERTIBLE:
+            if tensor.dtype == dtypes[name]:
+                return Request(entry.name, home, name)
+    # This alone is allocated before the reads start.
+    return Request(entry.name, into=torch.empty_like(tensor, device=home))
+
+
+def _install(weight: Weight, values: torch.Tensor) -> None:
+    first = weight.slots[0].tensor
+    if values is first:
+        return
+    replacement = values
+    if isinstance(first, torch.nn.Parameter):
+        replacement = torch.Tensor._make_subclass(type(first), values, first.requires_grad)
+        vars(replacement).update(vars(first))
+    for slot in weight.slots:
+        if weight.untied or not torch._has_compatible_shallow_copy_type(slot.tensor, values) or slot.tensor.is_meta:
+            # Not setattr: under init_empty_weights that would send it back to the meta device.
+            table = slot.module._parameters if slot.attribute in slot.module._parameters else slot.module._buffers
+            table[slot.attribute] = replacement  # type: ignore[assignment]
+        else:
+            slot.tensor.data = values  # as Module.to does, so that an optimiser still holds the right object
+            slot.tensor.grad = None if slot.tensor.grad is None else slot.tensor.grad.to(values.device)

@@ -1,0 +1,176 @@
+"""Which of a checkpoint's tensors fills which of a model's. It changes nothing."""
+
+import re
+from collections.abc import Collection, Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from . import _torch
+from ._checkpoint import Checkpoint
+from ._native import Entry, Error
+from ._read import Request, read, shape_in
+from ._warnings import warn
+
+_COMPARED_BYTES = 16 << 20
+_NAMES_SHOWN = 5
+
+# Old checkpoints hold what today's models compute; new models count batches that old checkpoints did not.
+_HARMLESS_SURPLUS = (r"\brotary_emb\.inv_freq$", r"\bposition_ids$")
+_HARMLESS_GAPS = (r"\bnum_batches_tracked$",)
+
+
+class Slot(NamedTuple):
+    """An attribute of a module that holds a parameter or a buffer."""
+
+    name: str
+    module: torch.nn.Module
+    attribute: str
+    tensor: torch.Tensor
+
+    @property
+    def persistent(self) -> bool:
+        return self.attribute not in self.module._non_persistent_buffers_set
+
+
+class Weight(NamedTuple):
+    """Slots that share their values, and the stored tensor that has them, if any."""
+
+    slots: list[Slot]
+    entry: Entry | None
+    untied: bool = False  # its slots still hold the tensor of another weight
+
+
+class Match(NamedTuple):
+    weights: list[Weight]
+    missing: list[str]
+    unexpected: list[str]
+
+
+def match(model: torch.nn.Module, checkpoint: Checkpoint, stored: dict[str, str], strict: bool) -> Match:
+    """`stored` gives the checkpoint's own name for each name that it offers."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"cannot load into a {type(model).__name__}. Give a torch.nn.Module.")
+    slots = {slot.name: slot for slot in _slots(model)}
+    offered = {name: checkpoint.tensors[stored[old]] for old, name in _aligned(model, stored, slots).items()}
+    entries = {name: entry for name, entry in offered.items() if name in slots and _takes_values(slots[name])}
+    groups = _tied_groups(model, slots)
+
+    unfilled = [group for group in groups if not any(slot.name in entries for slot in group)]
+    missing = [slot.name for group in unfilled for slot in group if slot.persistent]
+    missing = _without(missing, _HARMLESS_GAPS, model, "_keys_to_ignore_on_load_missing")
+    unexpected = [name for name in offered if name not in slots]
+    unexpected = _without(unexpected, _HARMLESS_SURPLUS, model, "_keys_to_ignore_on_load_unexpected")
+    if strict and (missing or unexpected):
+        found = {"The checkpoint lacks": missing, "The model has no place for": unexpected}
+        causes = " ".join(f"{cause} {listed(names)}." for cause, names in found.items() if names)
+        raise Error(f"the names do not match. {causes} Map them with rename=, or pass strict=False.")
+    _check_values(entries, slots, unexpected)
+    return Match([weight for group in groups for weight in _split(group, entries, checkpoint)], missing, unexpected)
+
+
+def listed(names: list[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _slots(model: torch.nn.Module) -> Iterator[Slot]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                yield Slot(f"{path}.{attribute}" if path else attribute, module, attribute, tensor)
+
+
+def _takes_values(slot: Slot) -> bool:
+    return slot.persistent or slot.tensor.is_meta
+
+
+def _aligned(model: torch.nn.Module, offered: Collection[str], slots: Collection[str]) -> dict[str, str]:
+    """The model's name for each offered one. In transformers, a model with a head and one without share checkpoints."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    aligned = {}
+    for name in offered:
+        other = name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
+        aligned[name] = other if name not in slots and other in slots and other not in offered else name
+    return aligned
+
+
+def _without(names: list[str], patterns: tuple[str, ...], model: torch.nn.Module, attribute: str) -> list[str]:
+    """Leaves out what matches a pattern, or one that a transformers model lists in `attribute`."""
+    ignored = (*patterns, *(getattr(model, attribute, None) or ()))
+    return [name for name in names if not any(re.search(pattern, name) for pattern in ignored)]
+
+
+def _tied_groups(model: torch.nn.Module, slots: dict[str, Slot]) -> list[list[Slot]]:
+    # Building under accelerate's init_empty_weights loses the ties, which a transformers model still lists.
+    declared = getattr(model, "all_tied_weights_keys", None) or {}
+    groups: dict[Hashable, list[Slot]] = {}
+    for name, slot in slots.items():
+        tensor, partner = slot.tensor, slots.get(declared.get(name, name), slot).tensor
+        lost_tie = tensor.is_meta and partner.is_meta and tensor.shape == partner.shape
+        groups.setdefault(_identity(partner if lost_tie else tensor), []).append(slot)
+    return list(groups.values())
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    if tensor.is_meta or tensor.layout != torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _check_values(entries: dict[str, Entry], slots: dict[str, Slot], unexpected: list[str]) -> None:
+    scales = [name for name in unexpected if "scale" in name]
+    misfits = []
+    for name, entry in entries.items():
+        tensor = slots[name].tensor
+        shape = shape_in(_torch, entry.dtype, entry.shape)
+        cast = shape is None or tensor.dtype != _torch.dtypes()[entry.dtype]
+        if shape is None or (cast and entry.dtype == "F4"):
+            raise Error(
+                f"{name!r} is quantised as {entry.dtype}, and the model holds it as {tensor.dtype}. "
+                "Use an unquantised checkpoint, or take the blocks from tensorlift.load."
+            )
+        if cast and scales and entry.dtype.startswith("F8"):
+            raise Error(
+                f"{name!r} is {entry.dtype}, and would be wrong as {tensor.dtype} without its scale: the model has no "
+                f"place for {listed(scales)}. Build the model with the layers that the checkpoint was made for."
+            )
+        if shape != tensor.shape:
+            misfits.append(f"{name!r} is {list(shape)} in the checkpoint and {list(tensor.shape)} in the model")
+        if not tensor.is_meta:
+            _torch.dtype_of(name, tensor)
+    if misfits:
+        others = f", and {len(misfits) - 1} more differ" if len(misfits) > 1 else ""
+        raise Error(f"{misfits[0]}{others}. Build the model from this checkpoint's configuration.")
+
+
+def _split(group: list[Slot], entries: dict[str, Entry], checkpoint: Checkpoint) -> list[Weight]:
+    """One weight for a tied group, unless the checkpoint gives its names different values."""
+    first = next((slot for slot in group if slot.name in entries), None)
+    if first is None:
+        return [Weight(group, None)]
+    weights = [Weight([], entries[first.name])]
+    for slot in group:
+        entry = entries.get(slot.name, entries[first.name])
+        weight = next((each for each in weights if each.entry and _equal(checkpoint, each.entry, entry)), None)
+        if weight is None:
+            cause = f"the model ties {slot.name!r} to {first.name!r}, and the checkpoint gives them different values"
+            if sum(other.module is slot.module and other.attribute == slot.attribute for other in group) > 1:
+                raise Error(f"{cause}. Give each its own module, or leave one out with rename=.")
+            warn(f"{cause}, so each gets its own.")
+            weights.append(weight := Weight([], entry, untied=True))
+        weight.slots.append(slot)
+    return weights
+
+
+def _equal(checkpoint: Checkpoint, one: Entry, other: Entry) -> bool:
+    if one is other or one.dtype != other.dtype or not one.bytes:
+        return one.dtype == other.dtype
+    rows = one.shape[0] if one.shape else 1
+    step = max(1, _COMPARED_BYTES * rows // one.bytes)
+    for start in range(0, rows, step):
+        part = slice(start, start + step) if one.shape else None
+        left, right = read(checkpoint, [Request(one.name, slice=part), Request(other.name, slice=part)])
+        if not torch.equal(left.view(torch.uint8), right.view(torch.uint8)):
+            return False
+    return True

@@ -1,0 +1,89 @@
+"""The extension: the C library's handles, each of which ends with its last reference."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, final
+
+from ._types import DeviceInfo, Stats
+
+version: str
+
+class Error(Exception): ...
+
+class Entry(NamedTuple):
+    name: str
+    dtype: str  # as the format spells it
+    shape: tuple[int, ...]
+    bytes: int
+    number: int  # its place in the checkpoint, by file and then by offset
+    file: int
+    offset: int
+    convertible: bool
+
+# Tensor number; start, stop and step of each dimension in turn; dtype code; bytes; device; stream; address.
+# With device 0, a function that receives (offset, piece) takes the place of the address.
+_Target: TypeAlias = tuple[int, tuple[int, ...] | None, int, int, int, int, int | Callable[[int, bytearray], None]]
+
+# Tensor number, offset, bytes, device, stream, address.
+_Source: TypeAlias = tuple[int, int, int, int, int, int]
+
+@final
+class Engine:
+    def open_device(self, name: str, /) -> int:
+        """A handle that is valid as long as the engine."""
+    def stats(self) -> Stats: ...
+
+@final
+class Checkpoint:
+    def __new__(
+        cls,
+        engine: Engine,
+        source: bytes,
+        in_memory: bool,
+        variant: str | None = ...,
+        cache: bytes | None = ...,
+        single_file: bool = ...,
+        /,
+    ) -> Checkpoint: ...
+    def describe(self) -> tuple[str, list[Entry], list[str], bool, list[str]]:
+        """Format, tensors, files, whether one is remote, and warnings."""
+    def metadata(self) -> list[tuple[str, Any]] | None: ...
+    def select(self, patterns: list[str], /) -> list[bool]: ...
+    def place(self, prefixes: list[str], /) -> list[int]: ...
+
+@final
+class Writer:
+    """For the thread that made it. With no path it writes into bytes, which `commit` returns."""
+
+    def __new__(
+        cls,
+        engine: Engine,
+        path: bytes | None,
+        names: list[str],
+        layouts: list[tuple[int, tuple[int, ...]]],
+        metadata: list[str] | None,
+        shard_size: int,
+        /,
+    ) -> Writer: ...
+    def commit(self) -> bytes: ...
+
+@final
+class Transfer:
+    """Keeps the arguments of `load` and `save` alive until nothing touches their memory."""
+
+    def __new__(cls, engine: Engine, io: str | None, total_bytes: int, background: bool, /) -> Transfer: ...
+    def load(self, checkpoint: Checkpoint, targets: list[_Target], owners: object, /) -> None: ...
+    def save(self, writer: Writer, sources: list[_Source], owners: object, /) -> None: ...
+    def wait(self, seconds: float, batch: int | None, /) -> bool: ...
+    def stats(self) -> Stats: ...
+
+def devices() -> tuple[list[DeviceInfo], list[str]]:
+    """The GPUs, and warnings."""
+
+def find_device(name: str, /) -> DeviceInfo: ...
+def advise_allocator(mode: int, torch_imported: bool, /) -> tuple[bool, str, str | None, str, str]:
+    """Whether it is then enabled, why, the variable to set if any, its value, and a warning if not empty."""
+
+def parse_dtype(text: str, /) -> tuple[str, int, int, int]:
+    """Name, code, and the elements and bytes in a block."""
+
+def parse_size(text: str, /) -> int: ...

@@ -1,0 +1,142 @@
+"""Loading a list of requests: the one way from a checkpoint to tensors."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _dtypes, _framework, _indexing
+from ._checkpoint import Checkpoint
+from ._framework import Framework, Place
+from ._native import Entry
+from ._transfer import Transfer
+from ._types import Device, Progress, Quantized
+
+if TYPE_CHECKING:
+    from ._native import _Target
+
+# Reads start after the first few allocations, and the rest overlap them. Batches then double, since each costs a
+# call and a fence, up to a size that still takes less time to allocate than the one before it takes to arrive.
+_FIRST_BATCH_BYTES = 8 << 20
+_LARGEST_BATCH_BYTES = 256 << 20
+_BYTES_PER_ALLOCATION = 128 << 10  # what the link moves in the time that one small allocation takes
+
+
+class Request(NamedTuple):
+    name: str
+    device: Device = "cpu"
+    dtype: str | None = None
+    """F32, F16 or BF16, for a tensor that is stored as one of them."""
+    slice: Any = ...
+    """Integers, slices, None and an ellipsis, as in tensor[slice]."""
+    into: Any = None
+    """A tensor to fill in place of a new one. Its own device and dtype count, and it may have any strides."""
+
+
+def read(
+    checkpoint: Checkpoint,
+    requests: Sequence[Request],
+    framework: str = "pt",
+    *,
+    io: str | None = None,
+    progress: Progress = False,
+) -> list[Any]:
+    """A tensor or a `Quantized` for each request, ready for any stream. An unknown name is a KeyError."""
+    entries = [checkpoint.tensors[request.name] for request in requests]
+    total = sum(
+        entry.bytes if request.slice is ... else _dtypes.describe(entry.dtype).bytes_in(_cut(entry, request)[1])
+        for entry, request in zip(entries, requests, strict=True)
+    )
+    targets = _Targets(_framework.named(framework), checkpoint)
+    with Transfer(checkpoint.engine, total, io=io, progress=progress) as transfer:
+        return _run(transfer, checkpoint, targets, entries, requests)
+
+
+def _run(
+    transfer: Transfer, checkpoint: Checkpoint, targets: "_Targets", entries: list[Entry], requests: Sequence[Request]
+) -> list[Any]:
+    results: list[Any] = [None] * len(requests)
+    numbers = [entry.number for entry in entries]
+    batch: list[_Target] = []
+    weight, limit = 0, _FIRST_BATCH_BYTES
+    for at in sorted(range(len(requests)), key=numbers.__getitem__):
+        results[at], target = targets.make(entries[at], requests[at])
+        batch.append(target)
+        weight += target[3] + _BYTES_PER_ALLOCATION
+        if weight >= limit:
+            transfer.handle.load(checkpoint.handle, batch, results)
+            batch, weight, limit = [], 0, min(2 * limit, _LARGEST_BATCH_BYTES)
+    if batch:
+        transfer.handle.load(checkpoint.handle, batch, results)
+    transfer.finish()
+    return results
+
+
+def _cut(entry: Entry, request: Request) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return _indexing.resolve(entry.name, entry.shape, request.slice)
+
+
+def shape_in(framework: Framework, dtype: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of the framework's own tensor for these values, or None if it has no such tensor."""
+    if dtype not in framework.dtypes():
+        return None
+    if dtype != "F4":
+        return shape
+    return (*shape[:-1], shape[-1] // 2) if shape and shape[-1] % 2 == 0 else None
+
+
+class _Targets:
+    """Turns requests into results, and into what the engine needs to fill them."""
+
+    def __init__(self, framework: Framework, checkpoint: Checkpoint) -> None:
+        self._framework = framework
+        self._dtypes = framework.dtypes()
+        self._places = _framework.Places(framework, checkpoint.engine)
+
+    def make(self, entry: Entry, request: Request) -> "tuple[Any, _Target]":
+        ranges, shape = (None, entry.shape) if request.slice is ... else _cut(entry, request)
+        if request.into is None:
+            dtype = _dtypes.describe(request.dtype or entry.dtype)
+            place = self._places[request.device]
+            result, tensor = self._allocate(dtype, shape, place)
+            arrives_as, direct = tensor.dtype, bool(place.handle)
+        else:
+            dtype, direct = self._inspect(entry, shape, request.into)
+            place = self._places[self._framework.device_of(request.into)]
+            result, tensor = request.into, self._framework.writable(request.into)
+            arrives_as, direct = self._dtypes[dtype.name], direct and bool(place.handle)
+        size = dtype.bytes_in(shape)
+        if direct:
+            address = self._framework.address(tensor)
+            return result, (entry.number, ranges, dtype.code, size, place.handle, place.stream, address)
+        receiver = functools.partial(_receive, self._framework, tensor, arrives_as)
+        return result, (entry.number, ranges, dtype.code, size, 0, 0, receiver)
+
+    def _allocate(self, dtype: _dtypes.Dtype, shape: tuple[int, ...], place: Place) -> tuple[Any, Any]:
+        """The result, and the tensor that holds its bytes."""
+        own = shape_in(self._framework, dtype.name, shape)
+        if own is None:
+            data = self._framework.empty(dtype.raw_shape(shape), self._dtypes["U8"], place.device)
+            return Quantized(data, dtype.name, shape), data
+        tensor = self._framework.empty(own, self._dtypes[dtype.name], place.device)
+        return tensor, tensor
+
+    def _inspect(self, entry: Entry, shape: tuple[int, ...], into: Any) -> tuple[_dtypes.Dtype, bool]:
+        """The type that the engine should deliver, and whether those are the very bytes that `into` holds."""
+        if shape_in(self._framework, entry.dtype, shape) != tuple(into.shape):
+            raise ValueError(f"{entry.name!r} is {entry.dtype} {list(shape)}, which cannot fill {list(into.shape)}")
+        wanted = self._framework.dtype_of(entry.name, into)
+        converts = wanted in _dtypes.CONVERTIBLE and entry.dtype in _dtypes.CONVERTIBLE
+        dtype = _dtypes.describe(wanted if converts else entry.dtype)
+        return dtype, dtype.name == wanted and self._framework.is_packed(into)
+
+
+def _receive(framework: Framework, tensor: Any, dtype: Any, offset: int, piece: bytearray) -> None:
+    """Has the framework put a piece in place, for the devices, strides and casts that the engine does not know."""
+    values = framework.from_bytes(piece, dtype)
+    start, done = offset // dtype.itemsize, 0
+    for box in _indexing.boxes(tuple(tensor.shape), start, start + len(values)):
+        view = tensor[box]
+        count = math.prod(view.shape)
+        framework.assign(view, values[done : done + count].reshape(view.shape))
+        done += count

@@ -1,0 +1,131 @@
+"""PyTorch as a `Framework`."""
+
+import contextlib
+from collections.abc import Mapping
+
+import torch
+
+from . import _dtypes, _native
+from ._framework import Place
+from ._types import Device
+
+_DTYPES = {name: getattr(torch, theirs) for name, theirs in _dtypes.FRAMEWORK_NAMES.items() if hasattr(torch, theirs)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+# The engine's API for each type of device that it reaches by itself. ROCm builds call their devices "cuda".
+APIS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda"}
+
+
+def dtypes() -> Mapping[str, torch.dtype]:
+    return _DTYPES
+
+
+def resolve(device: Device) -> torch.device:
+    """PyTorch's name for a device that is given in any form, with the index that a GPU has now."""
+    if isinstance(device, int):
+        device = torch.device("cuda", device) if torch.backends.cuda.is_built() else torch.device(device)  # type: ignore[no-untyped-call]
+    elif isinstance(device, str):
+        device = _best() if device == "auto" else _parse(device)
+    elif not isinstance(device, torch.device):
+        raise TypeError(f"{device!r} is no device. Give a name such as 'cuda:0', an index or a torch.device.")
+    if device.type == "meta":
+        raise ValueError("the meta device holds no values. Load to 'cpu' or to a GPU.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def _parse(name: str) -> torch.device:
+    with contextlib.suppress(RuntimeError):
+        device = torch.device(name)
+        if device.type not in ("hip", "vulkan"):  # PyTorch knows these words, and has no such tensors
+            return device
+    found = _native.find_device(name)
+    usable = _usable(found["as"]) or _usable(_native.find_device(found["id"])["as"])
+    if usable is None:
+        raise ValueError(
+            f"{name!r} is {found['name']}, which PyTorch {torch.__version__} cannot use. "
+            "Choose another device, or install a PyTorch that was built for this one."
+        )
+    return usable
+
+
+def _usable(labels: list[str]) -> torch.device | None:
+    for label in labels:
+        api, _, index = label.partition(":")
+        if api == "cpu":
+            return torch.device("cpu")
+        if api == APIS["cuda"]:
+            return torch.device("cuda", int(index))
+    return None
+
+
+def _best() -> torch.device:
+    if torch.cuda.is_available():
+        # Listing loads every vendor's driver, which is time lost where there is no choice.
+        ranked = _native.devices()[0] if torch.cuda.device_count() > 1 else []
+        return _usable([label for gpu in ranked for label in gpu["as"]]) or torch.device("cuda")
+    for kind in ("xpu", "mps"):
+        if hasattr(getattr(torch, kind, None), "is_available") and getattr(torch, kind).is_available():
+            return torch.device(kind)
+    return torch.device("cpu")
+
+
+def place(engine: _native.Engine, device: Device) -> Place:
+    device = resolve(device)
+    if device.type not in APIS:
+        return Place(device, 0, 0)
+    if device.type == "cpu":
+        return Place(device, engine.open_device("cpu"), 0)
+    handle = engine.open_device(f"{APIS[device.type]}:{device.index}")
+    return Place(device, handle, torch.cuda.current_stream(device).cuda_stream)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if dtype.itemsize == 1:  # deterministic mode fills new tensors, and cannot fill every 8-bit type
+        return torch.empty(shape, dtype=torch.uint8, device=device).view(dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    return tensor.device
+
+
+def dtype_of(name: str, tensor: torch.Tensor) -> str | None:
+    if tensor.is_meta:
+        raise ValueError(f"{name!r} is on the meta device, and has no values. Load or initialise it first.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError(f"{name!r} is sparse or nested, and a checkpoint holds dense tensors. Make it dense first.")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ValueError(f"{name!r} is a {type(tensor).__name__}, whose memory is not its values. Use a plain tensor.")
+    return _NAMES.get(tensor.dtype)
+
+
+def is_packed(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+address = torch.Tensor.data_ptr
+
+
+def pack(tensor: torch.Tensor, to_host: bool) -> torch.Tensor:
+    packed = empty(tuple(tensor.shape), tensor.dtype, torch.device("cpu") if to_host else tensor.device)
+    assign(packed, tensor.detach())
+    return packed
+
+
+def writable(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)  # so that a graph that saved the old values notices
+    return tensor.detach()
+
+
+def from_bytes(piece: bytearray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(piece, dtype=dtype)
+
+
+def assign(target: torch.Tensor, values: torch.Tensor) -> None:
+    if target.dtype == values.dtype and target.dtype.itemsize == 1:  # not every 8-bit type has a copy kernel
+        target, values = target.view(torch.uint8), values.view(torch.uint8)
+    with torch.inference_mode(target.is_inference()):
+        target.copy_(values)

@@ -1,0 +1,46 @@
+"""The types that the package takes and returns."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict
+
+if TYPE_CHECKING:
+    import torch
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Device: TypeAlias = "str | int | torch.device"
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None] | None
+Progress: TypeAlias = bool | Callable[[int, int], object] | None
+
+
+class Quantized(NamedTuple):
+    """A tensor of a type that its framework lacks, such as ggml's Q4_K."""
+
+    data: Any
+    """The blocks as stored, in a uint8 tensor whose last dimension counts the bytes of a row."""
+    type: str
+    """As the format spells it."""
+    shape: tuple[int, ...]
+    """In elements, outermost first."""
+
+
+class PathStats(TypedDict):
+    io: str
+    reason: str
+    written: bool
+    bytes: int
+    requests: int
+    seconds: float
+
+
+class Stats(TypedDict):
+    transfers: int
+    bytes: int
+    bytes_queued: int
+    staging_bytes: int
+    seconds: float
+    paths: list[PathStats]
+    warnings: list[str]
+
+
+DeviceInfo = TypedDict("DeviceInfo", {"id": str, "name": str, "pci": str, "as": list[str], "memory": int, "kind": str})

@@ -1,0 +1,120 @@
+"""What every Python test shares: a clean environment, the build's products, and the meaning of the markers."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("TENSORLIFT_BUILD") or ROOT / "build").resolve()
+VISIBILITY = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GGML_VK_VISIBLE_DEVICES",
+    "SD_VK_DEVICE",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow and heavy tests")
+
+
+def pytest_configure():
+    """No test sees the settings or the cloud credentials of whoever runs it, or asks a cloud for some."""
+    for name in list(os.environ):
+        if name.startswith(("TENSORLIFT_", "AWS_")) and not name.startswith(("TENSORLIFT_BUILD", "TENSORLIFT_TEST")):
+            del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        os.environ[name] = os.devnull
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        import torch
+    except ImportError:
+        return "PyTorch is not installed"
+    return None if torch.cuda.is_available() else "PyTorch sees no GPU"
+
+
+@functools.cache
+def why_no_hub():
+    try:
+        import huggingface_hub
+
+        huggingface_hub.hf_hub_download("openai-community/gpt2", "config.json", force_download=True)
+    except Exception as error:
+        return f"the hub cannot be reached ({type(error).__name__})"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("slow or heavy: pass --full")
+    for marker, why_not in (("gpu", why_no_gpu), ("hub", why_no_hub)):
+        if item.get_closest_marker(marker) and why_not():
+            pytest.skip(why_not())
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    """Each test starts a new engine, which reads the variables that the test sets, and leaves no variable behind."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        if name.startswith(("TENSORLIFT_", "AWS_")):
+            del os.environ[name]
+    if engine := sys.modules.get("tensorlift._engine"):
+        engine.forget()
+
+
+@pytest.fixture(scope="session")
+def build():
+    """The build folder: TENSORLIFT_BUILD, else build/."""
+    return BUILD
+
+
+@pytest.fixture(scope="session")
+def command(build):
+    """The path of the built command."""
+    path = build / "tensorlift"
+    if not path.is_file():
+        pytest.skip(f"{path} is not built: run make, or set TENSORLIFT_BUILD")
+    return path
+
+
+@pytest.fixture
+def stand_in(build):
+    """The environment of a child process in which the stand-in drivers take the place of CUDA and HIP."""
+    folder = build / "tests" / "standin"
+    if not (folder / "libcuda.so.1").exists():
+        pytest.skip(f"the stand-in drivers are not in {folder}: build with -DTENSORLIFT_TESTS=ON")
+    environment = {name: value for name, value in os.environ.items() if name not in VISIBILITY}
+    environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    return environment
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs a script in a new interpreter, which must succeed, and returns the finished process."""
+
+    def run(script, *arguments, env=None, timeout=120):
+        line = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+        done = subprocess.run(line, env=env, timeout=timeout, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
+def device(request):
+    """Each PyTorch device that a test should pass on."""
+    return request.param
