@@ -9,7 +9,7 @@
 #include "os/process.h"
 #include "os/system.h"
 
-const device_ops *const device_apis[] = {&cuda_ops, &hip_ops, NULL};
+const device_ops *const device_apis[] = {&cuda_ops, &hip_ops, &vulkan_ops, NULL};
 
 /* Starting CUDA on eight idle GPUs can take over five seconds. */
 static const double DRIVER_SECONDS = 10;

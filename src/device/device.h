@@ -111,7 +111,7 @@ struct device_ops {
     void (*leave)(tl_device *device);
 };
 
-extern const device_ops cpu_ops, cuda_ops, hip_ops;
+extern const device_ops cpu_ops, cuda_ops, hip_ops, vulkan_ops;
 
 /* The GPU interfaces, best first, and then NULL. */
 extern const device_ops *const device_apis[];
