@@ -1,0 +1,33 @@
+/* Whether GPUDirect Storage can be truly direct, judged without opening cuFile, which is slow and can hang. */
+#ifndef TL_STORAGE_GDS_CONDITIONS_H
+#define TL_STORAGE_GDS_CONDITIONS_H
+
+#include "os/gds.h"
+
+typedef struct gds_condition {
+    const char *name;
+    bool met;
+    char finding[160];
+    const char *fix;
+} gds_condition;
+
+enum { GDS_MOST_CONDITIONS = 8 };
+
+typedef struct gds_verdict {
+    gds_condition conditions[GDS_MOST_CONDITIONS];
+    size_t count;
+} gds_verdict;
+
+/* With no `volume`, the machine's conditions alone. It leaves room for one more. */
+gds_verdict gds_judge(const os_gds_machine *machine, const os_gds_volume *volume);
+
+void gds_verdict_add(gds_verdict *verdict, const char *name, bool met, const char *fix, const char *format, ...)
+    PRINTF_LIKE(5);
+
+/* NULL if all are met. */
+const gds_condition *gds_first_unmet(const gds_verdict *verdict);
+
+/* Whether a cufile.json, which may hold comments, sets `key` to true anywhere. */
+bool gds_config_enables(const char *json, const char *key);
+
+#endif

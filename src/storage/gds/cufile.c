@@ -1,0 +1,151 @@
+#include "storage/gds/cufile.h"
+
+#include <stdatomic.h>
+
+#include "base/arithmetic.h"
+#include "os/gds.h"
+#include "os/system.h"
+#include "os/thread.h"
+
+/* The library's state is the process's, so ours about it is too. */
+static struct {
+    os_once once;
+    cufile_api api;
+    tl_error unloaded;
+
+    _Atomic uint64_t opener; /* the process that opened the driver, or 0 */
+    os_mutex lock;
+    os_condition answer;
+    bool answered;
+    double deadline;
+    cufile_result opened;
+} library = {.once = OS_ONCE_INIT};
+
+cufile_text cufile_explain(int code) {
+    static const struct {
+        int code;
+        const char *cause;
+    } causes[] = {
+        {CUFILE_NO_DRIVER, "nvidia-fs is not loaded, and cufile.json forbids compatibility mode"},
+        {CUFILE_WRONG_VERSION, "nvidia-fs and the library are of different releases"},
+        {CUFILE_WRONG_PLATFORM, "it does not support this machine"},
+        {CUFILE_WRONG_FILE, "it does not support this file system"},
+        {CUFILE_WRONG_GPU, "it does not support this GPU"},
+        {CUFILE_CUDA_FAILED, "a CUDA call failed"},
+        {CUFILE_WRONG_FILE_TYPE, "it does not support this kind of file"},
+        {CUFILE_DENIED, "this user may not use its driver or the file"},
+        {CUFILE_NOT_REGISTERED, "it cannot identify the disk, as happens in a container without /run/udev"},
+        {CUFILE_DISABLED, "cufile.json rules this file out"},
+        {CUFILE_PINNING_FAILED, "GPU memory could not be pinned"},
+    };
+    const char *cause = "set CUFILE_LOGFILE_PATH to learn why";
+    for (size_t i = 0; i < COUNT_OF(causes); i++)
+        if (causes[i].code == code) cause = causes[i].cause;
+    cufile_text result;
+    text_print(result.text, sizeof result.text, "%s (cuFile error %d)", cause, code);
+    return result;
+}
+
+static tl_status find_functions(cufile_api *api, tl_error *error) {
+    void *handle;
+    TRY(os_cufile_open(&handle, error));
+#define NEED(result, name, parameters)                                                                                 \
+    if (!os_library_symbol(handle, "cuFile" #name, &api->name))                                                        \
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "libcufile.so.0 lacks cuFile" #name);
+#define WANT(result, name, parameters) os_library_symbol(handle, "cuFile" #name, &api->name);
+    CUFILE_FUNCTIONS(NEED)
+    CUFILE_NEWER_FUNCTIONS(WANT)
+    return TL_OK;
+}
+
+static void load_once(void) {
+    os_mutex_init(&library.lock);
+    os_condition_init(&library.answer);
+    find_functions(&library.api, &library.unloaded);
+}
+
+tl_status cufile_load(const cufile_api **api, tl_error *error) {
+    os_call_once(&library.once, load_once);
+    *api = &library.api;
+    return library.unloaded.code == TL_OK ? TL_OK : FAIL(error, TL_ERROR_UNSUPPORTED, "%s", library.unloaded.message);
+}
+
+/* Left alone, it drops cufile.log in the working folder. */
+static void silence_log(const cufile_api *api) {
+    if (os_variable("CUFILE_LOGFILE_PATH")) return;
+    if (api->SetParameterString)
+        api->SetParameterString(CUFILE_LOG_PATH, "/dev/null");
+    else
+        os_variable_set("CUFILE_LOGFILE_PATH", "/dev/null");
+}
+
+static void open_driver(void *result) {
+    const cufile_api *api = &library.api;
+    cufile_result *opened = result;
+    silence_log(api);
+    *opened = api->DriverOpen();
+    if (opened->code == CUFILE_OPEN_ALREADY) opened->code = 0;
+    if (opened->code == 0 && api->SetStatsLevel && api->StatsStart && api->SetStatsLevel(3).code == 0)
+        api->StatsStart();
+}
+
+/* On a thread of its own, which is lost if the call never returns. */
+static void *open_and_answer(void *unused) {
+    (void)unused;
+    cufile_result opened;
+    os_keep_standard_input(open_driver, &opened);
+    os_lock(&library.lock);
+    library.opened = opened;
+    library.answered = true;
+    os_broadcast(&library.answer);
+    os_unlock(&library.lock);
+    return NULL;
+}
+
+static tl_status await_driver(double seconds, tl_error *error) {
+    if (library.deadline == 0) {
+        os_thread opener;
+        TRY(os_thread_start(&opener, "tl-cufile", open_and_answer, NULL, error));
+        os_thread_detach(opener);
+        library.deadline = os_now() + seconds;
+    }
+    while (!library.answered && os_now() < library.deadline)
+        os_wait_until(&library.answer, &library.lock, library.deadline);
+    if (!library.answered) return FAIL(error, TL_ERROR_UNSUPPORTED, "cuFile hangs while opening its driver");
+    if (library.opened.code)
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "cuFile cannot start: %s", cufile_explain(library.opened.code).text);
+    return TL_OK;
+}
+
+tl_status cufile_start(double seconds, const cufile_api **api, tl_error *error) {
+    /* Before any lock, which a thread that the child lacks may hold. */
+    uint64_t opener = 0;
+    if (!atomic_compare_exchange_strong(&library.opener, &opener, os_process_id()) && opener != os_process_id())
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "cuFile was started before this process forked: start it with spawn");
+    if (cufile_load(api, error) != TL_OK)
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "%s. " CUFILE_INSTALL, library.unloaded.message);
+
+    os_lock(&library.lock);
+    const tl_status status = await_driver(seconds, error);
+    os_unlock(&library.lock);
+    return status;
+}
+
+bool cufile_count(const cufile_api *api, bool writes, cufile_ways *ways) {
+    /* The call takes no size, so a release with more counters needs room to write them. */
+    struct {
+        cufile_counters known;
+        uint8_t room[sizeof(cufile_counters)];
+    } counters = {0};
+    *ways = (cufile_ways){0};
+    if (!api->GetStatsL3 || api->GetStatsL3(&counters.known).code) return false;
+
+    /* All rows, whatever gpu_count says: those of unused GPUs are zero. */
+    for (size_t i = 0; i < CUFILE_MOST_GPUS; i++) {
+        const cufile_ways *gpu = writes ? &counters.known.gpus[i].writes : &counters.known.gpus[i].reads;
+        ways->p2pdma += gpu->p2pdma;
+        ways->nvidia_fs += gpu->nvidia_fs;
+        ways->posix += gpu->posix;
+    }
+    return true;
+}
