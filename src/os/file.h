@@ -17,7 +17,7 @@ typedef enum os_file_type { OS_REGULAR, OS_FOLDER, OS_SPECIAL } os_file_type;
 typedef struct os_file_facts {
     os_file_type type;
     uint64_t size;
-    int64_t modified_ns;
+    int64_t modified_ns, changed_ns; /* its bytes; anything about it */
     uint64_t device, inode;
     uint32_t direct_alignment; /* what direct reads need; 0 if the system does not say */
     uint32_t permissions;
@@ -40,6 +40,8 @@ typedef enum os_creation {
 
 /* Opens for reading and writing. The umask applies to `permissions`. */
 int os_file_create(const char *path, os_creation how, uint32_t permissions, os_file *file);
+/* The absolute path, without links, by which `path` led to this file. The caller frees it. */
+int os_file_path(os_file file, const char *path, char **absolute);
 int os_file_close(os_file file); /* accepts OS_NO_FILE */
 
 /* Reads until `size` bytes or the end of the file; `done` is set on failure too. */
@@ -58,7 +60,7 @@ int os_file_link(os_file file, const char *path);
 int os_path_rename(const char *from, const char *to);
 int os_path_link(const char *from, const char *to);
 int os_path_remove(const char *path);
-int os_path_resolve(const char *path, char **absolute); /* without links; the caller frees it */
+int os_path_resolve(const char *path, char **absolute);     /* without links; the caller frees it */
 int os_folder_make(const char *path, uint32_t permissions); /* with its parents; fine if it exists */
 int os_folder_sync(const char *path);
 
@@ -74,12 +76,17 @@ typedef enum os_mount_kind {
 
 typedef struct os_mount {
     os_mount_kind kind;
-    char type[32];   /* "ext4", "fuse.sshfs" */
-    char point[256]; /* known for network and bucket mounts, or when asked for in full; else "" */
-    bool layered;    /* overlayfs */
+    char type[32];       /* "ext4", "fuse.sshfs" */
+    char point[256];     /* this and `source` are known for network and bucket mounts, or when asked for in full */
+    char source[256];    /* "server:/export" */
+    bool layered;        /* overlayfs */
+    bool lasting_inodes; /* a file has the same number on every host and after every mount */
 } os_mount;
 
 void os_file_mount(os_file file, bool in_full, os_mount *mount);
+
+/* What a FUSE mount is, going by its type and source. */
+os_mount_kind os_fuse_kind(const char *type, const char *source);
 
 /* The ways of asking what is in the page cache; each fails, or lies, somewhere. */
 typedef enum os_cache_probe { OS_PROBE_NONE, OS_PROBE_COUNT, OS_PROBE_MAP, OS_PROBE_PEEK } os_cache_probe;

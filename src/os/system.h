@@ -33,6 +33,9 @@ size_t os_page_size(void);
 tl_status os_pages_allocate(size_t size, bool for_dma, void **pages, tl_error *error);
 void os_pages_free(void *pages, size_t size);
 
+/* Asks for huge pages in memory that has not been touched yet, and will be filled whole. */
+void os_pages_prefer_huge(void *memory, size_t size);
+
 /* Says that all of this memory is about to be overwritten, which spares a fault for each small page. */
 void os_pages_will_fill(void *memory, size_t size);
 

@@ -46,8 +46,8 @@ typedef struct storage_file {
     uint64_t size;
     uint32_t alignment; /* a power of two up to STORAGE_MAX_ALIGNMENT: see storage_io.buffer */
     volume_kind kind;
-    char volume[128]; /* names its mount or host, among whose files requests in flight are limited */
-    bool has_modes;   /* storage_io.mode means something: it is a file on a mount */
+    char volume[128];         /* names its mount or host, among whose files requests in flight are limited */
+    bool has_modes;           /* storage_io.mode means something: it is a file on a mount */
     _Atomic uint64_t written; /* bytes that storage_write has put in it */
 } storage_file;
 
@@ -115,6 +115,9 @@ tl_status storage_resolve(storage *self, const char *location, storage_watch *wa
 
 /* Adds the names in a folder, in no order; those of folders end in '/'. TL_ERROR_UNSUPPORTED on plain HTTP. */
 tl_status storage_list(storage *self, const char *folder, storage_watch *watch, text_list *names, tl_error *error);
+
+/* The length of an address's "scheme://", or 0 for a path. */
+size_t storage_scheme_length(const char *location);
 
 /* Text alone; each result is the caller's to free, or NULL when memory runs out. */
 char *storage_join(const char *folder, const char *relative); /* `relative` is plain text, and may hold '/' */

@@ -1,0 +1,11 @@
+/* What control groups allow this process. `root` is "" but in tests, which build a tree of their own. */
+#ifndef TL_OS_POSIX_CGROUP_H
+#define TL_OS_POSIX_CGROUP_H
+
+#include "os/system.h"
+
+/* Processors' worth of time, or 0 if there is no quota. */
+double cgroup_processors(const char *root);
+os_ram cgroup_ram(const char *root);
+
+#endif

@@ -1,0 +1,65 @@
+#include "os/system.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+uint64_t os_process_id(void) {
+    return (uint64_t)getpid();
+}
+
+const char *os_variable(const char *name) {
+    return getenv(name);
+}
+
+bool os_read_text(const char *path, char *out, size_t capacity) {
+    const int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    size_t length = 0;
+    ssize_t got;
+    do {
+        got = read(file, out + length, capacity - 1 - length);
+        if (got > 0) length += (size_t)got;
+    } while (got > 0 || (got < 0 && errno == EINTR));
+    close(file);
+    out[length && out[length - 1] == '\n' ? length - 1 : length] = '\0';
+    return got == 0;
+}
+
+int os_pci_numa_node(const char *address) {
+    char path[96], text[16];
+    text_print(path, sizeof path, "/sys/bus/pci/devices/%s/numa_node", address);
+    return os_read_text(path, text, sizeof text) ? (int)strtol(text, NULL, 10) : -1;
+}
+
+tl_status os_library_open(const char *name, void **library, tl_error *error) {
+    *library = dlopen(name, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
+    return *library ? TL_OK : FAIL(error, TL_ERROR_NOT_FOUND, "%s", dlerror());
+}
+
+bool os_library_symbol(void *library, const char *name, void *function) {
+    void *address = dlsym(library, name);
+    memcpy(function, &address, sizeof address);
+    return address != NULL;
+}
+
+void os_random(void *out, size_t size) {
+    if (getrandom(out, size, GRND_NONBLOCK) == (ssize_t)size) return;
+
+    /* A sandbox refused the call. Names need to differ, not to be secret. */
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t state = ((uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec) ^ os_process_id() << 40;
+    state ^= (uintptr_t)&now;
+    for (size_t i = 0; i < size; i++) {
+        state = state * 6364136223846793005U + 1442695040888963407U;
+        ((uint8_t *)out)[i] = (uint8_t)(state >> 56);
+    }
+}

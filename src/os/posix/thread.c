@@ -1,0 +1,138 @@
+#include "os/thread.h"
+
+#include <errno.h>
+#include <math.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "os/system.h"
+
+/* Stacks count against a data limit in full, and an engine may have a hundred threads. */
+enum { STACK_BYTES = 2 << 20 };
+
+tl_status os_thread_start(os_thread *thread, const char *name, void *(*run)(void *), void *argument, tl_error *error) {
+    pthread_attr_t attributes;
+    int cause = pthread_attr_init(&attributes);
+    if (!cause) {
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_attr_setstacksize(&attributes, STACK_BYTES);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        cause = pthread_create(thread, &attributes, run, argument);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        pthread_attr_destroy(&attributes);
+    }
+    if (cause) return FAIL(error, TL_ERROR_MEMORY, "cannot start a thread: %s", strerror(cause));
+    pthread_setname_np(*thread, name);
+    return TL_OK;
+}
+
+void os_thread_join(os_thread thread) {
+    pthread_join(thread, NULL);
+}
+
+void os_thread_detach(os_thread thread) {
+    pthread_detach(thread);
+}
+
+/* Reads a list such as "0-7,16-23". */
+static void node_processors(int node, cpu_set_t *set) {
+    char path[64], list[1024];
+    CPU_ZERO(set);
+    text_print(path, sizeof path, "/sys/devices/system/node/node%d/cpulist", node);
+    if (!os_read_text(path, list, sizeof list)) return;
+    for (char *at = list; *at >= '0' && *at <= '9'; at += *at == ',') {
+        const unsigned long first = strtoul(at, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+        for (unsigned long processor = first; processor <= last && processor < CPU_SETSIZE; processor++)
+            CPU_SET(processor, set);
+    }
+}
+
+void os_thread_move_to_node(int node, unsigned least) {
+    cpu_set_t allowed, near;
+    if (sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0) return;
+    if (node >= 0) {
+        node_processors(node, &near);
+        CPU_AND(&allowed, &allowed, &near);
+        if ((unsigned)CPU_COUNT(&allowed) < least) return;
+    }
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+void os_call_once(os_once *once, void (*run)(void)) {
+    pthread_once(once, run);
+}
+
+void os_mutex_init(os_mutex *mutex) {
+    pthread_mutex_init(mutex, NULL);
+}
+
+void os_mutex_destroy(os_mutex *mutex) {
+    pthread_mutex_destroy(mutex);
+}
+
+void os_lock(os_mutex *mutex) {
+    pthread_mutex_lock(mutex);
+}
+
+void os_unlock(os_mutex *mutex) {
+    pthread_mutex_unlock(mutex);
+}
+
+void os_condition_init(os_condition *condition) {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+void os_condition_destroy(os_condition *condition) {
+    pthread_cond_destroy(condition);
+}
+
+void os_wait(os_condition *condition, os_mutex *mutex) {
+    pthread_cond_wait(condition, mutex);
+}
+
+static struct timespec moment(double seconds) {
+    const double bounded = fmax(0, fmin(seconds, 1e12)), whole = floor(bounded);
+    return (struct timespec){.tv_sec = (time_t)whole, .tv_nsec = (long)((bounded - whole) * 1e9)};
+}
+
+void os_wait_until(os_condition *condition, os_mutex *mutex, double deadline) {
+    const struct timespec until = moment(deadline);
+    pthread_cond_timedwait(condition, mutex, &until);
+}
+
+void os_signal(os_condition *condition) {
+    pthread_cond_signal(condition);
+}
+
+void os_broadcast(os_condition *condition) {
+    pthread_cond_broadcast(condition);
+}
+
+static double seconds_on(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+double os_now(void) {
+    return seconds_on(CLOCK_MONOTONIC);
+}
+
+double os_thread_seconds(void) {
+    return seconds_on(CLOCK_THREAD_CPUTIME_ID);
+}
+
+void os_sleep(double seconds) {
+    struct timespec left = moment(seconds);
+    while (nanosleep(&left, &left) != 0 && errno == EINTR) continue;
+}

@@ -1,0 +1,265 @@
+#include "storage/file.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "os/system.h"
+#include "os/thread.h"
+
+/* Pauses double from 50 ms, so a volume gets about three seconds to recover. */
+enum { RETRIES = 6 };
+static const double FIRST_PAUSE = 0.05;
+
+/* Not an errno: the file ended before the range did. */
+enum { ENDED_EARLY = -1 };
+
+/* A bucket mount reads ahead for each handle, and starts over when a handle's reads jump. */
+typedef struct own_handle {
+    os_file handle;
+    bool direct;
+} own_handle;
+
+static tl_status changed(const mounted_file *self, const char *how, tl_error *error) {
+    return FAIL(error, TL_ERROR_CHANGED, "%s changed while it was being read: %s. Load it again once it is complete.",
+                self->base.name, how);
+}
+
+/* A writer sets the time before it changes a byte, so a look after the read covers all that was read. */
+tl_status file_verify(mounted_file *self, tl_error *error) {
+    if (self->writable) return TL_OK;
+    os_file_facts now = {0};
+    const int cause = os_file_facts_of(self->handle, &now);
+    if (cause == ESTALE || cause == ENOENT) return changed(self, "it was replaced or removed", error);
+    if (cause) return os_file_error(error, cause, "check", self->base.name);
+    if (now.size != self->opened.size)
+        return changed(self, now.size < self->opened.size ? "it shrank" : "it grew", error);
+    return now.modified_ns == self->opened.modified_ns ? TL_OK : changed(self, "it was written to", error);
+}
+
+static tl_status refuse_direct(mounted_file *self, int cause, tl_error *error) {
+    atomic_store(&self->direct_refusal, cause);
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "%s refused direct I/O (%s)", self->mount.type, strerror(cause));
+}
+
+tl_status file_direct_handle(mounted_file *self, os_file *handle, tl_error *error) {
+    int cause = atomic_load(&self->direct_refusal);
+    if (cause) return refuse_direct(self, cause, error);
+    *handle = atomic_load(&self->direct);
+    if (*handle != OS_NO_FILE) return TL_OK;
+
+    os_file opened;
+    cause = os_file_reopen(self->handle, self->base.name, true, self->writable, &opened);
+    if (cause) return refuse_direct(self, cause, error);
+    if (atomic_compare_exchange_strong(&self->direct, handle, opened))
+        *handle = opened;
+    else
+        os_file_close(opened); /* another worker was first */
+    return TL_OK;
+}
+
+static void file_end_run(storage_file *file, void *cursor) {
+    (void)file;
+    os_file_close(((own_handle *)cursor)->handle);
+    free(cursor);
+}
+
+static tl_status handle_for(mounted_file *self, storage_io *io, os_file *handle, tl_error *error) {
+    const bool direct = io->mode == TL_IO_DIRECT;
+    *handle = self->handle;
+    if (direct) TRY(file_direct_handle(self, handle, error));
+    if (self->base.kind != VOLUME_OBJECT || self->writable) return TL_OK;
+
+    own_handle *own = io->cursor;
+    if (!own && io->run_end > io->offset + io->size && (own = malloc(sizeof *own))) {
+        own->direct = direct;
+        if (os_file_reopen(self->handle, self->base.name, direct, false, &own->handle)) own->handle = OS_NO_FILE;
+        io->cursor = own;
+    }
+    if (own && own->handle != OS_NO_FILE && own->direct == direct) *handle = own->handle; /* else only slower */
+    return TL_OK;
+}
+
+static int read_buffered(os_file handle, const storage_io *io) {
+    size_t done;
+    const int cause = os_file_read(handle, io->buffer, io->size, io->offset, &done);
+    return cause ? cause : done < io->size ? ENDED_EARLY : 0;
+}
+
+static int read_direct(os_file handle, const storage_io *io, size_t alignment) {
+    const size_t lead = io->offset % alignment, needed = lead + io->size, padded = round_up(needed, alignment);
+    for (size_t done = 0;;) {
+        size_t got;
+        const int cause =
+            os_file_read_once(handle, io->buffer - lead + done, padded - done, io->offset - lead + done, &got);
+        if (cause || done + got >= needed) return cause;
+        if (got < alignment) return got ? EINVAL : ENDED_EARLY;
+        done += round_down(got, alignment);
+    }
+}
+
+static bool is_transient(int cause) {
+    return cause == EIO || cause == EAGAIN || cause == EBUSY || cause == ETIMEDOUT || cause == ECONNRESET ||
+           cause == ECONNABORTED || cause == EHOSTDOWN || cause == EHOSTUNREACH || cause == ENETUNREACH;
+}
+
+static bool pause_before_retry(unsigned attempt, const storage_watch *watch) {
+    for (unsigned i = 0; i < 1U << attempt && !storage_watch_cancelled(watch); i++) os_sleep(FIRST_PAUSE);
+    return !storage_watch_cancelled(watch);
+}
+
+static bool refuses_direct(const storage_io *io, int cause) {
+    return io->mode == TL_IO_DIRECT && (cause == EINVAL || cause == EFAULT || cause == EOPNOTSUPP);
+}
+
+static tl_status check_request(const mounted_file *self, const storage_io *io, tl_error *error) {
+    if (io->in_place && (io->mode != TL_IO_BUFFERED || volume_is_remote(self->base.kind)))
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "it needs a staging buffer");
+    return TL_OK;
+}
+
+tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
+    mounted_file *self = (mounted_file *)file;
+    os_file handle;
+    TRY(check_request(self, io, error));
+    TRY(handle_for(self, io, &handle, error));
+
+    int cause;
+    unsigned attempt = 0;
+    do cause = io->mode == TL_IO_DIRECT ? read_direct(handle, io, file->alignment) : read_buffered(handle, io);
+    while (volume_is_remote(file->kind) && is_transient(cause) && attempt < RETRIES &&
+           pause_before_retry(attempt++, io->watch));
+
+    TRY(file_verify(self, error)); /* first, since a change explains most failures */
+    if (refuses_direct(io, cause)) return refuse_direct(self, cause, error);
+    if (cause == ENDED_EARLY) return changed(self, "it ends too soon", error);
+    if (cause == ESTALE) return changed(self, "it was replaced or removed", error);
+    return cause ? os_file_error(error, cause, "read", file->name) : TL_OK;
+}
+
+/* Whole pages go direct and the ends buffered, so no page is ever written both ways. */
+tl_status file_write(storage_file *file, storage_io *io, tl_error *error) {
+    mounted_file *self = (mounted_file *)file;
+    os_file handle;
+    TRY(check_request(self, io, error));
+    TRY(handle_for(self, io, &handle, error));
+
+    const size_t unit = io->mode == TL_IO_DIRECT ? file->alignment : 1;
+    const size_t head = smaller(io->size, round_up(io->offset, unit) - io->offset);
+    const size_t tail = head + round_down(io->size - head, unit);
+    int cause = os_file_write(handle, io->buffer + head, tail - head, io->offset + head);
+    if (refuses_direct(io, cause)) return refuse_direct(self, cause, error);
+    if (!cause) cause = os_file_write(self->handle, io->buffer, head, io->offset);
+    if (!cause) cause = os_file_write(self->handle, io->buffer + tail, io->size - tail, io->offset + tail);
+    return cause ? os_file_error(error, cause, "write", file->name) : TL_OK;
+}
+
+static double file_at_hand(storage_file *file, uint64_t offset, uint64_t size) {
+    const mounted_file *self = (mounted_file *)file;
+    return file->kind == VOLUME_RAM ? 1 : os_file_cached(self->handle, self->probe, offset, size);
+}
+
+void file_finish(mounted_file *self) {
+    os_file_close(atomic_exchange(&self->direct, OS_NO_FILE));
+    os_file_close(self->handle);
+    self->handle = OS_NO_FILE;
+}
+
+static void file_close(storage_file *file) {
+    file_finish((mounted_file *)file);
+    free(file);
+}
+
+static const storage_ops file_ops = {
+    .read = file_read,
+    .end_run = file_end_run,
+    .at_hand = file_at_hand,
+    .close = file_close,
+};
+
+/* The change time is part of it, since a copy can be given its original's size and modification time. */
+static tl_status identify(mounted_file *self, tl_error *error) {
+    char *absolute;
+    const int cause = os_file_path(self->handle, self->base.name, &absolute);
+    if (cause) return os_file_error(error, cause, "resolve", self->base.name);
+    const os_file_facts *facts = &self->opened;
+    self->base.identity =
+        text_format("%s on %s size %" PRIu64 " modified %" PRId64 " changed %" PRId64 " inode %" PRIu64, absolute,
+                    self->mount.source, facts->size, facts->modified_ns, facts->changed_ns,
+                    self->mount.lasting_inodes ? facts->inode : 0);
+    free(absolute);
+    return self->base.identity ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, os_file handle, const char *path,
+                    bool writable, tl_error *error) {
+    static const volume_kind kinds[] = {[OS_MOUNT_DISK] = VOLUME_DISK,
+                                        [OS_MOUNT_RAM] = VOLUME_RAM,
+                                        [OS_MOUNT_NETWORK] = VOLUME_NETWORK,
+                                        [OS_MOUNT_BUCKET] = VOLUME_OBJECT};
+    storage_file *file = &self->base;
+    self->store = store;
+    self->handle = handle;
+    self->writable = writable;
+    atomic_init(&self->direct, OS_NO_FILE);
+    TRY(storage_file_init(file, ops, path, error));
+
+    const int cause = os_file_facts_of(handle, &self->opened);
+    if (cause) return os_file_error(error, cause, "open", path);
+    if (self->opened.type == OS_FOLDER) return FAIL(error, TL_ERROR_ARGUMENT, "%s is a folder, not a file", path);
+    if (self->opened.type != OS_REGULAR)
+        return FAIL(error, TL_ERROR_UNSUPPORTED,
+                    "%s is a pipe or a device, which cannot be read in parallel. Save its "
+                    "contents to a file first.",
+                    path);
+
+    os_file_mount(handle, false, &self->mount);
+    self->probe = os_cache_probe_for(handle, &self->mount);
+    file->size = self->opened.size;
+    file->kind = kinds[self->mount.kind];
+    file->has_modes = true;
+    file->alignment = (uint32_t)clamped(self->opened.direct_alignment, os_page_size(), STORAGE_MAX_ALIGNMENT);
+    text_print(file->volume, sizeof file->volume, "%s %" PRIx64, self->mount.type, self->opened.device);
+    return volume_is_remote(file->kind) && !writable ? identify(self, error) : TL_OK;
+}
+
+static tl_status path_open(storage *store, const char *path, storage_watch *watch, storage_file **file,
+                           tl_error *error) {
+    (void)watch;
+    os_file handle;
+    const int cause = os_file_open(path, &handle);
+    if (cause) return os_file_error(error, cause, "open", path);
+    mounted_file *self = calloc(1, sizeof *self);
+    if (!self) {
+        os_file_close(handle);
+        return OUT_OF_MEMORY(error);
+    }
+    const tl_status status = file_init(self, &file_ops, store, handle, path, false, error);
+    if (status == TL_OK)
+        *file = &self->base;
+    else
+        storage_release(&self->base);
+    return status;
+}
+
+static tl_status path_resolve(storage *store, const char *path, storage_watch *watch, char **resolved, bool *is_folder,
+                              tl_error *error) {
+    (void)store, (void)watch;
+    os_file_facts facts = {0};
+    const int cause = os_path_facts(path, &facts);
+    if (cause) return os_file_error(error, cause, "open", path);
+    *is_folder = facts.type == OS_FOLDER;
+    *resolved = text_copy(path);
+    return *resolved ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+static tl_status path_list(storage *store, const char *folder, storage_watch *watch, text_list *names,
+                           tl_error *error) {
+    (void)store, (void)watch;
+    const int cause = os_folder_list(folder, names);
+    return cause ? os_file_error(error, cause, "list", folder) : TL_OK;
+}
+
+const storage_scheme file_scheme = {.prefix = "", .resolve = path_resolve, .list = path_list, .open = path_open};

@@ -1,0 +1,36 @@
+/* A file on a disk or a mount. */
+#ifndef TL_STORAGE_FILE_H
+#define TL_STORAGE_FILE_H
+
+#include "os/file.h"
+#include "storage/backend.h"
+
+typedef struct mounted_file {
+    storage_file base;
+    storage *store;
+    os_file handle;
+    _Atomic os_file direct;    /* opened on first use */
+    atomic_int direct_refusal; /* the errno that ruled direct I/O out, or 0 */
+    bool writable;
+    os_file_facts opened;
+    os_mount mount;
+    os_cache_probe probe;
+} mounted_file;
+
+/* For a back end whose struct starts with a mounted_file: a zeroed `self` takes `handle`, and storage_release closes
+ * it even if this fails. A writable file must have its final size. */
+tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, os_file handle, const char *path,
+                    bool writable, tl_error *error);
+
+/* The operations, for that back end's table. file_finish closes the handles and frees nothing. */
+tl_status file_read(storage_file *file, storage_io *io, tl_error *error);
+tl_status file_write(storage_file *file, storage_io *io, tl_error *error);
+void file_finish(mounted_file *self);
+
+/* The handle for direct I/O, which the file keeps; TL_ERROR_UNSUPPORTED if the file system has none. */
+tl_status file_direct_handle(mounted_file *self, os_file *handle, tl_error *error);
+
+/* TL_ERROR_CHANGED unless the file still has the size and time with which it was opened. Call it after reading. */
+tl_status file_verify(mounted_file *self, tl_error *error);
+
+#endif

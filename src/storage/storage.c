@@ -1,0 +1,163 @@
+/* The front end: picks a location's scheme, and checks once what back ends then rely on. */
+#include "storage/backend.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "os/system.h"
+#include "os/thread.h"
+
+static const storage_scheme *const schemes[] = {&file_scheme};
+
+static tl_status scheme_of(const char *location, const storage_scheme **scheme, tl_error *error) {
+    const size_t length = storage_scheme_length(location);
+    for (size_t i = 0; i < COUNT_OF(schemes); i++) {
+        *scheme = schemes[i];
+        if (strlen(schemes[i]->prefix) == length && text_starts_with_any_case(location, schemes[i]->prefix))
+            return TL_OK;
+    }
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "cannot read %.*s addresses: use a path, http(s)://, s3:// or hf://",
+                (int)length, location);
+}
+
+void storage_watch_touch(storage_watch *watch) {
+    if (watch) atomic_store_explicit(&watch->alive_at, os_now(), memory_order_relaxed);
+}
+
+bool storage_watch_cancelled(const storage_watch *watch) {
+    return watch && atomic_load_explicit(&watch->cancelled, memory_order_relaxed);
+}
+
+tl_status storage_create(const tl_engine_options *settings, storage **created, tl_error *error) {
+    storage *self = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    self->settings = settings;
+    *created = self;
+    return TL_OK;
+}
+
+void storage_stop(storage *self) {
+    (void)self;
+}
+
+void storage_destroy(storage *self) {
+    free(self);
+}
+
+tl_status storage_resolve(storage *self, const char *location, storage_watch *watch, char **resolved, bool *is_folder,
+                          tl_error *error) {
+    const storage_scheme *scheme;
+    TRY(scheme_of(location, &scheme, error));
+    return scheme->resolve(self, location, watch, resolved, is_folder, error);
+}
+
+tl_status storage_list(storage *self, const char *folder, storage_watch *watch, text_list *names, tl_error *error) {
+    const storage_scheme *scheme;
+    TRY(scheme_of(folder, &scheme, error));
+    if (!scheme->list) return FAIL(error, TL_ERROR_UNSUPPORTED, "%s addresses cannot be listed", scheme->prefix);
+    return scheme->list(self, folder, watch, names, error);
+}
+
+tl_status storage_open(storage *self, const char *location, const char *cache, storage_watch *watch,
+                       storage_file **file, tl_error *error) {
+    (void)cache;
+    const storage_scheme *scheme;
+    TRY(scheme_of(location, &scheme, error));
+    return scheme->open(self, location, watch, file, error);
+}
+
+tl_status storage_file_init(storage_file *file, const storage_ops *ops, const char *name, tl_error *error) {
+    file->ops = ops;
+    file->alignment = 1;
+    atomic_init(&file->references, 1);
+    file->name = text_copy(name);
+    return file->name ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+storage_file *storage_retain(storage_file *file) {
+    atomic_fetch_add(&file->references, 1);
+    return file;
+}
+
+void storage_release(storage_file *file) {
+    if (!file || atomic_fetch_sub(&file->references, 1) != 1) return;
+    char *name = file->name, *identity = file->identity;
+    file->ops->close(file);
+    free(name);
+    free(identity);
+}
+
+static tl_status check_range(const storage_file *file, const storage_io *io, tl_error *error) {
+    if (io->offset <= file->size && io->size <= file->size - io->offset) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "a range reaches past the end of %s", file->name);
+}
+
+tl_status storage_read(storage_file *file, storage_io *io, tl_error *error) {
+    TRY(check_range(file, io, error));
+    return io->size ? file->ops->read(file, io, error) : TL_OK;
+}
+
+tl_status storage_write(storage_file *file, storage_io *io, tl_error *error) {
+    if (!file->ops->write) return FAIL(error, TL_ERROR_UNSUPPORTED, "%s cannot be written", file->name);
+    TRY(check_range(file, io, error));
+    TRY(file->ops->write(file, io, error));
+    atomic_fetch_add(&file->written, io->size);
+    return TL_OK;
+}
+
+void storage_end_run(storage_file *file, storage_io *io) {
+    if (io->cursor) file->ops->end_run(file, io->cursor);
+    io->cursor = NULL;
+}
+
+double storage_at_hand(storage_file *file, uint64_t offset, uint64_t size) {
+    return file->ops->at_hand ? file->ops->at_hand(file, offset, size) : 0;
+}
+
+tl_status storage_offers(storage_file *file, tl_io mode, tl_error *error) {
+    if (file->ops->offers) return file->ops->offers(file, mode, error);
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "it is not a file on a disk or a mount");
+}
+
+/* A step at a time, so that a slow volume shows signs of life; direct on a network volume, where a buffered read
+ * would take a round trip for each 128 KiB. */
+static tl_status read_in_steps(storage_file *file, storage_io *io, uint8_t *bounce, size_t step, uint8_t *out,
+                               tl_error *error) {
+    for (const uint64_t end = io->run_end; io->offset < end; io->offset += io->size, out += io->size) {
+        if (storage_watch_cancelled(io->watch)) return FAIL(error, TL_ERROR_CANCELLED, "cancelled");
+        const size_t lead = io->offset % file->alignment;
+        io->buffer = bounce + lead;
+        io->size = smaller(end - io->offset, step - lead);
+        tl_status status = storage_read(file, io, error);
+        if (status == TL_ERROR_UNSUPPORTED && io->mode == TL_IO_DIRECT) {
+            io->mode = TL_IO_BUFFERED;
+            status = storage_read(file, io, error);
+        }
+        TRY(status);
+        memcpy(out, io->buffer, io->size);
+        storage_watch_touch(io->watch);
+    }
+    return TL_OK;
+}
+
+tl_status storage_read_bytes(storage_file *file, uint64_t offset, size_t size, void *out, storage_watch *watch,
+                             tl_error *error) {
+    storage_io io = {.offset = offset, .size = size, .buffer = out, .mode = TL_IO_BUFFERED, .watch = watch};
+    TRY(check_range(file, &io, error));
+    if (!volume_is_remote(file->kind)) {
+        io.in_place = true;
+        const tl_status status = storage_read(file, &io, error);
+        if (status != TL_ERROR_UNSUPPORTED) return status;
+        io.in_place = false;
+    }
+    const size_t step = smaller(4 * MIB, round_up(size, file->alignment) + file->alignment);
+    void *bounce;
+    TRY(os_pages_allocate(step, false, &bounce, error));
+    io.run_end = offset + size;
+    if (size > 128 * KIB && storage_at_hand(file, offset, size) < 1) io.mode = TL_IO_DIRECT;
+    const tl_status status = read_in_steps(file, &io, bounce, step, out, error);
+    storage_end_run(file, &io);
+    os_pages_free(bounce, step);
+    return status;
+}
