@@ -6,7 +6,7 @@ project(tensorlift VERSION ${version} LANGUAGES C DESCRIPTION "Moves tensors bet
 
 option(TENSORLIFT_TESTS "Build the tests, the stand-in drivers and the benchmarks" OFF)
 option(TENSORLIFT_PYTHON "Build the Python extension" OFF)
-option(TENSORLIFT_SELF_CONTAINED "Install jansson and xxHash with the library, as a wheel needs" ${TENSORLIFT_PYTHON})
+option(TENSORLIFT_SELF_CONTAINED "Install jansson and xxHash with the library, as a wheel needs" OFF)
 option(TENSORLIFT_WERROR "Treat warnings as errors" OFF)
 set(TENSORLIFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

@@ -1,0 +1,62 @@
+# Shortcuts for CMake and the tests; docs/contributing.md describes them.
+BUILD ?= build
+VENV ?= .venv
+PREFIX ?= /usr/local
+CMAKE_FLAGS ?=
+JOBS ?= $(shell nproc)
+DEMO_MODEL ?= hf://openai-community/gpt2
+
+export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
+export TENSORLIFT_BUILD = $(abspath $(BUILD))
+with_python = -DTENSORLIFT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+c_files = $(shell find $(1) -name '*.[ch]' 2>/dev/null | sort)
+
+.PHONY: all install demo test test-full test-c test-sanitized lint venv clean
+.NOTPARALLEL:
+
+all:
+	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
+	cmake --build $(BUILD) --parallel $(JOBS) --target tensorlift_command
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+demo:
+	tools/install-packages build demo
+	$(MAKE) --no-print-directory all
+	tools/demo $(BUILD)/tensorlift $(DEMO_MODEL)
+
+test test-full: venv
+	$(MAKE) --no-print-directory test-c CMAKE_FLAGS='$(CMAKE_FLAGS) $(with_python)'
+	$(VENV)/bin/python -m pytest $(if $(filter test-full,$@),--full)
+
+test-c:
+	cmake -S . -B $(BUILD) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS)
+	cmake --build $(BUILD) --parallel $(JOBS)
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	@echo "C tests that were skipped: $$(grep -c '^skipped: ' $(BUILD)/Testing/Temporary/LastTest.log)"
+	@sed -n 's/^skipped: //p' $(BUILD)/Testing/Temporary/LastTest.log | sort | uniq -c
+
+# Needs what `make test` has set up, as does `lint`.
+test-sanitized:
+	$(MAKE) --no-print-directory test-c BUILD=$(BUILD)-sanitized \
+	    CMAKE_FLAGS='$(CMAKE_FLAGS) -DTENSORLIFT_SANITIZE=address,undefined'
+	TENSORLIFT_BUILD=$(TENSORLIFT_BUILD)-sanitized $(VENV)/bin/python -m pytest tests/cli
+
+lint:
+	tools/install-packages lint
+	clang-format --dry-run --Werror $(call c_files,include src cli python examples bench tests)
+	cmake -S . -B $(BUILD) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS) $(with_python)
+	printf '%s\n' $(filter %.c,$(call c_files,src cli python)) $(wildcard bench/*.c) examples/load.c \
+	    | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+venv:
+	tools/install-packages build demo test
+	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet '.[test]'
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-sanitized
