@@ -13,3 +13,21 @@ foreach(source IN LISTS test_sources)
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
+
+# The stand-in CUDA and HIP drivers, under the real ones' names, in a folder that LD_LIBRARY_PATH can name.
+function(add_standin_driver name library version is_hip)
+    add_library(${name} SHARED standin/api.c standin/cards.c standin/controls.c standin/memory.c standin/streams.c)
+    target_compile_definitions(${name} PRIVATE STANDIN_HIP=${is_hip})
+    target_link_libraries(${name} PRIVATE Threads::Threads)
+    set_target_properties(${name} PROPERTIES OUTPUT_NAME ${library} SUFFIX .so.${version}
+                                             LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/standin)
+    add_dependencies(test_support ${name})
+endfunction()
+add_standin_driver(standin_cuda cuda 1 0)
+add_standin_driver(standin_hip amdhip64 7 1)
+
+# The library declares what it calls; where a vendor's header is installed, a test compares the two.
+find_path(CUDA_HEADERS cuda.h PATHS /usr/local/cuda/include ENV CUDA_HOME PATH_SUFFIXES include)
+find_path(HIP_HEADERS hip/hip_runtime_api.h PATHS /opt/rocm/include)
+target_include_directories(device_cuda SYSTEM PRIVATE $<$<BOOL:${CUDA_HEADERS}>:${CUDA_HEADERS}>)
+target_include_directories(device_hip SYSTEM PRIVATE $<$<BOOL:${HIP_HEADERS}>:${HIP_HEADERS}>)

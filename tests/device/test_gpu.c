@@ -1,0 +1,306 @@
+/* What the code that CUDA and HIP share does with its driver, and when the driver fails. */
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/arithmetic.h"
+#include "device/device.h"
+#include "support/standin.h"
+#include "support/support.h"
+
+enum { SIZE = 64 << 10, PIECES = 16, PIECE = SIZE / PIECES };
+
+static const standin *driver;
+static tl_error error;
+static tl_device *gpu;
+static device_slot *slot;
+static void *memory;
+static device_copy pieces[PIECES];
+
+static tl_device *open_device(const char *name) {
+    device_identity identity;
+    tl_device *device;
+    assert_ok(device_select(name, &identity, &error));
+    assert_ok(identity.ops->open(&identity, &device, &error));
+    return device;
+}
+
+static void set_up(const char *name) {
+    gpu = open_device(name);
+    assert_ok(gpu->ops->allocate(gpu, SIZE, &memory, &error));
+    assert_ok(gpu->ops->slot_create(gpu, SIZE, false, &slot, &error));
+    for (size_t i = 0; i < PIECES; i++) pieces[i] = (device_copy){i * PIECE, PIECE, memory, i * PIECE};
+}
+
+static void tear_down(void) {
+    gpu->ops->slot_destroy(slot);
+    gpu->ops->release(gpu, memory);
+    gpu->ops->close(gpu);
+    assert_int_equal(driver->count("live"), 0);
+    assert_int_equal(driver->count("current"), 0);
+}
+
+static int with_cuda(void **state) {
+    (void)state;
+    driver = standin_cuda();
+    driver->reset();
+    driver->set("DEVICES", "h100,h100-b");
+    set_up("cuda:0");
+    return 0;
+}
+
+static int with_hip(void **state) {
+    (void)state;
+    driver = standin_hip();
+    driver->reset();
+    driver->set("DEVICES", "vega11,rx7600xt");
+    set_up("hip:1");
+    return 0;
+}
+
+static int without(void **state) {
+    (void)state;
+    driver->set("FAIL", NULL);
+    tear_down();
+    return 0;
+}
+
+static void restart_with(const char *name, const char *value) {
+    tear_down();
+    driver->reset();
+    driver->set(name, value);
+    set_up("cuda:0");
+}
+
+static void assert_pieces_arrive(void) {
+    uint8_t *expected = noise(SIZE, 1);
+    memcpy(slot->bytes, expected, SIZE);
+    assert_ok(gpu->ops->upload(slot, pieces, PIECES, &error));
+    assert_ok(gpu->ops->wait(slot, &error));
+    assert_memory_equal(driver->peek(memory, SIZE), expected, SIZE);
+    free(expected);
+}
+
+static void test_each_driver_version_gets_the_batch_call_that_it_has(void **state) {
+    (void)state;
+    static const struct {
+        const char *version;
+        size_t batches, singles;
+    } cases[] = {{"13000", 1, 0}, {"12080", 1, 0}, {"12040", 0, PIECES}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        restart_with("VERSION", cases[i].version);
+        assert_pieces_arrive();
+        assert_int_equal(driver->count("cuMemcpyBatchAsync"), cases[i].batches);
+        assert_int_equal(driver->count("cuMemcpyHtoDAsync"), cases[i].singles);
+    }
+}
+
+static void test_one_copy_takes_the_plain_call(void **state) {
+    (void)state;
+    assert_ok(gpu->ops->upload(slot, pieces, 1, &error));
+    assert_int_equal(driver->count("cuMemcpyHtoDAsync"), 1);
+    assert_int_equal(driver->count("cuMemcpyBatchAsync"), 0);
+}
+
+static void test_a_refused_batch_is_copied_piece_by_piece_and_not_tried_again(void **state) {
+    (void)state;
+    driver->set("FAIL", "cuMemcpyBatchAsync:0:801");
+    assert_pieces_arrive();
+    assert_pieces_arrive();
+    assert_int_equal(driver->count("cuMemcpyBatchAsync"), 1);
+}
+
+static void test_refused_registration_falls_back_to_the_drivers_pinned_memory(void **state) {
+    (void)state;
+    restart_with("FAIL", "cuMemHostRegister");
+    assert_pieces_arrive();
+    assert_string_equal(slot->slower, "");
+    assert_int_equal(driver->count("unpinned"), 0);
+}
+
+static void test_refused_pinning_still_copies_and_says_why_it_is_slow(void **state) {
+    (void)state;
+    restart_with("FAIL", "cuMemHostRegister:0:2,cuMemHostAlloc");
+    assert_pieces_arrive();
+    assert_non_null(strstr(slot->slower, "refused to pin host memory (out of memory)"));
+}
+
+static void test_streams_are_few_made_on_demand_and_apart_for_downloads(void **state) {
+    (void)state;
+    assert_int_equal(driver->count("cuStreamCreate"), 0);
+    for (int i = 0; i < 10; i++) assert_pieces_arrive();
+    assert_int_equal(driver->count("cuStreamCreate"), 4);
+    assert_ok(gpu->ops->download(slot, pieces, 1, &error));
+    assert_int_equal(driver->count("cuStreamCreate"), 5);
+}
+
+static void test_a_busy_default_stream_holds_up_no_copy(void **state) {
+    (void)state;
+    driver->hold(NULL, true);
+    assert_pieces_arrive();
+    driver->hold(NULL, false);
+}
+
+static void test_only_the_chosen_device_and_the_asked_memory_are_taken(void **state) {
+    (void)state;
+    assert_pieces_arrive();
+    assert_int_equal(driver->count("allocated"), SIZE);
+    assert_int_equal(driver->count("contexts"), 1);
+}
+
+static void test_a_full_device_names_the_sizes(void **state) {
+    (void)state;
+    void *more;
+    driver->set("MEMORY", "1065536");
+    assert_fails(gpu->ops->allocate(gpu, 2000000, &more, &error), TL_ERROR_DEVICE_FULL,
+                 "2.00 MB were asked for, and 1.00 MB of its 1.07 MB are free");
+}
+
+static void test_a_failed_batch_leaves_no_copy_running(void **state) {
+    (void)state;
+    static const char *const faults[] = {"cuStreamCreate:1", "cuMemcpyBatchAsync,cuMemcpyHtoDAsync:9", "cuEventRecord"};
+    for (size_t i = 0; i < COUNT_OF(faults); i++) {
+        driver->set("FAIL", faults[i]);
+        assert_fails(gpu->ops->upload(slot, pieces, PIECES, &error), TL_ERROR_DEVICE, "cuda:0 (NVIDIA H100");
+        assert_int_equal(driver->count("pending"), 0);
+    }
+    driver->set("FAIL", "cuEventQuery:1:700");
+    assert_ok(gpu->ops->upload(slot, pieces, PIECES, &error));
+    assert_fails(gpu->ops->wait(slot, &error), TL_ERROR_DEVICE, "CUDA error 700");
+    assert_int_equal(driver->count("pending"), 0);
+}
+
+static void test_failures_while_setting_up_leave_nothing_behind(void **state) {
+    (void)state;
+    device_slot *other;
+    tl_device *again;
+    driver->set("FAIL", "cuEventCreate");
+    assert_fails(gpu->ops->slot_create(gpu, SIZE, false, &other, &error), TL_ERROR_DEVICE, "create an event");
+    driver->set("FAIL", "cuMemAlloc:0:2");
+    assert_fails(gpu->ops->slot_create(gpu, SIZE, true, &other, &error), TL_ERROR_DEVICE_FULL, "out of memory");
+    driver->set("FAIL", "cuDevicePrimaryCtxRetain:0:2");
+    assert_fails(gpu->ops->open(&gpu->identity, &again, &error), TL_ERROR_DEVICE_FULL, "cannot open cuda:0");
+}
+
+static void test_a_captured_stream_is_refused_and_its_capture_survives_other_copies(void **state) {
+    (void)state;
+    device_fence *fence;
+    void *stream = driver->stream_create((int)gpu->identity.index);
+    driver->capture(stream, true);
+    assert_fails(gpu->ops->fence_create(gpu, stream, &fence, &error), TL_ERROR_ARGUMENT, "captured into a graph");
+    assert_pieces_arrive();
+    driver->stream_destroy(stream);
+}
+
+static void test_check_refuses_what_is_not_this_devices_memory(void **state) {
+    (void)state;
+    tl_device *other = open_device("cuda:1");
+    assert_fails(gpu->ops->check(&(tl_memory){gpu, &error, 0, NULL}, 8, &error), TL_ERROR_ARGUMENT, "the host's");
+    assert_fails(gpu->ops->check(&(tl_memory){gpu, slot->bytes, 0, NULL}, 8, &error), TL_ERROR_ARGUMENT, "the host's");
+    assert_fails(gpu->ops->check(&(tl_memory){other, memory, 0, NULL}, 8, &error), TL_ERROR_ARGUMENT,
+                 "on cuda:0, not on cuda:1");
+    assert_fails(gpu->ops->check(&(tl_memory){gpu, memory, 1, NULL}, SIZE, &error), TL_ERROR_ARGUMENT, "past the end");
+    other->ops->close(other);
+}
+
+/* As in an expandable segment, which the driver describes one mapping at a time. */
+static void test_check_accepts_memory_that_goes_on_in_the_next_mapping(void **state) {
+    (void)state;
+    void *next;
+    assert_ok(gpu->ops->allocate(gpu, SIZE, &next, &error));
+    assert_ptr_equal(next, (char *)memory + SIZE);
+    assert_ok(gpu->ops->check(&(tl_memory){gpu, memory, 8, NULL}, SIZE, &error));
+    gpu->ops->release(gpu, next);
+}
+
+static void test_enter_makes_the_context_current_until_leave(void **state) {
+    (void)state;
+    assert_ok(gpu->ops->enter(gpu, &error));
+    assert_int_equal(driver->count("current"), 1);
+    gpu->ops->leave(gpu);
+}
+
+/* How a child that runs `body` ends: its exit status, or minus its signal. */
+static int outcome_in_child(int (*body)(void)) {
+    const pid_t child = fork();
+    if (child == 0) {
+        close(STDERR_FILENO);
+        _exit(body());
+    }
+    int how;
+    assert_int_equal(waitpid(child, &how, 0), child);
+    return WIFSIGNALED(how) ? -WTERMSIG(how) : WEXITSTATUS(how);
+}
+
+static bool names_spawn(tl_status status) {
+    return status == TL_ERROR_FORKED && strstr(error.message, "spawn");
+}
+
+static int use_the_parents_gpu(void) {
+    device_identity identity;
+    void *more;
+    const bool refused = names_spawn(device_select(gpu->label, &identity, &error)) &&
+                         names_spawn(gpu->ops->allocate(gpu, 8, &more, &error)) &&
+                         names_spawn(gpu->ops->wait(slot, &error)) &&
+                         names_spawn(gpu->ops->upload(slot, pieces, 1, &error));
+    gpu->ops->slot_destroy(slot);
+    gpu->ops->release(gpu, memory);
+    gpu->ops->close(gpu);
+    return refused && device_select("cpu", &identity, &error) == TL_OK ? 0 : 1;
+}
+
+static void test_a_forked_child_is_told_to_spawn(void **state) {
+    (void)state;
+    assert_ok(gpu->ops->upload(slot, pieces, PIECES, &error));
+    assert_int_equal(outcome_in_child(use_the_parents_gpu), 0);
+    assert_ok(gpu->ops->wait(slot, &error));
+}
+
+static void test_a_driver_that_another_library_started_before_the_fork_names_spawn(void **state) {
+    (void)state;
+    device_identity identity;
+    driver->set("FAIL", "cuInit:0:3");
+    assert_true(names_spawn(device_select("cuda", &identity, &error)));
+    assert_true(names_spawn(device_select("auto", &identity, &error)));
+}
+
+static void test_hip_leaves_the_threads_device_and_last_error_as_they_were(void **state) {
+    (void)state;
+    const size_t before = driver->count("hipGetLastError");
+    assert_pieces_arrive();
+    assert_int_equal(driver->count("current"), 0);
+    assert_true(driver->count("hipGetLastError") > before);
+}
+
+#define ON_CUDA(test) cmocka_unit_test_setup_teardown(test, with_cuda, without)
+#define ON_HIP(test) cmocka_unit_test_setup_teardown(test, with_hip, without)
+
+int main(void) {
+    standin_cuda();
+    standin_hip();
+    const struct CMUnitTest tests[] = {
+        ON_CUDA(test_each_driver_version_gets_the_batch_call_that_it_has),
+        ON_CUDA(test_one_copy_takes_the_plain_call),
+        ON_CUDA(test_a_refused_batch_is_copied_piece_by_piece_and_not_tried_again),
+        ON_CUDA(test_refused_registration_falls_back_to_the_drivers_pinned_memory),
+        ON_CUDA(test_refused_pinning_still_copies_and_says_why_it_is_slow),
+        ON_CUDA(test_streams_are_few_made_on_demand_and_apart_for_downloads),
+        ON_CUDA(test_a_busy_default_stream_holds_up_no_copy),
+        ON_CUDA(test_only_the_chosen_device_and_the_asked_memory_are_taken),
+        ON_CUDA(test_a_full_device_names_the_sizes),
+        ON_CUDA(test_a_failed_batch_leaves_no_copy_running),
+        ON_CUDA(test_failures_while_setting_up_leave_nothing_behind),
+        ON_CUDA(test_a_captured_stream_is_refused_and_its_capture_survives_other_copies),
+        ON_CUDA(test_check_refuses_what_is_not_this_devices_memory),
+        ON_CUDA(test_check_accepts_memory_that_goes_on_in_the_next_mapping),
+        ON_CUDA(test_enter_makes_the_context_current_until_leave),
+        ON_CUDA(test_a_forked_child_is_told_to_spawn),
+        ON_CUDA(test_a_driver_that_another_library_started_before_the_fork_names_spawn),
+        ON_HIP(test_only_the_chosen_device_and_the_asked_memory_are_taken),
+        ON_HIP(test_a_full_device_names_the_sizes),
+        ON_HIP(test_a_captured_stream_is_refused_and_its_capture_survives_other_copies),
+        ON_HIP(test_a_forked_child_is_told_to_spawn),
+        ON_HIP(test_hip_leaves_the_threads_device_and_last_error_as_they_were),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,43 @@
+/* How a test steers the stand-in CUDA and HIP drivers. C tests get this table from support/standin.h; a command or
+ * a Python process takes the folder BUILD/tests/standin in LD_LIBRARY_PATH, and uses the variables.
+ *
+ * Settings, as STANDIN_CUDA_NAME or STANDIN_HIP_NAME, or through `set`:
+ *   DEVICES  cards in order, such as "h100,gtx1650"; see cards.c. "" is none. By default "h100", or "rx7600xt"
+ *   MEMORY   bytes on each card
+ *   VERSION  what the driver calls itself; 13000 by default
+ *   DELAY    the most microseconds that a copy takes; 200 by default
+ *   FAIL     CALL[:N[:RESULT]],...  The Nth call from now fails, or every one if N is 0 or missing. CALL is a symbol
+ *            without its _v2; RESULT is a number (999 by default), "hang" or "crash".
+ *            "cuMemHostRegister,cuMemHostAlloc" refuses pinning
+ *   LOG      a file that gets a line for each call, "context N" for each context, and "leaked N" at a normal exit
+ *
+ * A copy moves its bytes only when something waits for it or polls after its delay, so a buffer that is reused too
+ * early gives wrong bytes every time. Device addresses fault on the host. What a real driver would refuse gets its
+ * error; what would be undefined there, such as freeing memory under a copy, aborts with a message. */
+#ifndef TESTS_STANDIN_CONTROLS_H
+#define TESTS_STANDIN_CONTROLS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct standin {
+    void (*set)(const char *name, const char *value); /* NULL restores the default */
+    void (*reset)(void);                              /* restores every default, and zeroes the counts of calls */
+
+    /* Calls of a symbol, or: "contexts" ever created, "copies" made, "unpinned" copies made, "pending" copies,
+     * "allocated" device bytes, "pinned" host bytes, "live" handles and allocations, "current" contexts on this
+     * thread (on HIP, its device's number). */
+    size_t (*count)(const char *name);
+
+    /* A stream of the caller's. In `hold` and `capture`, NULL is the default stream. */
+    void *(*stream_create)(int device);
+    void (*stream_destroy)(void *stream);
+    void (*hold)(void *stream, bool busy); /* keeps it busy, as a long kernel would */
+    void (*capture)(void *stream, bool capturing);
+    void (*pause)(bool paused); /* no copy on any stream finishes */
+
+    /* The host's view of a range of device memory, as it is now; NULL unless it lies inside one allocation. */
+    unsigned char *(*peek)(const void *address, size_t size);
+} standin;
+
+#endif
