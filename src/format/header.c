@@ -1,0 +1,125 @@
+#include "format/reader.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+
+static const format_reader *const readers[] = {&gguf_reader, &safetensors_reader};
+
+tl_status header_parse(const file_start *start, header *out, uint64_t *needed, tl_error *error) {
+    *out = (header){0};
+    for (size_t i = 0; i < COUNT_OF(readers); i++) {
+        if (!readers[i]->recognizes(start)) continue;
+        out->format = readers[i]->name;
+        const tl_status status = readers[i]->parse(start, out, needed, error);
+        if (status != TL_OK) header_release(out);
+        return status;
+    }
+    return diagnose(start, error);
+}
+
+void header_release(header *self) {
+    free(self->tensors);
+    free(self->metadata);
+    text_list_release(&self->warnings);
+    arena_release(&self->memory);
+    *self = (header){0};
+}
+
+void report_damage(tl_error *error, const char *name) {
+    if (error)
+        error_set(error, TL_ERROR_FORMAT, "%s is damaged: %s. Download it again, or export it anew.", name,
+                  error->message);
+}
+
+static tl_status cut_short(const file_start *start, uint64_t described, tl_error *error) {
+    return FAIL(error, TL_ERROR_FORMAT,
+                "%s is cut short by %s: its header describes %s, the file has %s. Download it again.", start->name,
+                tl_size_format(described - start->file_size).text, tl_size_format(described).text,
+                tl_size_format(start->file_size).text);
+}
+
+/* Even an empty tensor's other dimensions must have a product, for strides to be worked out from them. */
+static bool count_elements(const tl_tensor *tensor, uint64_t *elements) {
+    bool empty = false;
+    *elements = 1;
+    for (uint32_t i = 0; i < tensor->rank; i++) {
+        empty |= tensor->shape[i] == 0;
+        if (!checked_multiply(*elements, larger(tensor->shape[i], 1), elements) || *elements > INT64_MAX) return false;
+    }
+    if (empty) *elements = 0;
+    return true;
+}
+
+tl_status header_add_tensor(header *self, const file_start *start, tl_tensor tensor, tl_error *error) {
+    if (self->tensor_count == MOST_TENSORS) return OVER_LIMIT(error, start->name, MOST_TENSORS, "tensors");
+    const tl_dtype_info *type = tl_dtype_describe(tensor.dtype);
+    uint64_t elements;
+    if (!count_elements(&tensor, &elements) ||
+        !checked_multiply(elements / type->block_elements, type->block_bytes, &tensor.bytes))
+        return DAMAGED(error, start->name, "the shape of tensor \"%s\" overflows 64 bits", tensor.name);
+
+    const uint64_t in_blocks = type->quantized && tensor.rank ? tensor.shape[tensor.rank - 1] : elements;
+    if (in_blocks % type->block_elements)
+        return DAMAGED(error, start->name, "the shape of tensor \"%s\" does not fill whole blocks of %u %s elements",
+                       tensor.name, type->block_elements, type->name);
+
+    uint64_t *shape = arena_allocate(&self->memory, tensor.rank, sizeof *shape);
+    if (!shape || !ARRAY_RESERVE(self->tensors, self->tensor_capacity, self->tensor_count + 1))
+        return OUT_OF_MEMORY(error);
+    tensor.shape = memcpy(shape, tensor.shape, tensor.rank * sizeof *shape);
+    self->tensors[self->tensor_count++] = tensor;
+    return TL_OK;
+}
+
+tl_status header_add_metadata(header *self, const file_start *start, tl_metadata entry, tl_error *error) {
+    if (self->metadata_count == MOST_METADATA) return OVER_LIMIT(error, start->name, MOST_METADATA, "metadata entries");
+    if (!ARRAY_RESERVE(self->metadata, self->metadata_capacity, self->metadata_count + 1)) return OUT_OF_MEMORY(error);
+    self->metadata[self->metadata_count++] = entry;
+    return TL_OK;
+}
+
+static int compare_places(const void *left, const void *right) {
+    const tl_tensor *a = left, *b = right;
+    if (a->offset != b->offset) return a->offset < b->offset ? -1 : 1;
+    if (a->bytes != b->bytes) return a->bytes < b->bytes ? -1 : 1;
+    return strcmp(a->name, b->name);
+}
+
+static void sort_by_offset(header *self) {
+    size_t sorted = 1;
+    while (sorted < self->tensor_count && compare_places(&self->tensors[sorted - 1], &self->tensors[sorted]) <= 0)
+        sorted++;
+    if (sorted < self->tensor_count) qsort(self->tensors, self->tensor_count, sizeof *self->tensors, compare_places);
+}
+
+tl_status header_lay_out(header *self, const file_start *start, uint64_t data_start, uint64_t alignment,
+                         tl_error *error) {
+    sort_by_offset(self);
+    const char *last = NULL;
+    uint64_t end = 0, unused = 0;
+    for (size_t i = 0; i < self->tensor_count; i++) {
+        tl_tensor *tensor = &self->tensors[i];
+        const uint64_t offset = tensor->offset;
+        if (offset > INT64_MAX / 2 || tensor->bytes > INT64_MAX / 2)
+            return DAMAGED(error, start->name, "tensor \"%s\" lies beyond the end of any file", tensor->name);
+        tensor->offset = smaller(data_start + offset, start->file_size); /* an empty one may point anywhere */
+        if (!tensor->bytes) continue;
+        if (offset < end) return DAMAGED(error, start->name, "tensors \"%s\" and \"%s\" overlap", last, tensor->name);
+        unused += offset - smaller(offset, round_up(end, alignment));
+        end = offset + tensor->bytes;
+        last = tensor->name;
+    }
+    if (end && data_start + end > start->file_size) return cut_short(start, data_start + end, error);
+
+    self->excess = start->file_size - smaller(start->file_size, data_start + round_up(end, alignment));
+    if (unused)
+        TRY(text_list_warn(&self->warnings, error, "%s has %" PRIu64 " unused bytes between its tensors", start->name,
+                           unused));
+    if (!self->excess) return TL_OK;
+    return text_list_warn(&self->warnings, error, "%s has %" PRIu64 " bytes after its last tensor, which are ignored",
+                          start->name, self->excess);
+}

@@ -1,0 +1,53 @@
+/* A file's first bytes in, its table of tensors out. Nothing in this folder does I/O. */
+#ifndef TL_FORMAT_HEADER_H
+#define TL_FORMAT_HEADER_H
+
+#include <tensorlift/checkpoint.h>
+
+#include "base/arena.h"
+#include "base/text.h"
+
+/* Each is far above anything real. docs/formats.md states them. */
+enum {
+    MOST_SAFETENSORS_HEADER_BYTES = 100000000, /* the format's own */
+    MOST_HEADER_BYTES = 256 << 20,             /* of a GGUF header or a shard index */
+    MOST_TENSORS = 4000000,                    /* in one file or index */
+    MOST_METADATA = 1000000,
+    MOST_DIMENSIONS = 64,
+    MOST_ARRAY_DEPTH = 16,
+    MOST_FILES = 99999,
+};
+
+/* As much of a file as has been read. */
+typedef struct file_start {
+    const char *name; /* for messages */
+    const uint8_t *bytes;
+    size_t size; /* at least FILE_START_LEAST, unless the file is smaller */
+    uint64_t file_size;
+} file_start;
+
+enum { FILE_START_LEAST = 1024 };
+
+/* Zeroed, it is empty. It points into none of the bytes that it came from. */
+typedef struct header {
+    const char *format;
+    tl_tensor *tensors; /* by offset, without overlaps; names may repeat. `file` and `convertible` are not set */
+    size_t tensor_count, tensor_capacity;
+    tl_metadata *metadata; /* keys may repeat */
+    size_t metadata_count, metadata_capacity;
+    bool has_metadata;
+    struct {
+        uint64_t number, count; /* from 0; a count below 2 means a whole model */
+        uint64_t tensors;       /* in all parts; 0 if the file does not say */
+    } split;
+    uint64_t excess; /* bytes after the last tensor */
+    text_list warnings;
+    arena memory; /* names, shapes and values */
+} header;
+
+/* Knows the format by the content. TL_PENDING asks for another call with the file's first `*needed` bytes, which is
+ * more than it had and no more than the file's size. Only TL_OK leaves anything to release. */
+tl_status header_parse(const file_start *start, header *out, uint64_t *needed, tl_error *error);
+void header_release(header *self);
+
+#endif

@@ -1,0 +1,221 @@
+#include "format/index.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "format/json.h"
+#include "format/reader.h"
+
+typedef enum encoding { UTF8, UTF16_LITTLE, UTF16_BIG } encoding;
+
+/* JSON starts with ASCII, so its zero bytes tell the encoding where no byte order mark does. */
+static encoding encoding_of(const file_start *start) {
+    const uint8_t *bytes = start->bytes;
+    if (start->size < 2) return UTF8;
+    if ((bytes[0] == 0xFF && bytes[1] == 0xFE) || (bytes[0] && !bytes[1])) return UTF16_LITTLE;
+    if ((bytes[0] == 0xFE && bytes[1] == 0xFF) || (!bytes[0] && bytes[1])) return UTF16_BIG;
+    return UTF8;
+}
+
+static uint32_t unit_at(const file_start *start, size_t at) {
+    const size_t high = encoding_of(start) == UTF16_LITTLE;
+    return at + 1 < start->size ? (uint32_t)start->bytes[at + high] << 8 | start->bytes[at + 1 - high] : 0;
+}
+
+static size_t encode_utf8(uint32_t code, char *out) {
+    static const uint8_t leads[] = {0, 0, 0xC0, 0xE0, 0xF0};
+    const size_t length = code < 0x80 ? 1 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+    for (size_t i = length - 1; i; i--, code >>= 6) out[i] = (char)(0x80 | (code & 0x3F));
+    out[0] = (char)(leads[length] | code);
+    return length;
+}
+
+/* `out` has room for twice the size. A lone surrogate comes out as invalid UTF-8, which the parser refuses. */
+static size_t to_utf8(const file_start *start, char *out) {
+    if (encoding_of(start) == UTF8) {
+        if (start->size) memcpy(out, start->bytes, start->size);
+        return start->size;
+    }
+    size_t length = 0;
+    for (size_t at = 0; at + 1 < start->size; at += 2) {
+        uint32_t code = unit_at(start, at);
+        if ((code & 0xFC00) == 0xD800 && (unit_at(start, at + 2) & 0xFC00) == 0xDC00) {
+            at += 2;
+            code = 0x10000 + ((code & 0x3FF) << 10 | (unit_at(start, at) & 0x3FF));
+        }
+        length += encode_utf8(code, out + length);
+    }
+    return length;
+}
+
+bool shard_index_recognizes(const file_start *start) {
+    /* A safetensors header's length may start with '{' too, and ends in four zero bytes. */
+    if (start->file_size > MOST_HEADER_BYTES || start->size < 8 || !memcmp(start->bytes + 4, "\0\0\0", 4)) return false;
+    char text[2 * FILE_START_LEAST];
+    const file_start first = {.bytes = start->bytes, .size = smaller(start->size, FILE_START_LEAST)};
+    json_walk json = json_begin(text, to_utf8(&first, text), NULL, NULL, NULL);
+    return json_peek(&json) == '{';
+}
+
+/* Calls `read` for each member of the file's one object. */
+static tl_status walk_file(const file_start *whole, json_walk *json, tl_status (*read)(void *), void *context,
+                           tl_error *error) {
+    char *converted = NULL;
+    if (encoding_of(whole) != UTF8 && !(converted = malloc(2 * whole->size))) return OUT_OF_MEMORY(error);
+    *json = converted ? json_begin(converted, to_utf8(whole, converted), whole->name, "its JSON", error)
+                      : json_begin(whole->bytes, whole->size, whole->name, "its JSON", error);
+    tl_status status = json_members(json, read, context);
+    if (status == TL_OK) status = json_finish(json);
+    json_release(json);
+    free(converted);
+    return status;
+}
+
+/* Rewrites a path with single forward slashes and no ".". False if it could lead out of its folder, on any system. */
+static bool tidy_path(char *path) {
+    if (*path == '/' || *path == '\\' || (*path && path[1] == ':') || strstr(path, "://")) return false;
+    char *out = path;
+    for (const char *at = path; *at; at += strspn(at, "/\\")) {
+        const size_t length = strcspn(at, "/\\");
+        if (length == 2 && at[0] == '.' && at[1] == '.') return false;
+        if (length != 1 || *at != '.') {
+            if (out != path) *out++ = '/';
+            memmove(out, at, length);
+            out += length;
+        }
+        at += length;
+    }
+    *out = '\0';
+    return true;
+}
+
+typedef struct index_parser {
+    json_walk json;
+    shard_index *out;
+    const char **paths; /* one for each run of entries that share it; until they are sorted, `shard` counts in here */
+    size_t path_count, path_capacity;
+    bool has_map;
+} index_parser;
+
+static tl_status read_path(index_parser *self, const char *tensor) {
+    json_walk *json = &self->json;
+    TRY(json_read_text(json));
+    const bool has_zero_byte = strlen(json->text) != json->text_size;
+    if (!tidy_path(json->text))
+        return FAIL(json->error, TL_ERROR_FORMAT,
+                    "%s points outside its folder for tensor \"%s\". Put the shards beside the index, and name them "
+                    "there without an absolute path or \"..\".",
+                    json->name, tensor);
+    if (has_zero_byte || !*json->text)
+        return DAMAGED(json->error, json->name, "it names no file for tensor \"%s\"", tensor);
+    if (self->path_count && strcmp(self->paths[self->path_count - 1], json->text) == 0) return TL_OK;
+    if (!ARRAY_RESERVE(self->paths, self->path_capacity, self->path_count + 1)) return OUT_OF_MEMORY(json->error);
+    return json_keep_text(json, &self->out->memory, &self->paths[self->path_count++]);
+}
+
+static tl_status read_owner(void *context) {
+    index_parser *self = context;
+    shard_index *out = self->out;
+    const char *tensor;
+    if (out->entry_count == MOST_TENSORS) return OVER_LIMIT(self->json.error, self->json.name, MOST_TENSORS, "tensors");
+    TRY(json_keep_text(&self->json, &out->memory, &tensor));
+    TRY(read_path(self, tensor));
+    if (!ARRAY_RESERVE(out->entries, out->entry_capacity, out->entry_count + 1)) return OUT_OF_MEMORY(self->json.error);
+    out->entries[out->entry_count++] = (index_entry){tensor, self->path_count - 1};
+    return TL_OK;
+}
+
+static tl_status read_index_member(void *context) {
+    index_parser *self = context;
+    if (strcmp(self->json.text, "weight_map") != 0) return json_skip(&self->json);
+    self->has_map = true;
+    return json_members(&self->json, read_owner, self);
+}
+
+static int compare_texts(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+static tl_status list_shards(const index_parser *self, const name_table *paths, tl_error *error) {
+    text_list *shards = &self->out->shards;
+    for (size_t i = 0; i < self->path_count; i++) {
+        if (name_table_find(paths, self->paths[i]) != i) continue;
+        if (shards->count == MOST_FILES) return OVER_LIMIT(error, self->json.name, MOST_FILES, "shards");
+        TRY(text_list_add(shards, self->paths[i], error));
+    }
+    qsort(shards->items, shards->count, sizeof *shards->items, compare_texts);
+    return TL_OK;
+}
+
+static tl_status number_shards(const index_parser *self, tl_error *error) {
+    name_table paths;
+    tl_status status = name_table_build(&paths, self->paths, self->path_count, sizeof *self->paths, error);
+    if (status == TL_OK) status = list_shards(self, &paths, error);
+    name_table_release(&paths);
+    TRY(status);
+
+    const text_list *shards = &self->out->shards;
+    for (size_t i = 0; i < self->out->entry_count; i++) {
+        index_entry *entry = &self->out->entries[i];
+        char **found = bsearch(&self->paths[entry->shard], shards->items, shards->count, sizeof *found, compare_texts);
+        entry->shard = (size_t)(found - shards->items);
+    }
+    return TL_OK;
+}
+
+static tl_status read_index(index_parser *self, const file_start *whole, tl_error *error) {
+    shard_index *out = self->out;
+    TRY(walk_file(whole, &self->json, read_index_member, self, error));
+    if (!self->has_map) return diagnose(whole, error);
+    if (!out->entry_count) return DAMAGED(error, whole->name, "its weight_map is empty");
+    TRY(number_shards(self, error));
+    TRY(name_table_build(&out->by_tensor, out->entries, out->entry_count, sizeof *out->entries, error));
+    for (const index_entry *entry = out->entries; entry < out->entries + out->entry_count; entry++)
+        if (out->entries[name_table_find(&out->by_tensor, entry->tensor)].shard != entry->shard)
+            return DAMAGED(error, whole->name, "it gives tensor \"%s\" to two shards", entry->tensor);
+    return TL_OK;
+}
+
+tl_status shard_index_parse(const file_start *whole, shard_index *out, tl_error *error) {
+    *out = (shard_index){0};
+    index_parser self = {.out = out};
+    const tl_status status = read_index(&self, whole, error);
+    free(self.paths);
+    if (status != TL_OK) shard_index_release(out);
+    return status;
+}
+
+void shard_index_release(shard_index *self) {
+    text_list_release(&self->shards);
+    free(self->entries);
+    name_table_release(&self->by_tensor);
+    arena_release(&self->memory);
+    *self = (shard_index){0};
+}
+
+typedef struct pipeline_parser {
+    json_walk json;
+    text_list *components;
+} pipeline_parser;
+
+/* A component's value is [library, class]; any other member is a setting. */
+static tl_status read_pipeline_member(void *context) {
+    pipeline_parser *self = context;
+    json_walk *json = &self->json;
+    const char *key = json->text;
+    json_walk ahead = *json;
+    const bool is_component = json_peek(&ahead) == '[' && json_enter(&ahead, '[') == TL_OK && json_peek(&ahead) == '"';
+    if (is_component && *key && *key != '_' && *key != '.' && !strpbrk(key, "/\\:")) {
+        if (self->components->count == MOST_FILES) return OVER_LIMIT(json->error, json->name, MOST_FILES, "components");
+        TRY(text_list_add(self->components, key, json->error));
+    }
+    return json_skip(json);
+}
+
+tl_status pipeline_index_parse(const file_start *whole, text_list *components, tl_error *error) {
+    if (!shard_index_recognizes(whole)) return diagnose(whole, error);
+    pipeline_parser self = {.components = components};
+    return walk_file(whole, &self.json, read_pipeline_member, &self, error);
+}

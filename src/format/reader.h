@@ -1,0 +1,36 @@
+/* What a format gives to header.c, and what the formats share. */
+#ifndef TL_FORMAT_READER_H
+#define TL_FORMAT_READER_H
+
+#include "format/header.h"
+
+typedef struct format_reader {
+    const char *name;
+    bool (*recognizes)(const file_start *start);
+    tl_status (*parse)(const file_start *start, header *out, uint64_t *needed, tl_error *error);
+} format_reader;
+
+extern const format_reader safetensors_reader, gguf_reader;
+
+/* The tensor's name must be in the header's arena; its shape is copied there, and its size is worked out. */
+tl_status header_add_tensor(header *self, const file_start *start, tl_tensor tensor, tl_error *error);
+tl_status header_add_metadata(header *self, const file_start *start, tl_metadata entry, tl_error *error);
+
+/* Makes the offsets, which count from `data_start`, the file's own, and checks that the tensors fill the file. */
+tl_status header_lay_out(header *self, const file_start *start, uint64_t data_start, uint64_t alignment,
+                         tl_error *error);
+
+/* Wraps the cause that is in `error` in the file's name and the way out. */
+void report_damage(tl_error *error, const char *name);
+
+/* Like FAIL, with TL_ERROR_FORMAT. */
+#define DAMAGED(error, name, ...)                                                                                      \
+    (error_set((error), TL_ERROR_FORMAT, __VA_ARGS__), report_damage((error), (name)), TL_ERROR_FORMAT)
+#define OVER_LIMIT(error, name, limit, what)                                                                           \
+    FAIL((error), TL_ERROR_FORMAT, "%s is damaged or too large: it passes the limit of %d %s. Download it again.",     \
+         (name), (limit), (what))
+
+/* Says what a file that no format recognises is, and what to do about it. */
+tl_status diagnose(const file_start *start, tl_error *error);
+
+#endif
