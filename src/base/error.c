@@ -60,3 +60,8 @@ tl_status error_copy(tl_error *to, const tl_error *from) {
     if (to && to != from) *to = *from;
     return from->code;
 }
+
+tl_status interrupt_check(const tl_interrupt *interrupt, tl_error *error) {
+    const bool stop = interrupt && interrupt->check && interrupt->check(interrupt->context);
+    return stop ? FAIL(error, TL_ERROR_CANCELLED, "interrupted") : TL_OK;
+}

@@ -16,8 +16,11 @@ void error_prefix(tl_error *error, const char *format, ...) PRINTF_LIKE(2);
 /* Hands an error on, and returns its code. */
 tl_status error_copy(tl_error *to, const tl_error *from);
 
+/* TL_ERROR_CANCELLED if the caller wants to stop. `interrupt` may be NULL. */
+tl_status interrupt_check(const tl_interrupt *interrupt, tl_error *error);
+
 /* A macro, so that a static analyser sees which code comes back. `code` is evaluated twice. */
-#define FAIL(error, code, ...) (error_set((error), (code), __VA_ARGS__), (code))
+#define FAIL(error, code, ...) (error_set((error), (code), __VA_ARGS__), (tl_status)(code))
 #define OUT_OF_MEMORY(error) FAIL((error), TL_ERROR_MEMORY, "out of host memory")
 
 /* For a function that holds nothing. One that does calls a helper that uses TRY, then cleans up in one place. */

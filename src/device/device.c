@@ -145,3 +145,7 @@ tl_status tl_devices(tl_device_list **list, tl_error *error) {
     free(all);
     return *list ? TL_OK : OUT_OF_MEMORY(error);
 }
+
+const tl_device_info *tl_device_describe(const tl_device *device) {
+    return &device->info;
+}

@@ -50,6 +50,7 @@ struct tl_device {
     /* The engine's; no back end reads them. */
     tl_engine *engine;
     tl_device *next;
+    bool adopted; /* built around the caller's own handles */
 };
 
 /* A staging buffer, with what it takes to learn when its copies have finished. One thread uses it at a time. A back

@@ -1,0 +1,156 @@
+/* Turns the caller's spans into a batch: checked, sorted, split by file, and fenced. */
+#include <stdlib.h>
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "base/dtype.h"
+#include "engine/state.h"
+#include "os/system.h"
+
+/* Brings a span to its simplest form. */
+static void simplify(span *self) {
+    if (self->row == self->stride || self->row >= self->size) self->row = 0;
+    if (!self->row) self->stride = 0;
+    if (self->to == TL_DTYPE_STORED) self->to = self->from;
+}
+
+static bool within_file(const span *self) {
+    uint64_t reach = self->size;
+    if (self->row &&
+        (self->size % self->row || self->stride < self->row ||
+         !checked_multiply(self->size / self->row - 1, self->stride, &reach) || !checked_add(reach, self->row, &reach)))
+        return false;
+    return self->offset <= self->file->size && reach <= self->file->size - self->offset;
+}
+
+static tl_status check_memory(const tl_transfer *transfer, direction way, const span *self, tl_error *error) {
+    const tl_memory *memory = &self->memory;
+    if (!memory->device) {
+        if (way == TO_MEMORY && transfer->options.receive) return TL_OK;
+        return FAIL(error, TL_ERROR_ARGUMENT, "some memory names no device%s",
+                    way == TO_MEMORY ? ", and the transfer has no `receive` callback" : "");
+    }
+    if (memory->device->engine != transfer->engine)
+        return FAIL(error, TL_ERROR_ARGUMENT, "%s was opened on another engine", memory->device->label);
+    if (!memory->base) return FAIL(error, TL_ERROR_ARGUMENT, "some memory on %s is NULL", memory->device->label);
+    const device_ops *ops = memory->device->ops;
+    return ops->check ? ops->check(memory, span_result_offset(self, self->size), error) : TL_OK;
+}
+
+static tl_status check_span(const tl_transfer *transfer, direction way, const span *self, tl_error *error) {
+    if (!within_file(self))
+        return FAIL(error, TL_ERROR_ARGUMENT, "a range reaches past the end of %s", self->file->name);
+    if (way == TO_STORAGE && span_reshapes(self))
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "only plain ranges can be written");
+    if (self->from != self->to && !(dtype_converts(self->from) && dtype_converts(self->to)))
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "only F32, F16 and BF16 can be converted");
+    return way == TO_NOWHERE ? TL_OK : check_memory(transfer, way, self, error);
+}
+
+/* Files keep the order in which the caller first named them, which is the order in which it wants them. */
+static tl_status part_for(batch *self, storage_file *file, size_t *capacity, size_t *index, tl_error *error) {
+    for (*index = self->part_count; (*index)-- > 0;)
+        if (self->parts[*index].file == file) return TL_OK;
+    if (!ARRAY_RESERVE(self->parts, *capacity, self->part_count + 1)) return OUT_OF_MEMORY(error);
+    *index = self->part_count++;
+    self->parts[*index] = (part){.batch = self, .file = storage_retain(file), .warm = !volume_is_remote(file->kind)};
+    return TL_OK;
+}
+
+static tl_status add_fence(batch *self, const tl_memory *memory, size_t *capacity, tl_error *error) {
+    tl_device *device = memory->device;
+    if (!device || !device->ops->fence_create) return TL_OK;
+    for (size_t i = 0; i < self->fence_count; i++)
+        if (self->fences[i].device == device && self->fences[i].stream == memory->stream) return TL_OK;
+    if (!ARRAY_RESERVE(self->fences, *capacity, self->fence_count + 1)) return OUT_OF_MEMORY(error);
+
+    fence added = {.device = device, .stream = memory->stream};
+    TRY(device->ops->fence_create(device, memory->stream, &added.mark, error));
+    self->fences[self->fence_count++] = added;
+    self->fenced |= added.mark != NULL;
+    return TL_OK;
+}
+
+/* While pieces are sorted, `from` holds the number of their part. */
+static int by_part_then_offset(const void *left, const void *right) {
+    const piece *a = left, *b = right;
+    if (a->from != b->from) return a->from < b->from ? -1 : 1;
+    return (a->whole->offset > b->whole->offset) - (a->whole->offset < b->whole->offset);
+}
+
+static void deal_pieces(batch *self, size_t count) {
+    size_t in_order = 1;
+    while (in_order < count && by_part_then_offset(&self->pieces[in_order - 1], &self->pieces[in_order]) <= 0)
+        in_order++;
+    if (in_order < count) qsort(self->pieces, count, sizeof *self->pieces, by_part_then_offset);
+
+    for (piece *next = self->pieces; next < self->pieces + count; next++) {
+        part *owner = &self->parts[next->from];
+        next->from = 0;
+        if (!owner->plan.count++) owner->plan.pieces = next;
+        owner->waiting += next->to;
+    }
+}
+
+/* Faults, not copying, are most of what filling fresh host memory costs. */
+static void prefer_huge_pages(const span *self) {
+    const tl_memory *memory = &self->memory;
+    if (memory->device && memory->device->ops->host_memory)
+        os_pages_prefer_huge((char *)memory->base + memory->offset, span_result_offset(self, self->size));
+}
+
+static tl_status fill(batch *self, size_t span_count, tl_error *error) {
+    self->pieces = calloc(span_count + 1, sizeof *self->pieces);
+    if (!self->pieces) return OUT_OF_MEMORY(error);
+
+    size_t count = 0, part_capacity = 0, fence_capacity = 0;
+    for (size_t i = 0; i < span_count; i++) {
+        span *next = &self->spans[i];
+        if (!next->size) continue;
+        if (self->way == TO_NOWHERE) next->memory = (tl_memory){0};
+        simplify(next);
+        size_t owner;
+        TRY(check_span(self->transfer, self->way, next, error));
+        TRY(part_for(self, next->file, &part_capacity, &owner, error));
+        TRY(add_fence(self, &next->memory, &fence_capacity, error));
+        self->pieces[count++] = (piece){next, owner, next->size};
+        self->bytes += next->size;
+        if (self->way == TO_MEMORY) prefer_huge_pages(next);
+        self->reshapes |= span_reshapes(next);
+        self->fills_ram |= next->memory.device && next->memory.device->identity.kind != TL_DEVICE_DISCRETE;
+    }
+    deal_pieces(self, count);
+    return TL_OK;
+}
+
+tl_status batch_build(tl_transfer *transfer, direction way, span *spans, size_t count, batch **built, tl_error *error) {
+    batch *self = calloc(1, sizeof *self);
+    if (!self) {
+        free(spans);
+        return OUT_OF_MEMORY(error);
+    }
+    *self = (batch){.transfer = transfer, .way = way, .spans = spans};
+    const tl_status status = fill(self, count, error);
+    if (status == TL_OK)
+        *built = self;
+    else
+        batch_free_all(transfer->engine, self);
+    return status;
+}
+
+void batch_free_all(tl_engine *engine, batch *first) {
+    while (first) {
+        batch *self = first;
+        first = self->next;
+        for (size_t i = 0; i < self->fence_count; i++) {
+            const fence *next = &self->fences[i];
+            if (next->mark) next->device->ops->fence_destroy(next->device, next->mark);
+        }
+        for (size_t i = 0; i < self->part_count; i++) engine_release_file(engine, self->parts[i].file);
+        free(self->fences);
+        free(self->parts);
+        free(self->pieces);
+        free(self->spans);
+        free(self);
+    }
+}

@@ -1,0 +1,169 @@
+/* An engine's life, and the devices that it owns. */
+#include <stdlib.h>
+
+#include "engine/settings.h"
+#include "engine/state.h"
+#include "os/system.h"
+
+tl_status engine_check(const tl_engine *engine, tl_error *error) {
+    if (!engine) return FAIL(error, TL_ERROR_ARGUMENT, "the engine is NULL");
+    if (engine->process == os_process_id()) return TL_OK;
+    return FAIL(error, TL_ERROR_FORKED, "this engine belongs to the parent process: make a new one after a fork");
+}
+
+const tl_engine_options *engine_settings(const tl_engine *engine) {
+    return &engine->settings;
+}
+
+storage *engine_storage(const tl_engine *engine) {
+    return engine->storage;
+}
+
+static tl_status set_up(tl_engine *self, const tl_engine_options *options, tl_error *error) {
+    TRY(settings_read(options, &self->settings, &self->strings, error));
+    self->staging.capacity = self->settings.staging / self->settings.chunk_size;
+    TRY(tl_device_open(self, "cpu", &self->host, error));
+    TRY(storage_create(&self->settings, &self->storage, error));
+    return self->settings.trace ? trace_open(self->settings.trace, &self->trace, error) : TL_OK;
+}
+
+tl_status tl_engine_create(const tl_engine_options *options, tl_engine **engine, tl_error *error) {
+    tl_engine *self = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    self->process = os_process_id();
+    self->references = 1;
+    self->staging.copying_end = &self->staging.copying;
+    os_mutex_init(&self->opening);
+    os_mutex_init(&self->lock);
+    os_condition_init(&self->workers_changed);
+    os_condition_init(&self->monitor_wake);
+
+    const tl_status status = set_up(self, options, error);
+    if (status == TL_OK)
+        *engine = self;
+    else
+        tl_engine_destroy(self);
+    return status;
+}
+
+static bool lent_to_stuck_worker(const tl_engine *self, const tl_device *device) {
+    for (const worker *next = self->workers; next; next = next->next)
+        if (next->detached && next->request.slot && next->request.slot->buffer->device == device) return true;
+    return false;
+}
+
+static void close_devices(tl_device *first) {
+    while (first) {
+        tl_device *next = first->next;
+        first->ops->close(first);
+        first = next;
+    }
+}
+
+/* Takes out the devices that can close now: all but those with a buffer that a stuck worker may still write to. */
+static tl_device *take_unused_devices(tl_engine *self) {
+    tl_device *unused = NULL;
+    for (tl_device **link = &self->devices; *link;) {
+        tl_device *device = *link;
+        if (lent_to_stuck_worker(self, device)) {
+            link = &device->next;
+        } else {
+            *link = device->next;
+            device->next = unused;
+            unused = device;
+        }
+    }
+    return unused;
+}
+
+/* What is left of a device that the caller lent stays for good, since the caller may have destroyed it by now. */
+static void release_late(tl_engine *self) {
+    for (slot *next = self->staging.idle, *after; next; next = after) {
+        after = next->next;
+        next->next = NULL;
+        if (!next->buffer->device->adopted) staging_destroy(next);
+    }
+    for (tl_device *next = self->devices, *after; next; next = after) {
+        after = next->next;
+        if (!next->adopted) next->ops->close(next);
+    }
+}
+
+void engine_drop_reference(tl_engine *engine) {
+    const bool last = --engine->references == 0;
+    os_unlock(&engine->lock);
+    if (!last) return;
+
+    while (engine->closing_count) storage_release(engine->closing[--engine->closing_count]);
+    free(engine->closing);
+    if (engine->storage) storage_destroy(engine->storage);
+    release_late(engine);
+    for (worker *next = engine->workers, *after; next; next = after) {
+        after = next->next;
+        os_condition_destroy(&next->wake);
+        free(next);
+    }
+    for (lane *next = engine->lanes, *after; next; next = after) {
+        after = next->next;
+        free(next);
+    }
+    trace_close(engine->trace);
+    ledger_release(&engine->ledger);
+    arena_release(&engine->strings);
+    os_condition_destroy(&engine->monitor_wake);
+    os_condition_destroy(&engine->workers_changed);
+    os_mutex_destroy(&engine->lock);
+    os_mutex_destroy(&engine->opening);
+    free(engine);
+}
+
+void tl_engine_destroy(tl_engine *engine) {
+    if (!engine || engine_check(engine, NULL) != TL_OK)
+        return; /* a child has none of its threads, and its locks may be held */
+    os_lock(&engine->lock);
+    workers_stop(engine);
+    monitor_stop(engine);
+    slot *idle = engine->staging.idle;
+    engine->staging.idle = NULL;
+    tl_device *unused = take_unused_devices(engine);
+    os_unlock(&engine->lock);
+
+    if (engine->storage) storage_stop(engine->storage);
+    staging_destroy(idle);
+    close_devices(unused);
+    trace_flush(engine->trace, NULL);
+    os_lock(&engine->lock);
+    engine_drop_reference(engine);
+}
+
+static void own_device(tl_engine *engine, tl_device *device) {
+    device->engine = engine;
+    device->next = engine->devices;
+    engine->devices = device;
+}
+
+void engine_adopt_device(tl_engine *engine, tl_device *device) {
+    device->adopted = true;
+    os_lock(&engine->opening);
+    own_device(engine, device);
+    os_unlock(&engine->opening);
+}
+
+static tl_status open_once(tl_engine *engine, const device_identity *wanted, tl_device **device, tl_error *error) {
+    for (*device = engine->devices; *device; *device = (*device)->next)
+        if (!(*device)->adopted && (*device)->ops == wanted->ops && (*device)->identity.index == wanted->index)
+            return TL_OK;
+    TRY(wanted->ops->open(wanted, device, error));
+    own_device(engine, *device);
+    return TL_OK;
+}
+
+tl_status tl_device_open(tl_engine *engine, const char *name, tl_device **device, tl_error *error) {
+    device_identity wanted;
+    TRY(engine_check(engine, error));
+    TRY(device_select(name, &wanted, error));
+    os_lock(&engine->opening);
+    const tl_status status = open_once(engine, &wanted, device, error);
+    os_unlock(&engine->opening);
+    return status;
+}

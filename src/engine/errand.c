@@ -1,0 +1,203 @@
+/* Calls into storage that are no transfer, made by workers so that their callers can give up on them. */
+#include <stdlib.h>
+
+#include "base/array.h"
+#include "engine/state.h"
+
+enum { ERRANDS_AT_ONCE = 32, CLOSERS_AT_ONCE = 4 };
+
+/* Lives on the caller's stack. */
+struct errand_group {
+    errand_group *next;
+    const errand_type *type;
+    const errand *errands;
+    bool *lost; /* for each errand: an abandoned worker has its item */
+    size_t started, running;
+    size_t limit; /* those from here on are no longer wanted */
+    double progress_at;
+    tl_error failure;
+    os_condition changed;
+};
+
+static errand_group *group_with_work(const tl_engine *engine) {
+    errand_group *group = engine->errands;
+    while (group && (group->started >= group->limit || group->running == ERRANDS_AT_ONCE)) group = group->next;
+    return group;
+}
+
+static bool can_close(const tl_engine *engine) {
+    return engine->closing_count && engine->closers < CLOSERS_AT_ONCE;
+}
+
+bool errand_ready(const tl_engine *engine) {
+    return group_with_work(engine) || can_close(engine);
+}
+
+/* Earlier errands run on, so that the failure that is reported does not depend on timing. */
+static void fail_from(tl_engine *engine, errand_group *group, size_t index, const tl_error *cause) {
+    if (index >= group->limit) return;
+    group->limit = index;
+    group->failure = *cause;
+    for (worker *next = engine->workers; next; next = next->next)
+        if (next->group == group && next->errand >= index) worker_cancel(next);
+}
+
+static void leave_group(worker *self) {
+    errand_group *group = self->group;
+    self->group = NULL;
+    group->running--;
+    group->progress_at = os_now();
+    os_signal(&group->changed);
+}
+
+void errand_abandon(worker *self, bool stalled) {
+    errand_group *group = self->group;
+    if (!group) return; /* it is closing a file */
+    if (stalled) {
+        tl_error error;
+        stall_error(self->engine, group->errands[self->errand].subject, &error);
+        fail_from(self->engine, group, self->errand, &error);
+    }
+    group->lost[self->errand] = true;
+    leave_group(self);
+}
+
+static void step_out(worker *self, bool patient) {
+    atomic_store(&self->watch.cancelled, false);
+    worker_expose(self, patient);
+    workers_call(self->engine);
+    os_unlock(&self->engine->lock);
+}
+
+static void step_in(worker *self) {
+    os_lock(&self->engine->lock);
+    self->exposed = false;
+}
+
+static void run_one(worker *self, errand_group *group) {
+    tl_engine *engine = self->engine;
+    const errand_type type = *group->type;
+    self->group = group;
+    self->errand = group->started++;
+    group->running++;
+    void *item = group->errands[self->errand].item;
+
+    tl_error error;
+    step_out(self, type.patient);
+    const tl_status status = type.run(item, engine->storage, &self->watch, &error);
+    step_in(self);
+    if (self->abandoned) {
+        os_unlock(&engine->lock);
+        type.discard(item);
+        os_lock(&engine->lock);
+        return;
+    }
+    error.code = status;
+    if (status != TL_OK) fail_from(engine, group, self->errand, &error);
+    leave_group(self);
+}
+
+/* A stuck closer keeps its place, so a dead mount cannot take a worker for each of its files. */
+static void close_one(worker *self) {
+    tl_engine *engine = self->engine;
+    storage_file *file = engine->closing[--engine->closing_count];
+    engine->closers++;
+    step_out(self, false);
+    storage_release(file);
+    step_in(self);
+    engine->closers--;
+}
+
+bool errand_run(worker *self) {
+    errand_group *group = group_with_work(self->engine);
+    if (group)
+        run_one(self, group);
+    else if (can_close(self->engine))
+        close_one(self);
+    else
+        return false;
+    return true;
+}
+
+static bool interrupted(tl_engine *engine, const tl_interrupt *interrupt) {
+    if (!interrupt || !interrupt->check) return false;
+    os_unlock(&engine->lock);
+    const bool stop = interrupt->check(interrupt->context);
+    os_lock(&engine->lock);
+    return stop;
+}
+
+static void await_group(tl_engine *engine, errand_group *group, const tl_interrupt *interrupt) {
+    double next_check = os_now() + TICK_SECONDS;
+    while (group->running || group->started < group->limit) {
+        os_wait_until(&group->changed, &engine->lock, next_check);
+        const double now = os_now();
+        if (now < next_check) continue;
+        next_check = now + TICK_SECONDS;
+
+        tl_error error;
+        if (group->limit && interrupted(engine, interrupt)) {
+            error_set(&error, TL_ERROR_CANCELLED, "interrupted");
+            fail_from(engine, group, 0, &error);
+        } else if (!group->running && group->started < group->limit && engine->stuck &&
+                   now - group->progress_at > engine->settings.timeout) {
+            stall_error(engine, group->errands[group->started].subject, &error);
+            fail_from(engine, group, group->started, &error);
+        }
+    }
+}
+
+static tl_status run_group(tl_engine *engine, errand_group *group, const tl_interrupt *interrupt, tl_error *error) {
+    TRY(workers_ensure(engine, error));
+    errand_group **link = &engine->errands;
+    while (*link) link = &(*link)->next;
+    *link = group;
+    workers_call(engine);
+    await_group(engine, group, interrupt);
+    for (link = &engine->errands; *link != group;) link = &(*link)->next;
+    *link = group->next;
+    return group->failure.code ? error_copy(error, &group->failure) : TL_OK;
+}
+
+tl_status engine_run_errands(tl_engine *engine, const errand_type *type, const errand *errands, size_t count,
+                             const tl_interrupt *interrupt, tl_error *error) {
+    errand_group group = {.type = type, .errands = errands, .limit = count, .progress_at = os_now()};
+    group.lost = calloc(count + 1, sizeof *group.lost);
+    tl_status status = group.lost ? engine_check(engine, error) : OUT_OF_MEMORY(error);
+    if (status == TL_OK) {
+        os_condition_init(&group.changed);
+        os_lock(&engine->lock);
+        status = run_group(engine, &group, interrupt, error);
+        os_unlock(&engine->lock);
+        os_condition_destroy(&group.changed);
+    }
+    for (size_t i = 0; status != TL_OK && i < count; i++)
+        if (!group.lost || !group.lost[i]) type->discard(errands[i].item);
+    free(group.lost);
+    return status;
+}
+
+static bool release_unless_last(storage_file *file) {
+    unsigned references = atomic_load(&file->references);
+    while (references > 1)
+        if (atomic_compare_exchange_weak(&file->references, &references, references - 1)) return true;
+    return false;
+}
+
+static bool hand_to_closer(tl_engine *engine, storage_file *file) {
+    os_lock(&engine->lock);
+    const bool taken =
+        !engine->stopping && workers_ensure(engine, NULL) == TL_OK &&
+        array_reserve(&engine->closing, &engine->closing_capacity, engine->closing_count + 1, sizeof(void *));
+    if (taken) {
+        engine->closing[engine->closing_count++] = file;
+        workers_call(engine);
+    }
+    os_unlock(&engine->lock);
+    return taken;
+}
+
+void engine_release_file(tl_engine *engine, storage_file *file) {
+    if (!file || engine_check(engine, NULL) != TL_OK || release_unless_last(file)) return;
+    if (!volume_is_remote(file->kind) || !hand_to_closer(engine, file)) storage_release(file);
+}

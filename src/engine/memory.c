@@ -1,0 +1,84 @@
+/* Device memory for callers with no allocator, and copies between it and the host. */
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/arithmetic.h"
+#include "device/device.h"
+#include "engine/engine.h"
+
+static const uint64_t DIGEST_STEP = 32 * MIB;
+
+static tl_status check_device(const tl_device *device, tl_error *error) {
+    return device ? engine_check(device->engine, error) : FAIL(error, TL_ERROR_ARGUMENT, "the memory names no device");
+}
+
+tl_status tl_memory_allocate(tl_device *device, uint64_t bytes, tl_memory *memory, tl_error *error) {
+    TRY(check_device(device, error));
+    *memory = (tl_memory){.device = device};
+    return device->ops->allocate(device, larger(bytes, 1), &memory->base, error);
+}
+
+void tl_memory_free(tl_memory memory) {
+    if (memory.base && check_device(memory.device, NULL) == TL_OK)
+        memory.device->ops->release(memory.device, memory.base);
+}
+
+static tl_status move_whole(storage_file *file, direction way, tl_memory memory, tl_error *error) {
+    const tl_transfer_options options = {.size = sizeof options, .io = TL_IO_AUTO};
+    tl_transfer *transfer;
+    TRY(tl_transfer_create(memory.device->engine, &options, &transfer, error));
+    transfer_hide(transfer);
+    span *whole = malloc(sizeof *whole);
+    if (whole) *whole = (span){.file = file, .size = file->size, .memory = memory};
+    tl_status status = whole ? transfer_add(transfer, way, whole, 1, error) : OUT_OF_MEMORY(error);
+    if (status == TL_OK) status = transfer_finish(transfer, NULL, error);
+    tl_transfer_destroy(transfer);
+    return status;
+}
+
+static tl_status move_host(void *host, uint64_t bytes, direction way, tl_memory memory, tl_error *error) {
+    storage_file *file;
+    TRY(check_device(memory.device, error));
+    TRY(storage_open_memory(host, bytes, &file, error));
+    const tl_status status = move_whole(file, way, memory, error);
+    storage_release(file);
+    return status;
+}
+
+tl_status tl_memory_write(tl_memory memory, const void *host, uint64_t bytes, tl_error *error) {
+    return move_host((void *)host, bytes, TO_MEMORY, memory, error);
+}
+
+tl_status tl_memory_read(tl_memory memory, void *host, uint64_t bytes, tl_error *error) {
+    return move_host(host, bytes, TO_STORAGE, memory, error);
+}
+
+/* `buffer` is NULL where the processor can read the memory itself. */
+static tl_status hash_steps(tl_memory memory, uint64_t bytes, void *buffer, const tl_interrupt *interrupt,
+                            XXH3_state_t *state, tl_error *error) {
+    XXH3_64bits_reset(state);
+    for (uint64_t left = bytes; left;) {
+        const uint64_t size = smaller(left, DIGEST_STEP);
+        if (buffer) TRY(tl_memory_read(memory, buffer, size, error));
+        XXH3_64bits_update(state, buffer ? buffer : (char *)memory.base + memory.offset, size);
+        memory.offset += size;
+        left -= size;
+        if (left) TRY(interrupt_check(interrupt, error));
+    }
+    return TL_OK;
+}
+
+tl_status tl_memory_digest(tl_memory memory, uint64_t bytes, const tl_interrupt *interrupt, uint64_t *digest,
+                           tl_error *error) {
+    TRY(check_device(memory.device, error));
+    const bool copies = bytes && !memory.device->ops->host_memory;
+    void *buffer = copies ? malloc(smaller(bytes, DIGEST_STEP)) : NULL;
+    XXH3_state_t *state = XXH3_createState();
+    const tl_status status = state && (buffer || !copies) ? hash_steps(memory, bytes, buffer, interrupt, state, error)
+                                                          : OUT_OF_MEMORY(error);
+    if (status == TL_OK) *digest = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    free(buffer);
+    return status;
+}

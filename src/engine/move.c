@@ -1,0 +1,288 @@
+/* Carries out a request: picks each window's path, calls storage, and records what happened. */
+#include "engine/move.h"
+
+#include "base/arithmetic.h"
+#include "engine/settings.h"
+#include "os/system.h"
+
+/* A window that is nearly all cached counts as cached. */
+static const double CACHED_SHARE = 0.9;
+
+/* Where the system will not say what is cached, a single read this fast must have been. */
+static const double FASTER_THAN_A_DISK = 1.5e9;
+
+/* Below this, a system call for each piece costs more than a copy through a slot. */
+static const uint64_t WORTH_ITS_OWN_CALL = 32 * KIB;
+
+static bool on_device(tl_io mode) {
+    return mode == TL_IO_GDS || mode == TL_IO_CUFILE;
+}
+
+/* From here to leave_storage the batch and the transfer may be freed at any moment, if `may_hang`. */
+static void enter_storage(worker *self, bool may_hang) {
+    if (!may_hang) return;
+    os_lock(&self->engine->lock);
+    worker_expose(self, false);
+    os_unlock(&self->engine->lock);
+}
+
+static tl_status leave_storage(worker *self, bool may_hang, tl_status status, tl_error *error) {
+    if (!may_hang) return status;
+    os_lock(&self->engine->lock);
+    self->exposed = false;
+    const bool abandoned = self->abandoned;
+    os_unlock(&self->engine->lock);
+    return abandoned ? FAIL(error, TL_ERROR_CANCELLED, "abandoned") : status;
+}
+
+/* Why these bytes cannot go between storage and the device directly, or NULL. */
+static const char *gds_obstacle(const move *self) {
+    if (!self->device || !text_starts_with(self->device->ops->name, "cuda")) return "it needs a CUDA device";
+    for (size_t i = 0; i < self->window.contents.count; i++)
+        if (span_reshapes(self->window.contents.pieces[i].whole)) return "converting and slicing need the processor";
+    return NULL;
+}
+
+static void look_up_cold_facts(move *self, route_facts *facts) {
+    tl_engine *engine = self->worker->engine;
+    tl_transfer *transfer = self->transfer;
+    os_lock(&engine->lock);
+    if (!transfer->ram_available) {
+        os_unlock(&engine->lock);
+        const uint64_t available = os_ram_now().available;
+        os_lock(&engine->lock);
+        if (!transfer->ram_available) transfer->ram_available = larger(available, 1);
+    }
+    const uint64_t total =
+        transfer->options.total_bytes ? transfer->options.total_bytes : transfer->ledger.bytes_queued;
+    facts->ram_needed = self->batch->fills_ram ? 2 * total : total;
+    facts->ram_available = transfer->ram_available;
+    facts->trial = transfer->trial;
+    os_unlock(&engine->lock);
+}
+
+static route choose_route(move *self) {
+    const tl_engine_options *settings = &self->worker->engine->settings;
+    const storage_file *file = self->worker->request.file;
+    const bool large_enough = file->size >= settings->gds_min_file_size;
+    route_facts facts = {.asked = self->transfer->options.io,
+                         .way = self->batch->way,
+                         .kind = file->kind,
+                         .cached = self->cached,
+                         .gds = large_enough ? settings->gds : TL_GDS_OFF,
+                         .gds_fits = !gds_obstacle(self)};
+    if (!self->cached && facts.asked == TL_IO_AUTO) look_up_cold_facts(self, &facts);
+    return route_choose(&facts);
+}
+
+static tl_status call_storage(const move *self, direction way, tl_error *error) {
+    request *job = &self->worker->request;
+    return (way == TO_STORAGE ? storage_write : storage_read)(job->file, &job->io, error);
+}
+
+/* Straight between the file and the caller's host memory, where that saves a copy and cannot hang. */
+static bool goes_in_place(const move *self, tl_io mode) {
+    const plan *contents = &self->window.contents;
+    const storage_file *file = self->worker->request.file;
+    if (!self->device || !self->device->ops->host_memory || self->batch->reshapes) return false;
+    if (volume_is_remote(file->kind) ? !self->cached : mode != TL_IO_BUFFERED) return false;
+    return contents->count == 1 || self->window.bytes / contents->count >= WORTH_ITS_OWN_CALL;
+}
+
+static tl_status move_in_place(move *self, tl_error *error) {
+    storage_io *io = &self->worker->request.io;
+    for (size_t i = 0; i < self->window.contents.count; i++) {
+        const piece *next = &self->window.contents.pieces[i];
+        const tl_memory *memory = &next->whole->memory;
+        io->offset = next->whole->offset + next->from;
+        io->size = next->to - next->from;
+        io->buffer = (uint8_t *)memory->base + memory->offset + next->from;
+        if (self->batch->way == TO_MEMORY) piece_prepare_memory(next);
+        TRY(call_storage(self, self->batch->way, error));
+    }
+    return TL_OK;
+}
+
+static tl_status call_through_slot(move *self, tl_error *error) {
+    worker *owner = self->worker;
+    request *job = &owner->request;
+    const direction way = self->batch->way;
+    const bool gds = on_device(job->io.mode), may_hang = gds || volume_is_remote(job->file->kind);
+    tl_device *device = self->device;
+    job->io.offset = self->window.start;
+    job->io.size = self->window.end - self->window.start;
+    job->io.buffer = job->slot->buffer->bytes + move_lead(self);
+
+    if (gds) TRY(device->ops->enter(device, error));
+    enter_storage(owner, may_hang);
+    const tl_status status = call_storage(self, way, error);
+    if (gds) device->ops->leave(device);
+    return leave_storage(owner, may_hang, status, error);
+}
+
+static tl_status ask_for_gds(move *self, tl_io mode, tl_error *error) {
+    const char *obstacle = gds_obstacle(self);
+    if (obstacle) return FAIL(error, TL_ERROR_UNSUPPORTED, "%s", obstacle);
+    worker *owner = self->worker;
+    TRY(self->device->ops->enter(self->device, error));
+    enter_storage(owner, true);
+    const tl_status status = storage_offers(owner->request.file, mode, error);
+    self->device->ops->leave(self->device);
+    return leave_storage(owner, true, status, error);
+}
+
+/* The storage end of a window, one way. TL_ERROR_UNSUPPORTED leaves another way open. */
+static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *error) {
+    worker *owner = self->worker;
+    storage_io *io = &owner->request.io;
+    if (on_device(mode)) TRY(ask_for_gds(self, mode, error));
+    io->mode = mode;
+    io->path = io_name(mode);
+    io->reason = reason;
+
+    io->in_place = goes_in_place(self, mode);
+    if (io->in_place) {
+        self->began = os_now();
+        const tl_status status = move_in_place(self, error);
+        if (status != TL_ERROR_UNSUPPORTED) return status;
+        io->in_place = false;
+    }
+    TRY(staging_take(owner, self->device ? self->device : owner->engine->host, on_device(mode), error));
+    if (self->batch->way == TO_STORAGE) TRY(gather(self, error));
+    self->began = os_now();
+    return call_through_slot(self, error);
+}
+
+static tl_status insist(move *self, const route *chosen, tl_error *error) {
+    const tl_status status = attempt(self, chosen->mode, chosen->reason, error);
+    if (status == TL_ERROR_UNSUPPORTED)
+        error_prefix(error, "cannot use io=%s for %s, though io=auto would work: ", io_name(chosen->mode),
+                     self->worker->request.file->name);
+    return status;
+}
+
+static tl_status attempt_with_fallbacks(move *self, const route *chosen, tl_error *error) {
+    const char *reason = chosen->reason;
+    if (chosen->try_gds) {
+        const bool preferred = self->worker->engine->settings.gds == TL_GDS_PREFER;
+        const tl_status status = attempt(self, TL_IO_GDS, preferred ? "preferred" : reason, error);
+        if (status != TL_ERROR_UNSUPPORTED && status != TL_ERROR_DEVICE_FULL) return status;
+        text_print(self->reason, sizeof self->reason, "%s; no GPUDirect Storage: %s", reason, error->message);
+        reason = self->reason;
+    }
+    const tl_status status = attempt(self, chosen->mode, reason, error);
+    if (status != TL_ERROR_UNSUPPORTED || chosen->mode != TL_IO_DIRECT) return status;
+    text_print(self->reason, sizeof self->reason, "%s", error->message);
+    return attempt(self, TL_IO_BUFFERED, self->reason, error);
+}
+
+static tl_status use_storage(move *self, tl_error *error) {
+    const storage_file *file = self->worker->request.file;
+    const tl_io asked = self->transfer->options.io;
+    if (!file->has_modes && !on_device(asked)) return attempt(self, TL_IO_BUFFERED, "", error);
+    const route chosen = choose_route(self);
+    return asked == TL_IO_AUTO ? attempt_with_fallbacks(self, &chosen, error) : insist(self, &chosen, error);
+}
+
+/* Moves the request to the count that it turns out to belong in, and tells the scheduler what to expect next. */
+static void expect(worker *self, bool warm) {
+    request *job = &self->request;
+    if (job->warm == warm) return;
+    os_lock(&self->engine->lock);
+    request_count(self, -1);
+    job->warm = job->part->warm = warm;
+    request_count(self, 1);
+    workers_call(self->engine);
+    os_unlock(&self->engine->lock);
+}
+
+static void learn(const move *self, double ended, double processor_seconds) {
+    const request *job = &self->worker->request;
+    const tl_engine *engine = self->worker->engine;
+    tl_transfer *transfer = self->transfer;
+    const uint64_t bytes = self->window.end - self->window.start;
+    pace_observe(&job->lane->pace, &(pace_sample){bytes, self->began, ended, job->lane->running, self->opens_run});
+    if (job->file->kind != VOLUME_DISK || self->batch->way != TO_MEMORY) return;
+
+    const uint64_t total = larger(transfer->options.total_bytes, transfer->ledger.bytes_queued);
+    trial_observe(&transfer->trial, &(trial_sample){.direct = job->io.mode != TL_IO_BUFFERED,
+                                                    .bytes = bytes,
+                                                    .bytes_left = total - transfer->ledger.bytes,
+                                                    .began = self->began,
+                                                    .ended = ended,
+                                                    .processor_seconds = processor_seconds,
+                                                    .processors = engine->settings.threads});
+}
+
+static void record(const move *self, double processor_seconds, bool guess_warmth) {
+    tl_engine *engine = self->worker->engine;
+    const request *job = &self->worker->request;
+    const double ended = os_now();
+    const tl_path taken = {job->io.path, job->io.reason, self->batch->way == TO_STORAGE, self->window.bytes, 0, 0};
+    trace_add(engine->trace, &(trace_event){taken.written ? "write" : "read", taken.io, TRACE_WORKERS,
+                                            self->worker->number, self->began, ended, taken.bytes});
+    os_lock(&engine->lock);
+    ledger_add_request(&self->transfer->ledger, &taken, self->began, ended);
+    if (!self->transfer->hidden) ledger_add_request(&engine->ledger, &taken, self->began, ended);
+    job->lane->progress_at = ended;
+    if (!job->warm) learn(self, ended, processor_seconds);
+    if (guess_warmth) job->part->warm = (double)taken.bytes > FASTER_THAN_A_DISK * (ended - self->began);
+    workers_call(engine); /* the depth may have grown */
+    os_unlock(&engine->lock);
+}
+
+static tl_status move_window(move *self, tl_error *error) {
+    request *job = &self->worker->request;
+    storage_file *file = job->file;
+    const direction way = self->batch->way;
+    const tl_io asked = self->transfer->options.io;
+    const bool uses_cache = way != TO_STORAGE && (asked == TL_IO_AUTO || asked == TL_IO_BUFFERED || !file->has_modes);
+    const double share = file->kind == VOLUME_RAM ? 1
+                         : uses_cache ? storage_at_hand(file, self->window.start, self->window.end - self->window.start)
+                                      : 0;
+    const bool guess_warmth = share < 0 && !volume_is_remote(file->kind);
+    self->cached = share >= CACHED_SHARE;
+    if (!guess_warmth) expect(self->worker, self->cached);
+
+    const double processor_before = job->warm ? 0 : os_thread_seconds();
+    TRY(use_storage(self, error));
+    record(self, job->warm ? 0 : os_thread_seconds() - processor_before, guess_warmth);
+    return way == TO_MEMORY && !job->io.in_place ? scatter(self, error) : TL_OK;
+}
+
+static tl_status move_windows(worker *self, tl_error *error) {
+    tl_engine *engine = self->engine;
+    request *job = &self->request;
+    const batch *owner = job->part->batch;
+    const plan_limits limits = window_limits(engine, job->part);
+    plan *left = &job->range.contents;
+    for (bool first = true; left->count; first = false) {
+        if (storage_watch_cancelled(&self->watch)) return FAIL(error, TL_ERROR_CANCELLED, "cancelled");
+        move next = {.worker = self, .batch = owner, .transfer = owner->transfer};
+        next.device = left->pieces[0].whole->memory.device;
+        next.window = plan_take(left, &limits, self->window_pieces);
+        next.opens_run = first && job->file->kind == VOLUME_OBJECT;
+        if (left->count) job->io.run_end = job->range.end;
+
+        tl_status status = move_window(&next, error);
+        if (status == TL_PENDING) {
+            /* Beside a read that waits for storage a copy is short, and is not worth a second buffer. */
+            if (job->warm && !left->count && !job->io.cursor) return TL_PENDING;
+            status = slot_wait(engine, job->slot, error);
+        }
+        TRY(status);
+        os_lock(&engine->lock);
+        transfer_count_bytes(next.transfer, next.window.bytes);
+        os_unlock(&engine->lock);
+    }
+    return TL_OK;
+}
+
+tl_status move_request(worker *self, tl_error *error) {
+    request *job = &self->request;
+    const tl_status status = move_windows(self, error);
+    if (!job->io.cursor || self->abandoned) return status; /* only an exposed worker's flag can change */
+    enter_storage(self, true);
+    storage_end_run(job->file, &job->io);
+    return leave_storage(self, true, status, error);
+}

@@ -1,0 +1,32 @@
+/* One window of a request on its way. move.c deals with its storage end, and scatter.c with its memory end. */
+#ifndef TL_ENGINE_MOVE_H
+#define TL_ENGINE_MOVE_H
+
+#include "engine/state.h"
+
+typedef struct move {
+    worker *worker;
+    const batch *batch;
+    tl_transfer *transfer;
+    tl_device *device; /* NULL for `receive`, and for bytes that go nowhere */
+    window window;
+    bool cached, opens_run;
+    double began; /* the call to storage */
+    char reason[320];
+} move;
+
+/* Where the window's first byte lies in the worker's slot. */
+size_t move_lead(const move *self);
+
+/* These are called without the lock. */
+
+/* Sends what was read into the slot on to its targets. TL_PENDING while an upload from the slot is still running. */
+tl_status scatter(move *self, tl_error *error);
+
+/* Fills the slot with what is to be written. */
+tl_status gather(move *self, tl_error *error);
+
+/* Maps the pages of a piece's result, in host memory, in one step rather than a fault at a time. */
+void piece_prepare_memory(const piece *self);
+
+#endif

@@ -1,0 +1,44 @@
+/* Which way a request goes, and why. Pure functions of plain facts. */
+#ifndef TL_ENGINE_ROUTE_H
+#define TL_ENGINE_ROUTE_H
+
+#include "engine/span.h"
+
+/* Finds out whether a disk is faster than buffered reads can take from it. Zeroed, it is ready. */
+typedef struct trial {
+    enum { TRIAL_WATCHING, TRIAL_TRYING_DIRECT, TRIAL_BUFFERED_WON, TRIAL_DIRECT_WON } phase;
+    double began, processor_seconds, buffered_rate;
+    uint64_t bytes;
+} trial;
+
+/* One read of data that was not cached. */
+typedef struct trial_sample {
+    bool direct;
+    uint64_t bytes, bytes_left;
+    double began, ended, processor_seconds;
+    unsigned processors; /* that the reads could have kept busy */
+} trial_sample;
+
+void trial_observe(trial *self, const trial_sample *sample);
+
+typedef struct route_facts {
+    tl_io asked;
+    direction way;
+    volume_kind kind;
+    bool cached;
+    uint64_t ram_needed, ram_available; /* to hold the transfer's result and a cached copy of its files */
+    trial trial;
+
+    tl_gds gds;
+    bool gds_fits; /* plain bytes, for a GPU, from a file that is large enough */
+} route_facts;
+
+typedef struct route {
+    tl_io mode;
+    const char *reason;
+    bool try_gds; /* take GPUDirect Storage instead, if the file offers it */
+} route;
+
+route route_choose(const route_facts *facts);
+
+#endif

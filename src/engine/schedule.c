@@ -1,0 +1,258 @@
+/* Which request starts next, and when a batch has ended. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "engine/state.h"
+
+enum {
+    KEPT_LANES = 32, /* an unused lane remembers its pace for the next transfer */
+    LOCAL_DELIVERIES = 8,
+    DEEPEST_DISK_QUEUE = 64,
+
+    /* Reading so many unwanted bytes costs about as much as another request. */
+    LOCAL_GAP = 64 << 10,
+    REMOTE_GAP = 1 << 20,
+};
+
+static size_t rank_of(const tl_transfer *transfer) {
+    return (size_t)(transfer->options.priority - TL_PRIORITY_BACKGROUND);
+}
+
+/* One volume leaves a quarter of the buffers to the others, and so does each that dies holding its share. */
+static unsigned volume_share(const tl_engine *engine) {
+    const size_t free_to_use = engine->staging.capacity - smaller(engine->stuck, engine->staging.capacity);
+    return (unsigned)clamped(free_to_use * 3 / 4, 1, MOST_WORKERS / 2);
+}
+
+static lane *lane_for(tl_engine *engine, const storage_file *file, bool writes) {
+    size_t unused = 0;
+    lane **link = &engine->lanes;
+    while (*link) {
+        lane *next = *link;
+        if (next->writes == writes && next->pace.kind == file->kind && !strcmp(next->volume, file->volume)) return next;
+        if (!next->users && ++unused > KEPT_LANES) {
+            *link = next->next;
+            free(next);
+        } else {
+            link = &next->next;
+        }
+    }
+    lane *added = *link = calloc(1, sizeof *added);
+    if (!added) return NULL;
+    const bool shallow = !volume_is_remote(file->kind) && !engine->settings.requests;
+    const uint64_t most = smaller(volume_share(engine), shallow ? DEEPEST_DISK_QUEUE : MOST_WORKERS);
+    memcpy(added->volume, file->volume, sizeof added->volume);
+    added->writes = writes;
+    added->pace = pace_start(file->kind, engine->settings.requests, (unsigned)most);
+    return added;
+}
+
+static void leave_lanes(batch *self) {
+    for (size_t i = 0; i < self->part_count && self->parts[i].lane; i++) self->parts[i].lane->users--;
+}
+
+static void enqueue(part *self) {
+    tl_transfer *transfer = self->batch->transfer;
+    part **link = &self->lane->queue;
+    while (*link && rank_of((*link)->batch->transfer) >= rank_of(transfer)) link = &(*link)->next;
+    self->next = *link;
+    *link = self;
+    self->queued = true;
+    self->lane->waiting += self->waiting;
+    self->batch->holds++;
+    transfer->engine->wanting[rank_of(transfer)]++;
+}
+
+/* The caller holds the batch, so this never ends it. */
+static void dequeue(part *self) {
+    tl_transfer *transfer = self->batch->transfer;
+    part **link = &self->lane->queue;
+    while (*link != self) link = &(*link)->next;
+    *link = self->next;
+    self->queued = false;
+    self->lane->waiting -= self->waiting;
+    self->batch->holds--;
+    transfer->engine->wanting[rank_of(transfer)]--;
+}
+
+void batch_drop_hold(batch *self) {
+    if (--self->holds) return;
+    tl_transfer *transfer = self->transfer;
+    batch **link = &transfer->open;
+    while (*link != self) link = &(*link)->next;
+    *link = self->next;
+    if (!*link) transfer->open_end = link;
+    self->next = transfer->spent;
+    transfer->spent = self;
+    leave_lanes(self);
+
+    const double now = os_now();
+    ledger_close_batch(&transfer->ledger, now);
+    if (!transfer->hidden) ledger_close_batch(&transfer->engine->ledger, now);
+    os_broadcast(&transfer->changed);
+}
+
+void schedule_unfence(batch *self) {
+    tl_engine *engine = self->transfer->engine;
+    self->fenced = false;
+    self->added_at = os_now();
+    for (size_t i = 0; i < self->part_count; i++) enqueue(&self->parts[i]);
+    batch_drop_hold(self);
+    workers_call(engine);
+}
+
+tl_status schedule_batch(batch *added, tl_error *error) {
+    tl_transfer *transfer = added->transfer;
+    tl_engine *engine = transfer->engine;
+    if (transfer->failure.code) return error_copy(error, &transfer->failure);
+    TRY(workers_ensure(engine, error));
+    for (size_t i = 0; i < added->part_count; i++) {
+        part *next = &added->parts[i];
+        next->lane = lane_for(engine, next->file, added->way == TO_STORAGE);
+        if (!next->lane) {
+            leave_lanes(added);
+            return OUT_OF_MEMORY(error);
+        }
+        next->lane->users++;
+    }
+    added->number = transfer->batches++;
+    added->added_at = os_now();
+    added->holds = 1;
+    *transfer->open_end = added;
+    transfer->open_end = &added->next;
+
+    ledger_open_batch(&transfer->ledger, added->bytes, added->added_at);
+    if (!transfer->hidden) ledger_open_batch(&engine->ledger, added->bytes, added->added_at);
+    if (!transfer->hidden && added->number == 0) engine->ledger.transfers++;
+    if (added->fenced)
+        monitor_call(engine);
+    else
+        schedule_unfence(added);
+    return TL_OK;
+}
+
+void transfer_fail(tl_transfer *self, const tl_error *cause) {
+    if (self->failure.code) return;
+    self->failure = *cause;
+    for (batch *next = self->open, *after; next; next = after) {
+        after = next->next;
+        if (!next->fenced) next->holds++; /* else it has the fences' hold, which goes now */
+        next->fenced = false;
+        for (size_t i = 0; i < next->part_count; i++)
+            if (next->parts[i].queued) dequeue(&next->parts[i]);
+        batch_drop_hold(next);
+    }
+    for (worker *next = self->engine->workers; next; next = next->next)
+        if (next->request.part && next->request.part->batch->transfer == self) worker_cancel(next);
+    os_broadcast(&self->changed);
+    workers_call(self->engine); /* it may have been holding a lesser transfer back */
+}
+
+void transfer_warn(tl_transfer *self, const char *warning) {
+    text_list_warn(&self->ledger.warnings, NULL, "%s", warning);
+    text_list_warn(&self->engine->ledger.warnings, NULL, "%s", warning);
+}
+
+void transfer_count_bytes(tl_transfer *self, uint64_t bytes) {
+    self->ledger.bytes += bytes;
+    if (!self->hidden) self->engine->ledger.bytes += bytes;
+}
+
+/* Whether the transfer must first finish a request that it already has. */
+static bool holds_back(const tl_engine *engine, const part *next) {
+    const tl_transfer *transfer = next->batch->transfer;
+    if (!transfer->running) return false;
+    for (size_t rank = rank_of(transfer) + 1; rank < PRIORITIES; rank++)
+        if (engine->wanting[rank]) return true;
+
+    /* Its requests keep their buffers until the caller waits, which may be never. */
+    const uint64_t most = volume_is_remote(next->file->kind) ? MOST_WORKERS : LOCAL_DELIVERIES;
+    return transfer->options.receive && transfer->running >= smaller(most, engine->staging.capacity / 3);
+}
+
+static bool has_room(const tl_engine *engine, const part *next) {
+    const lane *own = next->lane;
+    const uint64_t depth = smaller(own->pace.depth, volume_share(engine));
+    return next->warm ? engine->busy < engine->settings.threads && own->stuck < depth
+                      : own->running + own->stuck < depth;
+}
+
+static bool goes_before(const part *a, const part *b) {
+    const size_t rank_a = rank_of(a->batch->transfer), rank_b = rank_of(b->batch->transfer);
+    return rank_a != rank_b ? rank_a > rank_b : a->batch->added_at < b->batch->added_at;
+}
+
+static part *next_part(const tl_engine *engine) {
+    if (engine->staging.reserved == engine->staging.capacity) return NULL;
+    part *best = NULL;
+    for (const lane *each = engine->lanes; each; each = each->next) {
+        part *head = each->queue;
+        while (head && holds_back(engine, head)) head = head->next;
+        if (head && has_room(engine, head) && (!best || goes_before(head, best))) best = head;
+    }
+    return best;
+}
+
+bool request_ready(const tl_engine *engine) {
+    return next_part(engine) != NULL;
+}
+
+plan_limits window_limits(const tl_engine *engine, const part *from) {
+    const uint64_t chunk = engine->settings.chunk_size,
+                   gap = volume_is_remote(from->file->kind) ? REMOTE_GAP : LOCAL_GAP;
+    return (plan_limits){.size = from->batch->reshapes ? chunk / 2 : chunk,
+                         .alignment = from->file->alignment,
+                         .gap = from->batch->way == TO_STORAGE ? 0 : gap,
+                         .output = chunk / 2,
+                         .pieces = MOST_PIECES};
+}
+
+static plan_limits request_limits(const tl_engine *engine, const part *from) {
+    plan_limits limits = window_limits(engine, from);
+    if (from->warm) return limits;
+    const uint64_t size = pace_request_size(&from->lane->pace, limits.size, from->lane->waiting);
+    if (size > limits.size) limits.output = UINT64_MAX / 4; /* a run is cut again, into windows that fit a slot */
+    limits.size = round_down(larger(size, 2 * limits.alignment), size > limits.size ? limits.size : limits.alignment);
+    return limits;
+}
+
+void request_count(worker *self, int change) {
+    unsigned *count = self->request.warm ? &self->engine->busy : &self->request.lane->running;
+    *count += (unsigned)change;
+}
+
+bool request_begin(worker *self) {
+    tl_engine *engine = self->engine;
+    part *from = next_part(engine);
+    if (!from) return false;
+
+    const plan_limits limits = request_limits(engine, from);
+    self->request = (request){.part = from,
+                              .lane = from->lane,
+                              .file = from->file,
+                              .range = plan_take(&from->plan, &limits, self->pieces),
+                              .warm = from->warm,
+                              .io = {.watch = &self->watch}};
+    from->waiting -= self->request.range.bytes;
+    from->lane->waiting -= self->request.range.bytes;
+    from->batch->holds++;
+    if (!from->plan.count) dequeue(from);
+
+    tl_transfer *transfer = from->batch->transfer;
+    transfer->running++;
+    engine->wanting[rank_of(transfer)]++;
+    engine->staging.reserved++;
+    request_count(self, 1);
+    atomic_store(&self->watch.cancelled, false);
+    return true;
+}
+
+void request_end(worker *self) {
+    batch *owner = self->request.part->batch;
+    request_count(self, -1);
+    owner->transfer->running--;
+    self->engine->wanting[rank_of(owner->transfer)]--;
+    self->request.part = NULL;
+    batch_drop_hold(owner);
+}

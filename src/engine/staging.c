@@ -1,0 +1,132 @@
+/* The pool of staging buffers. They are made when first needed, on the worker that needs them, so that pinning one
+ * overlaps the reads into others and its pages lie on that worker's NUMA node. */
+#include <stdlib.h>
+
+#include "base/arithmetic.h"
+#include "engine/state.h"
+
+static void destroy_slot(slot *self) {
+    if (self && self->buffer) self->buffer->device->ops->slot_destroy(self->buffer);
+    free(self);
+}
+
+static bool suits(const slot *self, const tl_device *device, bool on_device) {
+    return self && self->buffer->device == device && self->buffer->on_device == on_device;
+}
+
+static void make_idle(staging *pool, slot *used) {
+    if (!used) return;
+    used->next = pool->idle;
+    pool->idle = used;
+}
+
+/* A slot that suits; else, if the pool is full, the one that has been idle longest, to be replaced; else NULL. */
+static slot *take_idle(staging *pool, const tl_device *device, bool on_device) {
+    for (slot **link = &pool->idle; *link; link = &(*link)->next) {
+        slot *found = *link;
+        if (suits(found, device, on_device) || (!found->next && pool->count == pool->capacity)) {
+            *link = found->next;
+            return found;
+        }
+    }
+    return NULL;
+}
+
+static tl_status make_slot(worker *self, tl_device *device, bool on_device, slot **made, tl_error *error) {
+    const tl_engine *engine = self->engine;
+    slot *fresh = calloc(1, sizeof *fresh);
+    if (!fresh) return OUT_OF_MEMORY(error);
+    const double began = os_now();
+    const tl_status status =
+        device->ops->slot_create(device, engine->settings.chunk_size, on_device, &fresh->buffer, error);
+    if (status != TL_OK) {
+        free(fresh);
+        return status;
+    }
+    trace_add(engine->trace,
+              &(trace_event){"pin", NULL, TRACE_WORKERS, self->number, began, os_now(), fresh->buffer->size});
+    *made = fresh;
+    return TL_OK;
+}
+
+tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error *error) {
+    tl_engine *engine = self->engine;
+    staging *pool = &engine->staging;
+    request *job = &self->request;
+    if (suits(job->slot, device, on_device)) return TL_OK;
+
+    tl_status status = TL_OK;
+    os_lock(&engine->lock);
+    make_idle(pool, job->slot);
+    job->slot = take_idle(pool, device, on_device);
+    if (!suits(job->slot, device, on_device)) {
+        slot *replaced = job->slot;
+        job->slot = NULL;
+        if (!replaced) pool->peak = larger(pool->peak, ++pool->count);
+        os_unlock(&engine->lock);
+        destroy_slot(replaced);
+        status = make_slot(self, device, on_device, &job->slot, error);
+        os_lock(&engine->lock);
+        if (job->slot)
+            job->slot->number = pool->made++;
+        else
+            pool->count--;
+    }
+    if (job->slot && job->slot->buffer->slower[0]) transfer_warn(job->part->batch->transfer, job->slot->buffer->slower);
+    os_unlock(&engine->lock);
+    return status;
+}
+
+void staging_give_back(tl_engine *engine, slot *used) {
+    make_idle(&engine->staging, used);
+    engine->staging.reserved--;
+}
+
+void staging_leave_copying(tl_engine *engine, slot *used, batch *owner) {
+    staging *pool = &engine->staging;
+    used->next = NULL;
+    used->batch = owner;
+    owner->holds++;
+    *pool->copying_end = used;
+    pool->copying_end = &used->next;
+    pool->copying_count++;
+}
+
+tl_status slot_wait(const tl_engine *engine, slot *used, tl_error *error) {
+    const tl_status status = used->buffer->device->ops->wait(used->buffer, error);
+    trace_add(engine->trace,
+              &(trace_event){"copy", NULL, TRACE_BUFFERS, used->number, used->copy_began, os_now(), used->bytes});
+    return status;
+}
+
+void staging_reap(tl_engine *engine) {
+    staging *pool = &engine->staging;
+    slot *oldest = pool->copying;
+    pool->copying = oldest->next;
+    if (!--pool->copying_count) pool->copying_end = &pool->copying;
+
+    /* It counts as busy, or a full link would draw in ever more workers and buffers. */
+    engine->busy++;
+    os_unlock(&engine->lock);
+    tl_error error;
+    const tl_status status = slot_wait(engine, oldest, &error);
+    os_lock(&engine->lock);
+    engine->busy--;
+
+    batch *owner = oldest->batch;
+    if (status == TL_OK)
+        transfer_count_bytes(owner->transfer, oldest->bytes);
+    else
+        transfer_fail(owner->transfer, &error);
+    oldest->batch = NULL;
+    staging_give_back(engine, oldest);
+    batch_drop_hold(owner);
+}
+
+void staging_destroy(slot *first) {
+    while (first) {
+        slot *next = first->next;
+        destroy_slot(first);
+        first = next;
+    }
+}

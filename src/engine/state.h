@@ -1,0 +1,260 @@
+/* What the engine's own files share.
+ *
+ * One lock, the engine's, guards everything here that is not marked constant. It is never held during a call to
+ * storage, a driver or the caller. Functions declared here expect it held, unless they say otherwise.
+ *
+ *   transfer -> batch -> part (one file's share), which waits in a lane (one volume's queue)
+ *   a worker cuts a request from a part, and moves it through a slot, a window at a time */
+#ifndef TL_ENGINE_STATE_H
+#define TL_ENGINE_STATE_H
+
+#include "base/arena.h"
+#include "device/device.h"
+#include "engine/engine.h"
+#include "engine/ledger.h"
+#include "engine/pace.h"
+#include "engine/plan.h"
+#include "engine/route.h"
+#include "engine/trace.h"
+#include "os/thread.h"
+
+enum {
+    MOST_PIECES = 1024, /* in a request */
+    MOST_WORKERS = 256, /* the stuck ones included */
+    PRIORITIES = 3,
+};
+
+/* How often a stall or an interrupt is looked for. */
+#define TICK_SECONDS 0.05
+
+typedef struct batch batch;
+typedef struct part part;
+typedef struct worker worker;
+typedef struct errand_group errand_group;
+
+typedef struct lane {
+    struct lane *next;
+    char volume[sizeof(((storage_file *)0)->volume)];
+    bool writes;
+    pace pace;
+    part *queue;      /* by priority, then by age */
+    uint64_t waiting; /* bytes in the queue */
+    unsigned users;   /* parts and stuck workers that point here */
+    unsigned running; /* requests that wait for the volume */
+    unsigned stuck;
+    double progress_at;
+} lane;
+
+struct part {
+    part *next; /* in the lane */
+    batch *batch;
+    storage_file *file;
+    lane *lane;
+    plan plan;
+    uint64_t waiting; /* bytes in the plan */
+    bool queued;
+    bool warm; /* its last window was at hand, so the next is likely to need a processor rather than the volume */
+};
+
+typedef struct fence {
+    tl_device *device;
+    void *stream;
+    device_fence *mark;
+} fence;
+
+struct batch {
+    batch *next;
+    tl_transfer *transfer;
+    uint64_t number;
+    double added_at;
+    bool fenced; /* its parts are not in their lanes yet */
+
+    /* It ends with its last hold: one for its fences, and one for each queued part, request and copy. */
+    size_t holds;
+
+    /* Constant. */
+    direction way;
+    uint64_t bytes;
+    bool reshapes; /* so half of each slot is kept for results */
+    bool fills_ram;
+    span *spans;
+    piece *pieces;
+    part *parts;
+    size_t part_count;
+    fence *fences;
+    size_t fence_count;
+};
+
+/* Pieces that a worker holds out for the waiting thread to pass to `receive`. */
+typedef struct delivery {
+    struct delivery *next;
+    const tl_piece *pieces;
+    size_t count;
+    enum { DELIVERY_WAITING, DELIVERY_TAKEN, DELIVERY_DONE } state;
+    os_condition *done;
+} delivery;
+
+struct tl_transfer {
+    tl_transfer *next;
+    tl_engine *engine;           /* constant */
+    tl_transfer_options options; /* constant */
+    bool hidden;                 /* constant; see transfer_hide */
+    os_condition changed;
+
+    batch *open, **open_end; /* oldest first */
+    batch *spent;            /* ended; the caller's thread frees them, since that can block */
+    uint64_t batches;
+    unsigned running; /* requests */
+    delivery *deliveries;
+    bool delivering;
+
+    uint64_t ram_available; /* when the first cold read asked; 0 before */
+    trial trial;
+    ledger ledger;
+    tl_error failure; /* its code is TL_OK until something fails */
+};
+
+typedef struct slot {
+    struct slot *next;
+    device_slot *buffer;
+    unsigned number;
+
+    /* While its upload runs on with no worker. */
+    batch *batch;
+    uint64_t bytes;
+    double copy_began;
+} slot;
+
+/* The staging buffers. A request reserves a place as it starts, so it never has to wait for one. */
+typedef struct staging {
+    size_t capacity, reserved, count, peak;
+    unsigned made;
+    slot *idle;
+    slot *copying, **copying_end; /* oldest first; each keeps its reservation */
+    size_t copying_count;
+} staging;
+
+typedef struct request {
+    part *part; /* NULL once the worker has been abandoned */
+    lane *lane;
+    storage_file *file;
+    window range;
+    bool warm; /* counted in tl_engine.busy rather than in lane.running */
+    slot *slot;
+    storage_io io;
+} request;
+
+struct worker {
+    worker *next, *next_idle;
+    tl_engine *engine;
+    os_thread thread;
+    os_condition wake;
+    unsigned number;
+    bool idle, exited, detached;
+
+    /* While exposed, it is in a call that may never return, and touches nothing of the caller's. The monitor may then
+     * abandon it: its work counts as over, and the worker clears up alone if it ever comes back. */
+    bool exposed, patient, abandoned;
+    storage_watch watch;
+    double cancelled_at;
+
+    request request;
+    errand_group *group;
+    size_t errand;
+
+    /* Its own thread's. */
+    int node;
+    piece pieces[MOST_PIECES], window_pieces[MOST_PIECES];
+    device_copy copies[MOST_PIECES];
+    tl_piece delivered[MOST_PIECES];
+};
+
+struct tl_engine {
+    /* Constant. */
+    tl_engine_options settings;
+    arena strings;
+    uint64_t process;
+    storage *storage;
+    trace *trace;
+    tl_device *host; /* owns the slots for bytes that go to no device */
+
+    os_mutex opening; /* guards `devices` alone, and is held while one opens */
+    tl_device *devices;
+
+    os_mutex lock;
+    bool stopping;
+    unsigned references; /* the caller's, and one for each worker that outlives it */
+    tl_transfer *transfers;
+    lane *lanes;
+    size_t wanting[PRIORITIES]; /* queued parts and running requests */
+    staging staging;
+    ledger ledger;
+
+    worker *workers, *idle;
+    unsigned worker_count, stuck;
+    unsigned busy;   /* workers that use a processor */
+    unsigned waking; /* workers that have been called and have not looked for work yet */
+    os_condition workers_changed;
+
+    errand_group *errands;
+    storage_file **closing;
+    size_t closing_count, closing_capacity;
+    unsigned closers;
+
+    os_thread monitor;
+    os_condition monitor_wake;
+    bool monitor_started, monitor_asleep, monitor_called, monitor_stopping;
+};
+
+/* engine.c */
+void engine_drop_reference(tl_engine *engine); /* unlocks, and frees the engine after the last */
+
+/* batch.c: these two are called without the lock. batch_build takes `spans` even if it fails. */
+tl_status batch_build(tl_transfer *transfer, direction way, span *spans, size_t count, batch **built, tl_error *error);
+void batch_free_all(tl_engine *engine, batch *first);
+
+/* schedule.c */
+tl_status schedule_batch(batch *added, tl_error *error);
+void schedule_unfence(batch *self);
+void batch_drop_hold(batch *self);
+void transfer_fail(tl_transfer *self, const tl_error *cause);
+void transfer_warn(tl_transfer *self, const char *warning);
+void transfer_count_bytes(tl_transfer *self, uint64_t bytes);
+bool request_ready(const tl_engine *engine);
+bool request_begin(worker *self);
+void request_count(worker *self, int change); /* steps in (1) or out (-1) of the count that limits its kind */
+void request_end(worker *self);
+plan_limits window_limits(const tl_engine *engine, const part *from);
+
+/* staging.c. The first two are called without the lock. */
+tl_status slot_wait(const tl_engine *engine, slot *used, tl_error *error);
+tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error *error);
+void staging_give_back(tl_engine *engine, slot *used); /* ends a reservation; `used` may be NULL */
+void staging_leave_copying(tl_engine *engine, slot *used, batch *owner);
+void staging_reap(tl_engine *engine); /* waits for the oldest copy, unlocking meanwhile */
+void staging_destroy(slot *first);    /* a list of slots, without the lock */
+
+/* move.c, without the lock. TL_PENDING if it is done but for an upload from its slot; an error if the worker was
+ * abandoned. */
+tl_status move_request(worker *self, tl_error *error);
+
+/* worker.c */
+tl_status workers_ensure(tl_engine *engine, tl_error *error);
+void workers_call(tl_engine *engine); /* finds a worker, if there is work that could start */
+void workers_stop(tl_engine *engine); /* unlocks meanwhile */
+void worker_expose(worker *self, bool patient);
+void worker_cancel(worker *self);
+void worker_abandon(worker *self, bool stalled);
+
+/* errand.c */
+bool errand_ready(const tl_engine *engine);
+bool errand_run(worker *self); /* unlocks meanwhile; false if there was none */
+void errand_abandon(worker *self, bool stalled);
+
+/* monitor.c */
+tl_status monitor_watch(tl_engine *engine, tl_error *error); /* starts it or wakes it */
+void monitor_call(tl_engine *engine);                        /* it looks again at once */
+void monitor_stop(tl_engine *engine);                        /* unlocks meanwhile */
+tl_status stall_error(const tl_engine *engine, const char *subject, tl_error *error);
+
+#endif

@@ -1,0 +1,203 @@
+/* The pool of workers. One starts when there is work for it, and stays until the engine ends. */
+#include <stdlib.h>
+
+#include "base/arithmetic.h"
+#include "engine/state.h"
+
+/* Copies that may run on while their workers read the next windows: enough to keep the link busy. */
+enum { COPIES_AHEAD = 8 };
+
+static void follow_device(worker *self) {
+    const tl_device *device = self->request.range.contents.pieces[0].whole->memory.device;
+    const int node = device ? device->numa_node : -1;
+    if (node != self->node) os_thread_move_to_node(node, (self->engine->settings.threads + 1) / 2);
+    self->node = node;
+}
+
+/* Clears up after a request that was given up while this worker was inside it. */
+static void return_from_request(worker *self) {
+    tl_engine *engine = self->engine;
+    request *job = &self->request;
+    os_unlock(&engine->lock);
+    storage_end_run(job->file, &job->io);
+    storage_release(job->file);
+    os_lock(&engine->lock);
+    job->lane->stuck--;
+    job->lane->users--;
+    job->lane->progress_at = os_now();
+}
+
+static bool run_request(worker *self) {
+    tl_engine *engine = self->engine;
+    if (!request_begin(self)) return false;
+    workers_call(engine);
+    os_unlock(&engine->lock);
+    tl_error error;
+    follow_device(self);
+    const tl_status status = move_request(self, &error);
+    os_lock(&engine->lock);
+
+    request *job = &self->request;
+    if (self->abandoned)
+        return_from_request(self);
+    else if (status != TL_OK && status != TL_PENDING)
+        transfer_fail(job->part->batch->transfer, &error);
+
+    if (status == TL_PENDING)
+        staging_leave_copying(engine, job->slot, job->part->batch);
+    else
+        staging_give_back(engine, job->slot);
+    job->slot = NULL;
+    if (job->part) request_end(self);
+    return true;
+}
+
+/* If every processor is taken, one of those workers will come by. */
+static bool reap_beyond(tl_engine *engine, size_t copies) {
+    if (engine->staging.copying_count <= copies || engine->busy >= engine->settings.threads) return false;
+    staging_reap(engine);
+    return true;
+}
+
+static bool do_some_work(worker *self) {
+    return reap_beyond(self->engine, COPIES_AHEAD) || errand_run(self) || run_request(self) ||
+           reap_beyond(self->engine, 0);
+}
+
+static void rest(worker *self) {
+    tl_engine *engine = self->engine;
+    self->idle = true;
+    self->next_idle = engine->idle;
+    engine->idle = self;
+    while (self->idle) os_wait(&self->wake, &engine->lock);
+    engine->waking--;
+}
+
+static void *work(void *argument) {
+    worker *self = argument;
+    tl_engine *engine = self->engine;
+    os_thread_move_to_node(-1, 1); /* it inherited the processors of whichever thread started it */
+    os_lock(&engine->lock);
+    engine->waking--;
+    while (!self->detached) {
+        const bool worked = do_some_work(self);
+        engine->stuck -= self->abandoned;
+        self->abandoned = false;
+        if (!worked && engine->stopping) break;
+        if (!worked) rest(self);
+    }
+    self->exited = true;
+    os_broadcast(&engine->workers_changed);
+    if (self->detached)
+        engine_drop_reference(engine);
+    else
+        os_unlock(&engine->lock);
+    return NULL;
+}
+
+static tl_status start_worker(tl_engine *engine, tl_error *error) {
+    worker *self = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    self->engine = engine;
+    self->number = engine->worker_count;
+    self->node = -1;
+    os_condition_init(&self->wake);
+    const tl_status status = os_thread_start(&self->thread, "tensorlift", work, self, error);
+    if (status != TL_OK) {
+        os_condition_destroy(&self->wake);
+        free(self);
+        return status;
+    }
+    self->next = engine->workers;
+    engine->workers = self;
+    engine->worker_count++;
+    engine->waking++;
+    return TL_OK;
+}
+
+/* The one that rested last, whose caches are warmest. */
+static void wake_worker(tl_engine *engine) {
+    worker *called = engine->idle;
+    engine->idle = called->next_idle;
+    engine->waking++;
+    called->idle = false;
+    os_signal(&called->wake);
+}
+
+tl_status workers_ensure(tl_engine *engine, tl_error *error) {
+    TRY(monitor_watch(engine, error));
+    if (engine->worker_count > engine->stuck) return TL_OK;
+    if (engine->worker_count < MOST_WORKERS) return start_worker(engine, error);
+    return FAIL(error, TL_ERROR_TIMEOUT,
+                "all %d workers are stuck on storage that does not answer: repair or unmount it", MOST_WORKERS);
+}
+
+/* One at a time, since each that finds work calls the next. Failing to start one only leaves more to the others. */
+void workers_call(tl_engine *engine) {
+    if (engine->waking || engine->stopping || !(errand_ready(engine) || request_ready(engine))) return;
+    if (engine->idle)
+        wake_worker(engine);
+    else if (engine->worker_count < MOST_WORKERS)
+        start_worker(engine, NULL);
+}
+
+void worker_expose(worker *self, bool patient) {
+    self->exposed = true;
+    self->patient = patient;
+    storage_watch_touch(&self->watch);
+    if (self->engine->stopping) worker_cancel(self);
+}
+
+void worker_cancel(worker *self) {
+    if (!atomic_exchange(&self->watch.cancelled, true)) self->cancelled_at = os_now();
+    os_signal(&self->wake);
+}
+
+static void abandon_request(worker *self, bool stalled) {
+    request *job = &self->request;
+    if (stalled) {
+        tl_error error;
+        stall_error(self->engine, job->file->name, &error);
+        transfer_fail(job->part->batch->transfer, &error);
+    }
+    storage_retain(job->file);
+    job->lane->stuck++;
+    job->lane->users++;
+    request_end(self);
+}
+
+void worker_abandon(worker *self, bool stalled) {
+    tl_engine *engine = self->engine;
+    worker_cancel(self);
+    self->exposed = false;
+    self->abandoned = true;
+    engine->stuck++;
+    if (self->request.part)
+        abandon_request(self, stalled);
+    else
+        errand_abandon(self, stalled);
+    os_broadcast(&engine->workers_changed);
+}
+
+static bool all_stopped(const tl_engine *engine) {
+    for (const worker *next = engine->workers; next; next = next->next)
+        if (!next->exited && !next->abandoned) return false;
+    return true;
+}
+
+void workers_stop(tl_engine *engine) {
+    engine->stopping = true;
+    while (engine->idle) wake_worker(engine);
+    for (worker *next = engine->workers; next; next = next->next)
+        if (next->exposed) worker_cancel(next);
+    while (!all_stopped(engine)) os_wait(&engine->workers_changed, &engine->lock);
+
+    for (worker *next = engine->workers; next; next = next->next) {
+        next->detached = !next->exited;
+        engine->references += next->detached;
+    }
+    os_unlock(&engine->lock);
+    for (worker *next = engine->workers; next; next = next->next)
+        (next->detached ? os_thread_detach : os_thread_join)(next->thread);
+    os_lock(&engine->lock);
+}
