@@ -66,7 +66,7 @@ static bool same_card(const device_identity *a, const device_identity *b) {
     const bool same_uuid = identity_has_uuid(a) && !memcmp(a->uuid, b->uuid, sizeof a->uuid);
     if (a->partition || b->partition) return same_uuid;
     /* Only Vulkan can have two drivers for one card. In HIP, a card's partitions can share its address. */
-    if (a->ops == b->ops && strcmp(a->ops->name, "vulkan") != 0) return false;
+    if (a->ops == b->ops && a->ops != &vulkan_ops) return false;
     if (a->pci[0] && b->pci[0]) return !strcmp(a->pci, b->pci);
     return same_uuid || (memcmp(a->luid, no_luid, sizeof no_luid) != 0 && !memcmp(a->luid, b->luid, sizeof a->luid));
 }
@@ -106,9 +106,9 @@ void catalog_arrange(catalog *self) {
     }
 }
 
-const device_identity *catalog_view(const catalog *self, size_t card, const char *api) {
+const device_identity *catalog_view(const catalog *self, size_t card, const device_ops *api) {
     for (size_t i = 0; i < self->views.count; i++)
-        if (self->card_of[i] == card && !strcmp(self->views.items[i].ops->name, api)) return &self->views.items[i];
+        if (self->card_of[i] == card && self->views.items[i].ops == api) return &self->views.items[i];
     return NULL;
 }
 
@@ -118,8 +118,8 @@ void catalog_prefer(catalog *self, const char *number, bool named) {
     unsigned long long left = strtoull(number, &end, 10);
     for (size_t i = 0; i < self->views.count && end != number; i++) {
         const device_identity *view = &self->views.items[i];
-        if (strcmp(view->ops->name, "vulkan") != 0) continue;
-        const bool usual = view->kind != TL_DEVICE_SOFTWARE && view == catalog_view(self, self->card_of[i], "vulkan");
+        if (view->ops != &vulkan_ops) continue;
+        const bool usual = view->kind != TL_DEVICE_SOFTWARE && view == catalog_view(self, self->card_of[i], &vulkan_ops);
         if ((named || usual) && left-- == 0) {
             self->preferred = view;
             return;

@@ -37,10 +37,9 @@ typedef struct catalog {
 /* Adds an API's devices, or its problem. An isolated driver is asked from a child process. */
 void catalog_gather(catalog *self, const device_ops *api, bool isolated);
 
-typedef enum catalog_effort { ASK_FEWEST, ASK_ALL, ASK_ALL_ISOLATED } catalog_effort;
-
-/* Gathers, and chooses by any name that tl_device_find takes. The caller frees the catalog, on failure too. */
-tl_status catalog_find(const char *name, catalog_effort effort, catalog **found, device_identity *choice, tl_error *error);
+/* Gathers, and chooses by any name that tl_device_find takes. If `thorough`, it asks every driver, in isolation;
+ * otherwise as few as it can. The caller frees the catalog, on failure too. */
+tl_status catalog_find(const char *name, bool thorough, catalog **found, device_identity *choice, tl_error *error);
 
 /* Where to record a problem; NULL, which FAIL accepts, once there are too many. */
 tl_error *catalog_add_problem(catalog *self, const device_ops *api);
@@ -60,7 +59,7 @@ void catalog_arrange(catalog *self);
 void catalog_prefer(catalog *self, const char *number, bool named);
 
 /* The first view of `card` under an API, or NULL. */
-const device_identity *catalog_view(const catalog *self, size_t card, const char *api);
+const device_identity *catalog_view(const catalog *self, size_t card, const device_ops *api);
 
 /* The API that a name such as "cuda" or "hip:1" starts with, or NULL. */
 const device_ops *catalog_api_in(const char *name);

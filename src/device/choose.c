@@ -116,7 +116,7 @@ static const device_identity *best_under(const catalog *self, const device_ops *
     if (self->preferred && self->preferred->ops == api) return self->preferred;
     const device_identity *view = NULL;
     for (size_t rank = 0; rank < self->card_count && !view; rank++)
-        view = catalog_view(self, self->cards[rank], api->name);
+        view = catalog_view(self, self->cards[rank], api);
     return view;
 }
 

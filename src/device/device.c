@@ -11,20 +11,27 @@
 
 const device_ops *const device_apis[] = {&cuda_ops, &hip_ops, &vulkan_ops, NULL};
 
-/* Starting CUDA on eight idle GPUs can take over five seconds. */
+/* Generous, since starting a driver first wakes every idle GPU. */
 static const double DRIVER_SECONDS = 10;
 
 static tl_status list_in_child(const void *api, void *list, tl_error *error) {
     return ((const device_ops *)api)->list(list, error);
 }
 
+static tl_status read_time_limit(double *seconds, tl_error *error) {
+    const char *text = os_variable("TENSORLIFT_DRIVER_TIMEOUT");
+    *seconds = DRIVER_SECONDS;
+    if (!text || !*text) return TL_OK;
+    const char *end = text_read_decimal(text, seconds);
+    if (end && !*end && *seconds > 0) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "TENSORLIFT_DRIVER_TIMEOUT=%s: give a number of seconds above 0", text);
+}
+
 static tl_status list_isolated(const device_ops *api, device_list *list, tl_error *error) {
     char subject[32];
     text_print(subject, sizeof subject, "the %s driver", api->name);
-    os_probe probe = {subject, list_in_child, api, sizeof *list, DRIVER_SECONDS};
-    const char *limit = os_variable("TENSORLIFT_DRIVER_TIMEOUT");
-    const char *end = limit && *limit ? text_read_decimal(limit, &probe.seconds) : "";
-    if (!end || *end) return FAIL(error, TL_ERROR_ARGUMENT, "TENSORLIFT_DRIVER_TIMEOUT=%s is no number of seconds", limit);
+    os_probe probe = {.subject = subject, .run = list_in_child, .argument = api, .result_size = sizeof *list};
+    TRY(read_time_limit(&probe.seconds, error));
 
     /* A driver that refuses the child is already up in this process, where asking it can spoil nothing more. */
     const tl_status status = os_probe_run(&probe, list, error);
@@ -33,7 +40,7 @@ static tl_status list_isolated(const device_ops *api, device_list *list, tl_erro
 
 void catalog_gather(catalog *self, const device_ops *api, bool isolated) {
     const size_t first = self->views.count;
-    const char *visible = strcmp(api->name, "vulkan") ? NULL : os_variable("GGML_VK_VISIBLE_DEVICES");
+    const char *visible = api == &vulkan_ops ? os_variable("GGML_VK_VISIBLE_DEVICES") : NULL;
     tl_error error;
     tl_status status = isolated ? list_isolated(api, &self->views, &error) : api->list(&self->views, &error);
     if (status == TL_OK && visible) status = catalog_hide(self, first, visible, &error);
@@ -59,18 +66,19 @@ static bool one_driver_decides(catalog *self, const char *name, const device_ide
     const bool automatic = text_equal_any_case(name, "auto");
     if (automatic && os_variable("SD_VK_DEVICE")) return false;
     catalog_gather(self, api ? api : &cuda_ops, false);
-    settle(self, api && !strcmp(api->name, "vulkan"));
+    settle(self, api == &vulkan_ops);
     if (catalog_choose(self, name, view, NULL) != TL_OK || !*view) return false;
     return api || (automatic ? (*view)->kind == TL_DEVICE_DISCRETE : text_equal_any_case(name, (*view)->id));
 }
 
-static tl_status choose(catalog *self, const char *name, catalog_effort effort, device_identity *choice,
+static tl_status choose(catalog *self, const char *name, bool thorough, device_identity *choice,
                         tl_error *error) {
     const device_identity *view = NULL;
     const bool cpu = text_equal_any_case(name, "cpu");
-    if (!cpu && (effort != ASK_FEWEST || !one_driver_decides(self, name, &view))) {
+    if (!cpu && (thorough || !one_driver_decides(self, name, &view))) {
         memset(self, 0, sizeof *self);
-        gather_all(self, effort == ASK_ALL_ISOLATED);
+        /* For a name with an API in it, the other drivers are needed only to list the choices. */
+        gather_all(self, thorough || catalog_api_in(name));
         TRY(catalog_choose(self, name, &view, error));
     }
     *choice = view ? *view : identity_of_cpu();
@@ -80,21 +88,21 @@ static tl_status choose(catalog *self, const char *name, catalog_effort effort, 
     return TL_OK;
 }
 
-tl_status catalog_find(const char *name, catalog_effort effort, catalog **found, device_identity *choice,
+tl_status catalog_find(const char *name, bool thorough, catalog **found, device_identity *choice,
                        tl_error *error) {
     const char *variable = os_variable("TENSORLIFT_DEVICE");
     if (!name) name = "auto";
     const bool redirected = variable && *variable && text_equal_any_case(name, "auto");
     *found = calloc(1, sizeof **found);
     if (!*found) return OUT_OF_MEMORY(error);
-    const tl_status status = choose(*found, redirected ? variable : name, effort, choice, error);
+    const tl_status status = choose(*found, redirected ? variable : name, thorough, choice, error);
     if (status != TL_OK && redirected) error_prefix(error, "TENSORLIFT_DEVICE: ");
     return status;
 }
 
 tl_status device_select(const char *name, device_identity *identity, tl_error *error) {
     catalog *found;
-    const tl_status status = catalog_find(name, ASK_FEWEST, &found, identity, error);
+    const tl_status status = catalog_find(name, false, &found, identity, error);
     free(found);
     return status;
 }
@@ -112,8 +120,7 @@ static void pack_finding(parcel *out, const void *from) {
 tl_status tl_device_find(const char *name, tl_device_info **info, tl_error *error) {
     if (!info) return FAIL(error, TL_ERROR_ARGUMENT, "tl_device_find needs a place for its result");
     finding found;
-    const catalog_effort effort = name && catalog_api_in(name) ? ASK_FEWEST : ASK_ALL;
-    tl_status status = catalog_find(name, effort, &found.all, &found.choice, error);
+    tl_status status = catalog_find(name, !name || !catalog_api_in(name), &found.all, &found.choice, error);
     if (status == TL_OK) *info = parcel_pack(pack_finding, &found);
     if (status == TL_OK && !*info) status = OUT_OF_MEMORY(error);
     free(found.all);

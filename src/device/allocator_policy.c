@@ -1,0 +1,122 @@
+#include "device/allocator_policy.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/text.h"
+
+static const char BLANKS[] = " \t\n";
+
+/* A value in brackets holds commas of its own: "roundup_power2_divisions:[256:1,>:8]". */
+static size_t item_length(const char *item) {
+    size_t length = 0;
+    for (bool inside = false; item[length] && (inside || item[length] != ','); length++)
+        inside = item[length] == '[' || (inside && item[length] != ']');
+    return length;
+}
+
+static const char *next_item(const char *item) {
+    item += item_length(item);
+    return item + strspn(item, ", \t\n");
+}
+
+static const char *first_item(const char *settings) {
+    return settings + strspn(settings, ", \t\n");
+}
+
+/* Where the item's value starts, if it has this key; else NULL. */
+static const char *value_of(const char *item, const char *key) {
+    if (!text_starts_with(item, key)) return NULL;
+    item += strlen(key);
+    item += strspn(item, BLANKS);
+    return *item == ':' ? item + 1 + strspn(item + 1, BLANKS) : NULL;
+}
+
+setting_value setting_in(const char *settings, const char *key) {
+    setting_value found = {""};
+    for (const char *item = first_item(settings); *item; item = next_item(item)) {
+        const char *value = value_of(item, key);
+        if (!value) continue;
+        const size_t length = smaller(item_length(value), strcspn(value, BLANKS));
+        text_print(found.text, sizeof found.text, "%.*s", (int)length, value);
+    }
+    return found;
+}
+
+char *settings_with_async_backend(const char *settings) {
+    static const char backend[] = "backend:" ASYNC_BACKEND;
+    const size_t capacity = strlen(settings) + 1 + sizeof backend;
+    char *joined = calloc(1, capacity);
+    if (!joined) return NULL;
+    for (const char *item = first_item(settings); *item; item = next_item(item))
+        if (!value_of(item, "backend")) text_append(joined, capacity, "%.*s,", (int)item_length(item), item);
+    text_append(joined, capacity, "%s", backend);
+    return joined;
+}
+
+objection objection_in_settings(const char *settings) {
+    static const char *const native_only[] = {"max_split_size_mb", "max_non_split_rounding_mb",
+                                              "roundup_power2_divisions", "garbage_collection_threshold"};
+    objection found = {""};
+    for (size_t i = 0; i < COUNT_OF(native_only); i++)
+        if (setting_in(settings, native_only[i]).text[0])
+            text_print(found.text, sizeof found.text, "%s is set, which " ASYNC_BACKEND " ignores", native_only[i]);
+    if (text_equal_any_case(setting_in(settings, "expandable_segments").text, "True"))
+        found = (objection){"expandable_segments is set, which conflicts with " ASYNC_BACKEND};
+    return found;
+}
+
+/* Whether a word is this program, at any path, or a module of this package. */
+static bool word_names(const char *word, size_t length, const char *program) {
+    size_t start = length;
+    while (start && word[start - 1] != '/') start--;
+    const size_t end = start + strlen(program);
+    return end <= length && text_starts_with(word + start, program) && (end == length || word[end] == '.');
+}
+
+/* Any word counts, since the program may stand behind `python -m`, `uv run`, `env` or `sh -c`. */
+static bool command_names(const char *const *command, const char *program) {
+    static const char separators[] = " \t\n;&|()'\"=";
+    for (; *command; command++) {
+        for (const char *word = *command; *word; word += strspn(word, separators)) {
+            const size_t length = strcspn(word, separators);
+            if (word_names(word, length, program)) return true;
+            word += length;
+        }
+    }
+    return false;
+}
+
+objection objection_in_command(const char *const *command) {
+    static const char pools[] = "uses CUDA graphs and memory pools, which conflict with " ASYNC_BACKEND;
+    static const char sharing[] = "starts processes that may share tensors, which " ASYNC_BACKEND " cannot do";
+    static const struct {
+        const char *program, *why;
+    } conflicts[] = {
+        {"vllm", pools},         {"sglang", pools},
+        {"torchrun", sharing},   {"torch.distributed", sharing},
+        {"deepspeed", sharing},  {"accelerate", sharing},
+        {"--disable-cuda-malloc", "is on the program's command line"},
+    };
+    objection found = {""};
+    for (size_t i = 0; command && i < COUNT_OF(conflicts) && !found.text[0]; i++)
+        if (command_names(command, conflicts[i].program))
+            text_print(found.text, sizeof found.text, "%s %s", conflicts[i].program, conflicts[i].why);
+    return found;
+}
+
+objection objection_in_gpus(const device_list *gpus) {
+    objection found = {""};
+    if (!gpus->count) return (objection){"no CUDA GPU is visible"};
+    for (size_t i = 0; i < gpus->count && !found.text[0]; i++) {
+        const device_identity *gpu = &gpus->items[i];
+        if (!gpu->memory_pools)
+            text_print(found.text, sizeof found.text, "%s (%s) has no memory pools, which " ASYNC_BACKEND " needs",
+                       gpu->label, gpu->name);
+        else if (strstr(gpu->name, "GTX 1630") || strstr(gpu->name, "GTX 1650"))
+            text_print(found.text, sizeof found.text, "%s (%s) is a card on which " ASYNC_BACKEND " is known to fail",
+                       gpu->label, gpu->name);
+    }
+    return found;
+}
