@@ -31,3 +31,11 @@ find_path(CUDA_HEADERS cuda.h PATHS /usr/local/cuda/include ENV CUDA_HOME PATH_S
 find_path(HIP_HEADERS hip/hip_runtime_api.h PATHS /opt/rocm/include)
 target_include_directories(device_cuda SYSTEM PRIVATE $<$<BOOL:${CUDA_HEADERS}>:${CUDA_HEADERS}>)
 target_include_directories(device_hip SYSTEM PRIVATE $<$<BOOL:${HIP_HEADERS}>:${HIP_HEADERS}>)
+
+# A test that makes the system layer fail defines __wrap_NAME for each of these functions.
+function(wrap_functions test)
+    list(TRANSFORM ARGN PREPEND LINKER:--wrap=)
+    target_link_options(${test} PRIVATE ${ARGN})
+endfunction()
+wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_sync os_folder_sync os_file_flush
+                                      os_file_link os_path_link os_path_rename os_path_remove)

@@ -22,7 +22,8 @@ typedef struct tl_writer_options {
 
     /* The most tensor bytes in one file; a larger tensor gets a file to itself. Where one file is not enough,
      * "DIR/model.safetensors" becomes "DIR/model-00001-of-00003.safetensors"... and
-     * "DIR/model.safetensors.index.json". */
+     * "DIR/model.safetensors.index.json". With a shard size, the commit also removes the files
+     * of those names that an older checkpoint had; without one it touches `path` alone. */
     uint64_t shard_size;
     tl_interrupt interrupt; /* for opening and for committing */
 } tl_writer_options;

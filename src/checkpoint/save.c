@@ -1,0 +1,325 @@
+#include <tensorlift/save.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/options.h"
+#include "checkpoint/save_files.h"
+#include "engine/engine.h"
+#include "format/safetensors_writer.h"
+#include "os/thread.h"
+#include "storage/draft.h"
+
+/* The files on their way to storage. As an errand's item, it is given up when the errand fails. */
+typedef struct draft_set {
+    char *path;
+    bool sharding; /* a shard size was given, so the name stands for shards and an index too */
+    save_names names;
+    uint64_t *sizes;
+    storage_file **files;
+} draft_set;
+
+struct tl_writer {
+    tl_engine *engine;
+    tl_interrupt interrupt;
+    layout layout;
+    layout_file indexes[INDEX_COUNT];
+    draft_set *drafts; /* or else `memory` */
+    storage_file *memory;
+
+    os_mutex lock;   /* for what follows */
+    uint64_t *added; /* bytes of each tensor */
+    bool ended;      /* by a commit, whether or not that succeeded */
+};
+
+static size_t file_count(const tl_writer *self) {
+    return self->drafts ? save_file_count(&self->drafts->names) : 1;
+}
+
+static storage_file *file_at(const tl_writer *self, size_t file) {
+    return self->drafts ? self->drafts->files[file] : self->memory;
+}
+
+static const layout_file *plan_at(const tl_writer *self, size_t file) {
+    const size_t shards = self->layout.file_count;
+    return file < shards ? &self->layout.files[file] : &self->indexes[file - shards];
+}
+
+static void discard_drafts(void *item) {
+    draft_set *set = item;
+    for (size_t i = 0; set->files && i < save_file_count(&set->names); i++) storage_release(set->files[i]);
+    arena_release(&set->names.memory);
+    free(set->path);
+    free(set);
+}
+
+static char *path_beside(const char *path, const char *name) {
+    char *folder = storage_parent(path);
+    char *joined = folder ? storage_join(folder, name) : NULL;
+    free(folder);
+    return joined;
+}
+
+static tl_status make_shard_drafts(draft_set *set, storage *store, storage_watch *watch, tl_error *error) {
+    const save_names *names = &set->names;
+    char *index = path_beside(set->path, names->index);
+    tl_status status = index ? TL_OK : OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < save_file_count(names) && status == TL_OK; i++) {
+        char *path = path_beside(set->path, i < names->shard_count ? names->shards[i] : names->index);
+        status = path ? storage_draft(store, path, set->sizes[i], watch, &set->files[i], error) : OUT_OF_MEMORY(error);
+        free(path);
+        if (status != TL_OK) break;
+        draft_succeed(set->files[i], set->path);
+        draft_succeed(set->files[i], index);
+        storage_watch_touch(watch);
+    }
+    free(index);
+    return status;
+}
+
+static tl_status make_drafts(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    draft_set *set = item;
+    if (!set->sharding) return storage_draft(store, set->path, set->sizes[0], watch, &set->files[0], error);
+    TRY(draft_check_path(set->path, error));
+    return make_shard_drafts(set, store, watch, error);
+}
+
+static tl_status sync_drafts(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    (void)store;
+    const draft_set *set = item;
+    for (size_t i = 0; i < save_file_count(&set->names) && !storage_watch_cancelled(watch); i++)
+        TRY(storage_sync(set->files[i], watch, error));
+    return storage_watch_cancelled(watch) ? FAIL(error, TL_ERROR_CANCELLED, "cancelled") : TL_OK;
+}
+
+static tl_status publish_drafts(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    const draft_set *set = item;
+    return set->sharding ? save_replace(store, &set->names, set->files, watch, error)
+                         : storage_publish(set->files[0], set->path, watch, error);
+}
+
+static const errand_type making = {.run = make_drafts, .discard = discard_drafts};
+static const errand_type syncing = {.run = sync_drafts, .discard = discard_drafts, .patient = true};
+static const errand_type publishing = {.run = publish_drafts, .discard = discard_drafts};
+
+static tl_status run_on_drafts(tl_writer *self, const errand_type *type, tl_error *error) {
+    char subject[512];
+    text_print(subject, sizeof subject, "%s", self->drafts->path);
+    const tl_status status =
+        engine_run_errands(self->engine, type, &(errand){self->drafts, subject}, 1, &self->interrupt, error);
+    if (status != TL_OK) self->drafts = NULL;
+    return status;
+}
+
+static tl_status open_drafts(tl_writer *self, const char *path, bool sharding, tl_error *error) {
+    draft_set *set = self->drafts = calloc(1, sizeof *set);
+    if (!set || !(set->path = text_copy(path))) return OUT_OF_MEMORY(error);
+    set->sharding = sharding;
+    TRY(save_names_make(path, self->layout.file_count, &set->names, error));
+    if (self->layout.file_count > 1) {
+        TRY(layout_index(&self->layout, set->names.shards, &self->indexes[FINAL_INDEX], error));
+        TRY(layout_index(&self->layout, set->names.interim, &self->indexes[INTERIM_INDEX], error));
+    }
+    set->sizes = arena_allocate(&set->names.memory, file_count(self), sizeof *set->sizes);
+    set->files = arena_allocate(&set->names.memory, file_count(self), sizeof(storage_file *));
+    if (!set->sizes || !set->files) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < file_count(self); i++) set->sizes[i] = plan_at(self, i)->size;
+    return run_on_drafts(self, &making, error);
+}
+
+static tl_status read_options(tl_writer_options *ours, const tl_writer_options *theirs, bool one_file,
+                              tl_error *error) {
+    TRY(options_read(ours, sizeof *ours, theirs, "tl_writer_options", error));
+    if (one_file && ours->shard_size)
+        return FAIL(error, TL_ERROR_ARGUMENT, "a checkpoint in memory is one file, and takes no shard size");
+    return TL_OK;
+}
+
+/* Sets `created` for the caller to close, even when it fails. */
+static tl_status create(tl_engine *engine, const tl_declaration *tensors, size_t count,
+                        const tl_writer_options *options, tl_writer **created, tl_error *error) {
+    TRY(engine_check(engine, error));
+    tl_writer *self = *created = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    self->engine = engine;
+    self->interrupt = options->interrupt;
+    os_mutex_init(&self->lock);
+    TRY(layout_make(tensors, count, options, &self->layout, error));
+    self->added = arena_allocate(&self->layout.memory, count + 1, sizeof *self->added);
+    return self->added ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+static tl_status hand_over(tl_status status, tl_writer *self, tl_writer **writer) {
+    if (status == TL_OK)
+        *writer = self;
+    else
+        tl_writer_close(self);
+    return status;
+}
+
+tl_status tl_writer_open(tl_engine *engine, const char *path, const tl_declaration *tensors, size_t count,
+                         const tl_writer_options *options, tl_writer **writer, tl_error *error) {
+    tl_writer_options ours;
+    TRY(read_options(&ours, options, false, error));
+    if (!path) return FAIL(error, TL_ERROR_ARGUMENT, "the path to save to is NULL");
+    tl_writer *self = NULL;
+    tl_status status = create(engine, tensors, count, &ours, &self, error);
+    if (status == TL_OK) status = open_drafts(self, path, ours.shard_size != 0, error);
+    return hand_over(status, self, writer);
+}
+
+static tl_status open_memory(tl_writer *self, void *bytes, size_t size, tl_error *error) {
+    const uint64_t needed = self->layout.files[0].size;
+    if (!bytes || size != needed)
+        return FAIL(error, TL_ERROR_ARGUMENT, "the checkpoint takes %" PRIu64 " bytes, and its buffer has %zu", needed,
+                    bytes ? size : 0);
+    return storage_open_memory(bytes, size, &self->memory, error);
+}
+
+tl_status tl_writer_open_memory(tl_engine *engine, void *bytes, size_t size, const tl_declaration *tensors,
+                                size_t count, const tl_writer_options *options, tl_writer **writer, tl_error *error) {
+    tl_writer_options ours;
+    TRY(read_options(&ours, options, true, error));
+    tl_writer *self = NULL;
+    tl_status status = create(engine, tensors, count, &ours, &self, error);
+    if (status == TL_OK) status = open_memory(self, bytes, size, error);
+    return hand_over(status, self, writer);
+}
+
+tl_status tl_writer_size(const tl_declaration *tensors, size_t count, const tl_writer_options *options, uint64_t *size,
+                         tl_error *error) {
+    tl_writer_options ours;
+    TRY(read_options(&ours, options, true, error));
+    layout made;
+    const tl_status status = layout_make(tensors, count, &ours, &made, error);
+    if (status == TL_OK) *size = made.files[0].size;
+    layout_release(&made);
+    return status;
+}
+
+static tl_status check_open(const tl_writer *self, tl_error *error) {
+    return self->ended ? FAIL(error, TL_ERROR_ARGUMENT, "this writer has already been asked to commit") : TL_OK;
+}
+
+/* No byte can be added twice, so a count of the bytes that landed shows whether all did. */
+static tl_status add_source(tl_writer *self, const tl_source *source, span *out, tl_error *error) {
+    if (source->tensor >= self->layout.tensor_count)
+        return FAIL(error, TL_ERROR_ARGUMENT, "there is no tensor %zu among the %zu that were declared", source->tensor,
+                    self->layout.tensor_count);
+    const layout_tensor *tensor = &self->layout.tensors[source->tensor];
+    uint64_t *added = &self->added[source->tensor];
+    if (source->offset != *added || source->bytes > tensor->bytes - *added)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "tensor \"%s\" has %" PRIu64 " bytes and goes on at byte %" PRIu64 ", so %" PRIu64
+                    " bytes at %" PRIu64 " do not fit",
+                    tensor->name, tensor->bytes, *added, source->bytes, source->offset);
+    if (source->bytes && (!source->memory.device || !source->memory.base))
+        return FAIL(error, TL_ERROR_ARGUMENT, "the source of tensor \"%s\" names no memory", tensor->name);
+
+    *out = (span){.file = file_at(self, tensor->file),
+                  .offset = tensor->offset + source->offset,
+                  .size = source->bytes,
+                  .memory = source->memory};
+    *added += source->bytes;
+    return TL_OK;
+}
+
+static tl_status add_batch(tl_writer *self, tl_transfer *transfer, const tl_source *sources, size_t count,
+                           tl_error *error) {
+    TRY(check_open(self, error));
+    span *spans = calloc(count + 1, sizeof *spans);
+    if (!spans) return OUT_OF_MEMORY(error);
+    tl_status status = TL_OK;
+    size_t accepted = 0, span_count = 0;
+    while (accepted < count && (status = add_source(self, &sources[accepted], &spans[span_count], error)) == TL_OK)
+        span_count += sources[accepted++].bytes != 0;
+
+    if (status == TL_OK)
+        status = transfer_add(transfer, TO_STORAGE, spans, span_count, error);
+    else
+        free(spans);
+    for (size_t i = 0; status != TL_OK && i < accepted; i++) self->added[sources[i].tensor] -= sources[i].bytes;
+    return status;
+}
+
+tl_status tl_save(tl_transfer *transfer, tl_writer *writer, const tl_source *sources, size_t count, tl_error *error) {
+    TRY(engine_check(writer->engine, error));
+    if (transfer_engine(transfer) != writer->engine)
+        return FAIL(error, TL_ERROR_ARGUMENT, "the transfer and the writer belong to different engines");
+    os_lock(&writer->lock);
+    const tl_status status = add_batch(writer, transfer, sources, count, error);
+    os_unlock(&writer->lock);
+    return status;
+}
+
+static tl_status check_complete(const tl_writer *self, tl_error *error) {
+    for (size_t i = 0; i < self->layout.tensor_count; i++) {
+        const layout_tensor *tensor = &self->layout.tensors[i];
+        if (self->added[i] < tensor->bytes)
+            return FAIL(error, TL_ERROR_ARGUMENT,
+                        "tensor \"%s\" was given %" PRIu64 " of its %" PRIu64 " bytes: add the rest before committing",
+                        tensor->name, self->added[i], tensor->bytes);
+    }
+    for (size_t i = 0; i < self->layout.file_count; i++) {
+        const storage_file *file = file_at(self, i);
+        if (atomic_load(&file->written) != file->size - plan_at(self, i)->head_size)
+            return FAIL(error, TL_ERROR_ARGUMENT,
+                        "not all of %s has been written: commit only after its transfers have succeeded", file->name);
+    }
+    return TL_OK;
+}
+
+static tl_status add_heads(const tl_writer *self, tl_transfer *transfer, tl_error *error) {
+    tl_device *cpu;
+    TRY(tl_device_open(self->engine, "cpu", &cpu, error));
+    span *spans = calloc(file_count(self), sizeof *spans);
+    if (!spans) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < file_count(self); i++) {
+        const layout_file *plan = plan_at(self, i);
+        spans[i] = (span){.file = file_at(self, i), .size = plan->head_size, .memory = {cpu, plan->head}};
+    }
+    return transfer_add(transfer, TO_STORAGE, spans, file_count(self), error);
+}
+
+/* Headers come last, so that what a kill leaves of a draft cannot pass for a checkpoint. */
+static tl_status write_heads(const tl_writer *self, tl_error *error) {
+    const tl_transfer_options options = {.size = sizeof options, .io = TL_IO_BUFFERED};
+    tl_transfer *transfer;
+    TRY(tl_transfer_create(self->engine, &options, &transfer, error));
+    tl_status status = add_heads(self, transfer, error);
+    if (status == TL_OK) status = transfer_finish(transfer, &self->interrupt, error);
+    tl_transfer_destroy(transfer);
+    return status;
+}
+
+static tl_status commit(tl_writer *self, tl_error *error) {
+    TRY(check_open(self, error));
+    TRY(check_complete(self, error));
+    self->ended = true; /* a sync that has failed may succeed next time, without the bytes that it lost */
+    TRY(write_heads(self, error));
+    if (!self->drafts) return TL_OK;
+    TRY(run_on_drafts(self, &syncing, error));
+    return run_on_drafts(self, &publishing, error);
+}
+
+tl_status tl_writer_commit(tl_writer *writer, tl_error *error) {
+    TRY(engine_check(writer->engine, error));
+    os_lock(&writer->lock);
+    const tl_status status = commit(writer, error);
+    os_unlock(&writer->lock);
+    return status;
+}
+
+void tl_writer_close(tl_writer *writer) {
+    if (!writer || engine_check(writer->engine, NULL) != TL_OK) return; /* in a child, the drafts are the parent's */
+    draft_set *set = writer->drafts;
+    for (size_t i = 0; set && set->files && i < file_count(writer); i++) {
+        engine_release_file(writer->engine, set->files[i]);
+        set->files[i] = NULL;
+    }
+    if (set) discard_drafts(set);
+    storage_release(writer->memory);
+    layout_release(&writer->layout);
+    os_mutex_destroy(&writer->lock);
+    free(writer);
+}

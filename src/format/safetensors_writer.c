@@ -1,0 +1,255 @@
+#include "format/safetensors_writer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "base/text.h"
+
+enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000 };
+#define MOST_BYTES (UINT64_C(1) << 62)
+
+/* JSON by hand: jansson spells escapes differently from the package, and would hold a tree of the whole header. */
+typedef struct json_text {
+    char *bytes;
+    size_t size, capacity;
+    bool out_of_memory;
+} json_text;
+
+static void put_bytes(json_text *out, const char *bytes, size_t size) {
+    if (!ARRAY_RESERVE(out->bytes, out->capacity, out->size + size + 1)) out->out_of_memory = true;
+    if (out->out_of_memory) return;
+    memcpy(out->bytes + out->size, bytes, size);
+    out->size += size;
+}
+
+static void put(json_text *out, const char *text) {
+    put_bytes(out, text, strlen(text));
+}
+
+static void put_number(json_text *out, uint64_t number) {
+    char digits[24];
+    text_print(digits, sizeof digits, "%" PRIu64, number);
+    put(out, digits);
+}
+
+static void put_string(json_text *out, const char *text) {
+    static const char plain[] = "\"\\\b\f\n\r\t", escaped[] = "\"\\bfnrt";
+    put(out, "\"");
+    for (; *text; text++) {
+        const char *known = strchr(plain, *text);
+        char spelling[8] = {*text};
+        if (known)
+            text_print(spelling, sizeof spelling, "\\%c", escaped[known - plain]);
+        else if ((uint8_t)*text < ' ')
+            text_print(spelling, sizeof spelling, "\\u%04x", (uint8_t)*text);
+        put(out, spelling);
+    }
+    put(out, "\"");
+}
+
+/* Moves the text into the layout, as the start of a file. */
+static tl_status finish_text(layout *self, json_text *text, layout_file *file, tl_error *error) {
+    file->head = text->out_of_memory ? NULL : arena_text(&self->memory, text->bytes, text->size);
+    file->size = file->head_size = text->size;
+    free(text->bytes);
+    return file->head ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+static tl_status check_text(const char *text, const char *what, tl_error *error) {
+    if (!text) return FAIL(error, TL_ERROR_ARGUMENT, "a %s is NULL", what);
+    uint32_t code;
+    for (size_t at = 0, size = strlen(text), width; at < size; at += width) {
+        width = text_decode(text + at, size - at, &code);
+        if (!width) return FAIL(error, TL_ERROR_ARGUMENT, "the %s \"%s\" is not UTF-8, as JSON needs", what, text);
+    }
+    return TL_OK;
+}
+
+static int by_text(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+/* Checks `count` names that lie `stride` bytes apart. */
+static tl_status check_names(const void *first, size_t count, size_t stride, const char *what, tl_error *error) {
+    const char **names = calloc(count + 1, sizeof *names);
+    if (!names) return OUT_OF_MEMORY(error);
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < count && status == TL_OK; i++) {
+        memcpy(&names[i], (const char *)first + i * stride, sizeof *names);
+        status = check_text(names[i], what, error);
+    }
+    if (status == TL_OK) qsort(names, count, sizeof *names, by_text);
+    for (size_t i = 1; i < count && status == TL_OK; i++)
+        if (strcmp(names[i - 1], names[i]) == 0)
+            status = FAIL(error, TL_ERROR_ARGUMENT, "the %s \"%s\" is given twice", what, names[i]);
+    free(names);
+    return status;
+}
+
+static tl_status check_metadata(const tl_writer_options *options, tl_error *error) {
+    if (!options->metadata) return TL_OK;
+    for (size_t i = 0; i < options->metadata_count; i++)
+        TRY(check_text(options->metadata[2 * i + 1], "metadata value", error));
+    return check_names(options->metadata, options->metadata_count, 2 * sizeof(char *), "metadata key", error);
+}
+
+static tl_status measure_tensor(const tl_declaration *tensor, uint64_t *bytes, tl_error *error) {
+    const char *name = tensor->name;
+    if (strcmp(name, "__metadata__") == 0)
+        return FAIL(error, TL_ERROR_ARGUMENT, "safetensors keeps the name %s for itself: rename that tensor", name);
+    const tl_dtype_info *type = tl_dtype_describe(tensor->dtype);
+    if (!type || (tensor->rank && !tensor->shape))
+        return FAIL(error, TL_ERROR_ARGUMENT, "tensor \"%s\" needs a dtype and a shape", name);
+    if (type->quantized)
+        return FAIL(error, TL_ERROR_UNSUPPORTED,
+                    "tensor \"%s\" is %s, which safetensors cannot hold: expand it, or save its blocks as U8", name,
+                    type->name);
+
+    uint64_t elements = 1;
+    bool fits = true;
+    for (uint32_t i = 0; i < tensor->rank; i++) fits = fits && checked_multiply(elements, tensor->shape[i], &elements);
+    if (!fits || !checked_multiply(elements / type->block_elements, type->block_bytes, bytes) || *bytes > MOST_BYTES)
+        return FAIL(error, TL_ERROR_ARGUMENT, "tensor \"%s\" has a shape that no file could hold", name);
+    if (elements % type->block_elements)
+        return FAIL(error, TL_ERROR_ARGUMENT, "tensor \"%s\" has %" PRIu64 " %s elements, which end inside a byte",
+                    name, elements, type->name);
+    return TL_OK;
+}
+
+static tl_status assign_files(layout *self, const tl_declaration *tensors, uint64_t shard_size, tl_error *error) {
+    uint64_t filled = 0;
+    self->file_count = 1;
+    for (size_t i = 0; i < self->tensor_count; i++) {
+        layout_tensor *tensor = &self->tensors[i];
+        TRY(measure_tensor(&tensors[i], &tensor->bytes, error));
+        self->bytes += tensor->bytes;
+        if (self->bytes > MOST_BYTES) return FAIL(error, TL_ERROR_ARGUMENT, "the tensors are more than any disk holds");
+        tensor->name = arena_text(&self->memory, tensors[i].name, strlen(tensors[i].name));
+        if (!tensor->name) return OUT_OF_MEMORY(error);
+
+        if (shard_size && filled && tensor->bytes && filled + tensor->bytes > shard_size) {
+            self->file_count++;
+            filled = 0;
+        }
+        filled += tensor->bytes;
+        tensor->file = self->file_count - 1;
+    }
+    return TL_OK;
+}
+
+typedef struct entry {
+    const tl_declaration *declared;
+    layout_tensor *placed;
+} entry;
+
+/* The widest type comes first, which aligns every tensor. tl_dtype numbers the types in the package's own order. */
+static int by_type_and_name(const void *left, const void *right) {
+    const tl_declaration *a = ((const entry *)left)->declared, *b = ((const entry *)right)->declared;
+    if (a->dtype != b->dtype) return a->dtype > b->dtype ? -1 : 1;
+    return strcmp(a->name, b->name);
+}
+
+static void put_metadata(json_text *out, const tl_writer_options *options) {
+    put(out, "\"__metadata__\":{");
+    for (size_t i = 0; i < 2 * options->metadata_count; i++) {
+        if (i) put(out, i % 2 ? ":" : ",");
+        put_string(out, options->metadata[i]);
+    }
+    put(out, "}");
+}
+
+static void put_tensor(json_text *out, const entry *tensor) {
+    put_string(out, tensor->declared->name);
+    put(out, ":{\"dtype\":");
+    put_string(out, tl_dtype_describe(tensor->declared->dtype)->name);
+    put(out, ",\"shape\":[");
+    for (uint32_t i = 0; i < tensor->declared->rank; i++) {
+        if (i) put(out, ",");
+        put_number(out, tensor->declared->shape[i]);
+    }
+    put(out, "],\"data_offsets\":[");
+    put_number(out, tensor->placed->offset);
+    put(out, ",");
+    put_number(out, tensor->placed->offset + tensor->placed->bytes);
+    put(out, "]}");
+}
+
+static tl_status lay_out_file(layout *self, entry *entries, size_t count, const tl_writer_options *options,
+                              layout_file *file, tl_error *error) {
+    qsort(entries, count, sizeof *entries, by_type_and_name);
+    json_text text = {0};
+    uint64_t data_bytes = 0;
+    put_bytes(&text, (const char[LENGTH_BYTES]){0}, LENGTH_BYTES);
+    put(&text, "{");
+    if (options->metadata) put_metadata(&text, options);
+    for (size_t i = 0; i < count; i++) {
+        entries[i].placed->offset = data_bytes;
+        data_bytes += entries[i].placed->bytes;
+        if (i || options->metadata) put(&text, ",");
+        put_tensor(&text, &entries[i]);
+    }
+    put(&text, "}");
+    put_bytes(&text, "       ", round_up(text.size, LENGTH_BYTES) - text.size);
+    TRY(finish_text(self, &text, file, error));
+
+    const uint64_t length = file->head_size - LENGTH_BYTES;
+    if (length > MOST_HEADER_BYTES)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "the header would take %s, and safetensors allows 100 MB: save in shards, or with less metadata",
+                    tl_size_format(length).text);
+    for (size_t i = 0; i < LENGTH_BYTES; i++) file->head[i] = (char)(length >> 8 * i);
+    for (size_t i = 0; i < count; i++) entries[i].placed->offset += file->head_size;
+    file->size += data_bytes;
+    return TL_OK;
+}
+
+static tl_status lay_out_files(layout *self, const tl_declaration *tensors, const tl_writer_options *options,
+                               tl_error *error) {
+    self->files = arena_allocate(&self->memory, self->file_count, sizeof *self->files);
+    entry *entries = calloc(self->tensor_count + 1, sizeof *entries);
+    tl_status status = self->files && entries ? TL_OK : OUT_OF_MEMORY(error);
+    for (size_t file = 0, next = 0; file < self->file_count && status == TL_OK; file++) {
+        size_t count = 0;
+        for (; next < self->tensor_count && self->tensors[next].file == file; next++)
+            entries[count++] = (entry){&tensors[next], &self->tensors[next]};
+        status = lay_out_file(self, entries, count, options, &self->files[file], error);
+    }
+    free(entries);
+    return status;
+}
+
+tl_status layout_make(const tl_declaration *tensors, size_t count, const tl_writer_options *options, layout *made,
+                      tl_error *error) {
+    *made = (layout){.tensor_count = count};
+    if (count && !tensors) return FAIL(error, TL_ERROR_ARGUMENT, "the declarations are NULL");
+    TRY(check_names(count ? &tensors->name : NULL, count, sizeof *tensors, "tensor name", error));
+    TRY(check_metadata(options, error));
+    made->tensors = arena_allocate(&made->memory, count + 1, sizeof *made->tensors);
+    if (!made->tensors) return OUT_OF_MEMORY(error);
+    TRY(assign_files(made, tensors, options->shard_size, error));
+    return lay_out_files(made, tensors, options, error);
+}
+
+tl_status layout_index(layout *self, const char *const *file_names, layout_file *index, tl_error *error) {
+    for (size_t i = 0; i < self->file_count; i++) TRY(check_text(file_names[i], "shard name", error));
+    json_text text = {0};
+    put(&text, "{\n  \"metadata\": {\n    \"total_size\": ");
+    put_number(&text, self->bytes);
+    put(&text, "\n  },\n  \"weight_map\": {");
+    for (size_t i = 0; i < self->tensor_count; i++) {
+        put(&text, i ? ",\n    " : "\n    ");
+        put_string(&text, self->tensors[i].name);
+        put(&text, ": ");
+        put_string(&text, file_names[self->tensors[i].file]);
+    }
+    put(&text, "\n  }\n}\n");
+    return finish_text(self, &text, index, error);
+}
+
+void layout_release(layout *self) {
+    arena_release(&self->memory);
+    *self = (layout){0};
+}

@@ -1,0 +1,33 @@
+#include "storage/lock.h"
+
+#include <errno.h>
+#include <math.h>
+
+#include "os/sharing.h"
+#include "os/thread.h"
+
+bool lock_pause(double waited, storage_watch *watch) {
+    os_sleep(fmin(0.001 + waited / 8, 0.05));
+    storage_watch_touch(watch);
+    return !storage_watch_cancelled(watch);
+}
+
+int lock_take(const lock_request *request, os_file *file) {
+    for (const double start = os_now();;) {
+        const int cause = request->permissions ? os_file_join(request->path, request->permissions, file)
+                                               : os_file_open(request->path, file);
+        if (cause) return cause;
+        /* The last holder may have removed the file since it was opened here. */
+        if (os_file_lock(*file, 0, 1, request->exclusive) && os_file_has_name(*file, request->path)) return 0;
+
+        lock_release(*file);
+        *file = OS_NO_FILE;
+        const double waited = os_now() - start;
+        if (waited >= request->patience || !lock_pause(waited, request->watch)) return ETIMEDOUT;
+    }
+}
+
+void lock_release(os_file file) {
+    if (file != OS_NO_FILE) os_file_unlock(file, 0, 0);
+    os_file_close(file);
+}
