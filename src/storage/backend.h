@@ -6,9 +6,10 @@
 
 struct storage {
     const tl_engine_options *settings;
+    struct http_client *http;
 };
 
-/* A kind of location. The operations mean what their namesakes in storage.h do. */
+/* A kind of location. The operations mean what their namesakes in storage.h do; `error` is never NULL. */
 typedef struct storage_scheme {
     const char *prefix; /* "s3://"; "" for paths */
     tl_status (*resolve)(storage *self, const char *location, storage_watch *watch, char **resolved, bool *is_folder,
@@ -17,7 +18,7 @@ typedef struct storage_scheme {
     tl_status (*open)(storage *self, const char *location, storage_watch *watch, storage_file **file, tl_error *error);
 } storage_scheme;
 
-extern const storage_scheme file_scheme;
+extern const storage_scheme file_scheme, http_scheme, https_scheme, s3_scheme, hub_scheme;
 
 /* Starts a zeroed file with one reference, an alignment of 1 and a copy of `name`. Even if this fails,
  * storage_release closes the file. */

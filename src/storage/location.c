@@ -1,6 +1,8 @@
-/* Paths and addresses as text. */
+/* Paths and addresses as text. Only a URL's path is encoded, and only a URL has a query: it stays with the folder and
+ * with every file in it, as a container's access token needs. */
 #include <string.h>
 
+#include "storage/http/url.h"
 #include "storage/storage.h"
 
 size_t storage_scheme_length(const char *location) {
@@ -8,30 +10,62 @@ size_t storage_scheme_length(const char *location) {
     return length > 1 && text_starts_with(location + length, "://") ? length + 3 : 0;
 }
 
-/* Where the last part starts and ends, without trailing slashes. */
-static void last_part(const char *path, size_t *start, size_t *end) {
-    *end = strlen(path);
-    while (*end > 1 && path[*end - 1] == '/') --*end;
-    for (*start = *end; *start && path[*start - 1] != '/';) --*start;
+/* Offsets in a location. */
+typedef struct path_parts {
+    size_t root;           /* where the path starts: after the host or bucket of an address */
+    size_t name, name_end; /* its last part, without trailing slashes */
+    size_t end;
+} path_parts;
+
+static path_parts find_path(const char *location) {
+    const size_t scheme = storage_scheme_length(location);
+    path_parts path = {.root = scheme ? scheme + strcspn(location + scheme, "/") : 0, .end = strlen(location)};
+    if (url_is_http(location)) {
+        const url_parts url = url_split(location);
+        path.root = (size_t)(url.path - location);
+        path.end = (size_t)(url.query - location);
+    }
+    path.name_end = path.end;
+    while (path.name_end > path.root + 1 && location[path.name_end - 1] == '/') path.name_end--;
+    for (path.name = path.name_end; path.name > path.root && location[path.name - 1] != '/';) path.name--;
+    return path;
 }
 
 char *storage_join(const char *folder, const char *relative) {
-    const size_t length = strlen(folder);
-    return text_format("%s%s%s", folder, !length || folder[length - 1] == '/' ? "" : "/", relative);
+    const size_t end = find_path(folder).end;
+    builder joined = {0};
+    builder_add(&joined, folder, end);
+    if (end && folder[end - 1] != '/') builder_add(&joined, "/", 1);
+    if (url_is_http(folder))
+        url_encode(&joined, relative, "/");
+    else
+        builder_print(&joined, "%s", relative);
+    builder_print(&joined, "%s", folder + end);
+    return builder_finish(&joined);
 }
 
 char *storage_parent(const char *location) {
-    size_t start, end;
-    last_part(location, &start, &end);
-    return start ? text_format("%.*s", (int)(start > 1 ? start - 1 : 1), location) : text_copy(".");
+    const path_parts path = find_path(location);
+    if (!path.name) return text_copy(".");
+    const size_t end = path.name > path.root + 1 ? path.name - 1 : path.name;
+    return text_format("%.*s%s", (int)end, location, location + path.end);
 }
 
 char *storage_base_name(const char *location) {
-    size_t start, end;
-    last_part(location, &start, &end);
-    return text_format("%.*s", (int)(end - start), location + start);
+    const path_parts path = find_path(location);
+    const size_t length = path.name_end - path.name;
+    return url_is_http(location) ? url_decode(location + path.name, length)
+                                 : text_format("%.*s", (int)length, location + path.name);
 }
 
 char *storage_display(const char *location) {
-    return text_copy(location);
+    const size_t scheme = storage_scheme_length(location);
+    if (!scheme) return text_copy(location);
+    if (!text_starts_with_any_case(location, "s3://") && !text_starts_with_any_case(location, "hf://"))
+        return url_display(location);
+
+    /* These two take no credentials, but people try. */
+    const char *rest = location + scheme, *at = strrchr(rest, '@');
+    const bool has_user = at && strcspn(rest, ":@") < strcspn(rest, "/");
+    return has_user ? text_format("%.*s...%s", (int)scheme, location, at) : text_copy(location);
 }

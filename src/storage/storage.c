@@ -7,8 +7,9 @@
 #include "base/arithmetic.h"
 #include "os/system.h"
 #include "os/thread.h"
+#include "storage/http/client.h"
 
-static const storage_scheme *const schemes[] = {&file_scheme};
+static const storage_scheme *const schemes[] = {&file_scheme, &http_scheme, &https_scheme, &s3_scheme, &hub_scheme};
 
 static tl_status scheme_of(const char *location, const storage_scheme **scheme, tl_error *error) {
     const size_t length = storage_scheme_length(location);
@@ -19,6 +20,17 @@ static tl_status scheme_of(const char *location, const storage_scheme **scheme, 
     }
     return FAIL(error, TL_ERROR_UNSUPPORTED, "cannot read %.*s addresses: use a path, http(s)://, s3:// or hf://",
                 (int)length, location);
+}
+
+/* An address's scheme gives the cause alone. Its name is added here, in one place, and so always without its secrets.
+ */
+static tl_status report(tl_status status, const char *location, const tl_error *cause, tl_error *error) {
+    if (status == TL_OK) return TL_OK;
+    if (!storage_scheme_length(location)) return error_copy(error, cause);
+    char *name = storage_display(location);
+    error_set(error, status, "cannot read %s: %s", name ? name : "an address", cause->message);
+    free(name);
+    return status;
 }
 
 void storage_watch_touch(storage_watch *watch) {
@@ -33,8 +45,12 @@ tl_status storage_create(const tl_engine_options *settings, storage **created, t
     storage *self = calloc(1, sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
     self->settings = settings;
-    *created = self;
-    return TL_OK;
+    const tl_status status = http_client_create(settings->timeout, &self->http, error);
+    if (status == TL_OK)
+        *created = self;
+    else
+        storage_destroy(self);
+    return status;
 }
 
 void storage_stop(storage *self) {
@@ -42,6 +58,8 @@ void storage_stop(storage *self) {
 }
 
 void storage_destroy(storage *self) {
+    if (!self) return;
+    http_client_destroy(self->http);
     free(self);
 }
 
@@ -49,14 +67,16 @@ tl_status storage_resolve(storage *self, const char *location, storage_watch *wa
                           tl_error *error) {
     const storage_scheme *scheme;
     TRY(scheme_of(location, &scheme, error));
-    return scheme->resolve(self, location, watch, resolved, is_folder, error);
+    tl_error cause;
+    return report(scheme->resolve(self, location, watch, resolved, is_folder, &cause), location, &cause, error);
 }
 
 tl_status storage_list(storage *self, const char *folder, storage_watch *watch, text_list *names, tl_error *error) {
     const storage_scheme *scheme;
     TRY(scheme_of(folder, &scheme, error));
     if (!scheme->list) return FAIL(error, TL_ERROR_UNSUPPORTED, "%s addresses cannot be listed", scheme->prefix);
-    return scheme->list(self, folder, watch, names, error);
+    tl_error cause;
+    return report(scheme->list(self, folder, watch, names, &cause), folder, &cause, error);
 }
 
 tl_status storage_open(storage *self, const char *location, const char *cache, storage_watch *watch,
@@ -64,7 +84,8 @@ tl_status storage_open(storage *self, const char *location, const char *cache, s
     (void)cache;
     const storage_scheme *scheme;
     TRY(scheme_of(location, &scheme, error));
-    return scheme->open(self, location, watch, file, error);
+    tl_error cause;
+    return report(scheme->open(self, location, watch, file, &cause), location, &cause, error);
 }
 
 tl_status storage_file_init(storage_file *file, const storage_ops *ops, const char *name, tl_error *error) {

@@ -35,6 +35,11 @@ static inline bool volume_is_remote(volume_kind kind) {
     return kind >= VOLUME_NETWORK;
 }
 
+/* Of an address's failure: the server is down, broken or cannot be reached, as opposed to having said no. */
+static inline bool storage_is_out_of_reach(tl_status failure) {
+    return failure == TL_ERROR_IO || failure == TL_ERROR_TIMEOUT;
+}
+
 typedef struct storage_ops storage_ops;
 
 /* An open file of one version. A back end's own struct starts with this one, which does not change after opening. */

@@ -1,0 +1,21 @@
+/* Text that grows piece by piece. Running out of memory is noticed once, at the end. */
+#ifndef TL_BASE_BUILDER_H
+#define TL_BASE_BUILDER_H
+
+#include "base/error.h"
+
+/* Zeroed, it is empty. `bytes` is NULL or terminated. */
+typedef struct builder {
+    char *bytes;
+    size_t size, capacity;
+    bool failed;
+} builder;
+
+void builder_add(builder *self, const void *bytes, size_t size);
+void builder_print(builder *self, const char *format, ...) PRINTF_LIKE(2);
+
+/* Empties the builder, and returns its text for the caller to free; NULL if memory ran out at any point. */
+char *builder_finish(builder *self);
+void builder_release(builder *self);
+
+#endif

@@ -1,0 +1,203 @@
+#include "storage/http/aws_settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include <xxhash.h>
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "base/text.h"
+#include "storage/http/environment.h"
+#include "storage/http/url.h"
+
+/* One "key = value" of a profile file. A key that is indented below one with no value has that one as its `group`. */
+typedef struct entry {
+    const char *kind, *section, *group, *key, *value; /* `kind` is "profile" or "services" */
+} entry;
+
+typedef struct reader {
+    aws_settings *settings;
+    entry *entries;
+    size_t count, capacity;
+    bool has_profile, out_of_memory;
+} reader;
+
+static const char *keep(reader *self, const char *text) {
+    const char *copy = text ? arena_text(&self->settings->memory, text, strlen(text)) : NULL;
+    self->out_of_memory |= text && !copy;
+    return copy;
+}
+
+/* In the config file a heading names its kind, but for [default]; in the credentials file it is a profile's name. */
+static void read_heading(char *heading, bool is_config, entry *place) {
+    heading[strcspn(heading, "]")] = '\0';
+    char *name = environment_trim(heading);
+    *place = (entry){.kind = "profile", .section = name, .group = ""};
+    if (!is_config || strcmp(name, "default") == 0) return;
+
+    char *gap = name + strcspn(name, " \t");
+    char *rest = gap + strspn(gap, " \t\"");
+    rest[strcspn(rest, "\"")] = '\0';
+    *gap = '\0';
+    place->kind = name;
+    place->section = rest;
+}
+
+static void add_entry(reader *self, const entry *found) {
+    self->out_of_memory |= !ARRAY_RESERVE(self->entries, self->capacity, self->count + 1);
+    if (!self->out_of_memory) self->entries[self->count++] = *found;
+}
+
+static void read_lines(reader *self, char *text, bool is_config) {
+    entry place = {.kind = "", .section = "", .group = ""};
+    size_t group_indent = 0;
+    for (char *next = text; *next;) {
+        const size_t indent = strspn(next, " \t");
+        char *line = next + indent;
+        next = line + strcspn(line, "\n");
+        if (*next) *next++ = '\0';
+
+        char *equals = strchr(line, '=');
+        if (*line == '[') {
+            read_heading(line + 1, is_config, &place);
+            self->has_profile |= !strcmp(place.kind, "profile") && !strcmp(place.section, self->settings->profile);
+        } else if (equals && *line != '#' && *line != ';') {
+            *equals = '\0';
+            place.key = environment_trim(line);
+            place.value = environment_trim(equals + 1);
+            if (indent <= group_indent) place.group = "";
+            if (*place.value)
+                add_entry(self, &place);
+            else if (!*place.group)
+                place.group = place.key, group_indent = indent;
+        }
+    }
+}
+
+static void add_to_fingerprint(aws_settings *settings, const char *text) {
+    settings->fingerprint = XXH3_64bits_withSeed(text ? text : "", text ? strlen(text) : 0, settings->fingerprint + 1);
+}
+
+static tl_status read_file(reader *self, const char *variable, const char *usual, bool is_config, tl_error *error) {
+    const char *path = environment_value(variable);
+    char *text;
+    TRY(environment_read(path ? path : usual, &text, error));
+    add_to_fingerprint(self->settings, text);
+    char *kept = arena_text(&self->settings->memory, text, strlen(text));
+    free(text);
+    if (!kept) return OUT_OF_MEMORY(error);
+    read_lines(self, kept, is_config);
+    return TL_OK;
+}
+
+/* The last that was read wins. */
+static const char *find(const reader *self, const char *kind, const char *section, const char *group, const char *key) {
+    for (size_t i = self->count; section && i--;) {
+        const entry *at = &self->entries[i];
+        if (!strcmp(at->kind, kind) && !strcmp(at->section, section) && !strcmp(at->group, group) &&
+            text_equal_any_case(at->key, key))
+            return at->value;
+    }
+    return NULL;
+}
+
+static const char *in_profile(const reader *self, const char *key) {
+    return find(self, "profile", self->settings->profile, "", key);
+}
+
+static const char *setting(reader *self, const char *variable, const char *key) {
+    const char *value = environment_value(variable);
+    return value ? keep(self, value) : in_profile(self, key);
+}
+
+static const char *find_endpoint(reader *self) {
+    if (environment_means_yes(setting(self, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "ignore_configured_endpoint_urls")))
+        return NULL;
+    const char *endpoint = keep(self, environment_either("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"));
+    if (!endpoint) endpoint = find(self, "services", in_profile(self, "services"), "s3", "endpoint_url");
+    return endpoint ? endpoint : in_profile(self, "endpoint_url");
+}
+
+/* Secrets that come from files often end in a newline. */
+static const char *secret_variable(reader *self, const char *name) {
+    char *copy = (char *)keep(self, environment_value(name));
+    return copy && *environment_trim(copy) ? copy : NULL;
+}
+
+/* In botocore's order. */
+static aws_source find_source(reader *self, aws_keys *keys) {
+    if (environment_means_yes(environment_value("AWS_NO_SIGN_REQUEST"))) return AWS_ANONYMOUS;
+    *keys = (aws_keys){secret_variable(self, "AWS_ACCESS_KEY_ID"), secret_variable(self, "AWS_SECRET_ACCESS_KEY"),
+                       secret_variable(self, "AWS_SESSION_TOKEN")};
+    if (keys->id) return AWS_KEYS;
+
+    if (in_profile(self, "role_arn") || in_profile(self, "sso_role_name") ||
+        environment_value("AWS_WEB_IDENTITY_TOKEN_FILE"))
+        return AWS_ROLE;
+    *keys = (aws_keys){in_profile(self, "aws_access_key_id"), in_profile(self, "aws_secret_access_key"),
+                       in_profile(self, "aws_session_token")};
+    if (keys->id) return AWS_KEYS;
+
+    const bool in_container =
+        environment_either("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI");
+    return in_container || in_profile(self, "credential_process") ? AWS_ROLE : AWS_UNKNOWN;
+}
+
+bool aws_is_region(const char *text) {
+    const size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_");
+    return length && length < AWS_REGION_ROOM && !text[length];
+}
+
+static tl_status check(const reader *self, tl_error *error) {
+    const aws_settings *settings = self->settings;
+    if (self->out_of_memory) return OUT_OF_MEMORY(error);
+    if (!self->has_profile && strcmp(settings->profile, "default") != 0)
+        return FAIL(error, TL_ERROR_ARGUMENT, "there is no AWS profile \"%s\". Check AWS_PROFILE and ~/.aws/config.",
+                    settings->profile);
+    if (settings->source == AWS_KEYS && !settings->keys.secret)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "an AWS access key is set without its secret. Set AWS_SECRET_ACCESS_KEY.");
+    if (!aws_is_region(settings->region))
+        return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is no AWS region. Check AWS_REGION.", settings->region);
+    if (!settings->endpoint) return TL_OK;
+
+    const url_parts parts = url_split(settings->endpoint);
+    if (!parts.valid || parts.user != parts.host || *parts.query)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "the S3 endpoint must look like https://HOST[:PORT]. Check AWS_ENDPOINT_URL and the profile.");
+    return TL_OK;
+}
+
+static tl_status read_settings(reader *self, tl_error *error) {
+    static const char *const deciding[] = {"AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE",
+                                           "AWS_CONTAINER_CREDENTIALS_FULL_URI"};
+    aws_settings *settings = self->settings;
+    settings->profile = keep(self, environment_either("AWS_DEFAULT_PROFILE", "AWS_PROFILE"));
+    if (!settings->profile) settings->profile = "default";
+    add_to_fingerprint(settings, settings->profile);
+    for (size_t i = 0; i < COUNT_OF(deciding); i++) add_to_fingerprint(settings, environment_value(deciding[i]));
+    TRY(read_file(self, "AWS_CONFIG_FILE", "~/.aws/config", true, error));
+    TRY(read_file(self, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", false, error));
+
+    settings->region = keep(self, environment_value("AWS_REGION"));
+    if (!settings->region) settings->region = setting(self, "AWS_DEFAULT_REGION", "region");
+    if (!settings->region) settings->region = "us-east-1";
+    settings->endpoint = find_endpoint(self);
+    settings->addressing_style = find(self, "profile", settings->profile, "s3", "addressing_style");
+    settings->ca_file = setting(self, "AWS_CA_BUNDLE", "ca_bundle");
+    settings->source = find_source(self, &settings->keys);
+    return check(self, error);
+}
+
+tl_status aws_settings_read(aws_settings *settings, tl_error *error) {
+    *settings = (aws_settings){0};
+    reader self = {.settings = settings};
+    const tl_status status = read_settings(&self, error);
+    free(self.entries);
+    return status;
+}
+
+void aws_settings_release(aws_settings *settings) {
+    arena_release(&settings->memory);
+}

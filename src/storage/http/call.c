@@ -1,0 +1,292 @@
+#include "storage/http/call.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "os/system.h"
+#include "storage/http/url.h"
+
+enum { MOST_REDIRECTS = 16, MOST_MENDINGS = 4, MOST_TEXT_BYTES = 64 << 20, REMARK_BYTES = 8 << 10 };
+
+/* The caller's part of a request. */
+typedef struct question {
+    const char *range, *condition;
+} question;
+
+void target_init(http_target *self, const http_service *service, http_client *client) {
+    self->service = service;
+    self->client = client;
+    os_mutex_init(&self->lock);
+}
+
+void target_destroy(http_target *self) {
+    if (!self) return;
+    os_mutex_destroy(&self->lock);
+    free(self->shortcut);
+    self->service->destroy(self);
+}
+
+/* Without memory there is no shortcut, which only costs time. `url` may be NULL. */
+static void set_shortcut(http_target *self, const char *url, bool is_home) {
+    os_lock(&self->lock);
+    free(self->shortcut);
+    self->shortcut = url ? text_copy(url) : NULL;
+    self->shortcut_is_home = is_home;
+    os_unlock(&self->lock);
+}
+
+static double time_left(const http_call *self) {
+    return self->progress_at + self->target->client->timeout - os_now();
+}
+
+static void set_stall_limit(http_call *self) {
+    self->wait.stall_limit = retry_stall_limit(self->failures, self->target->client->timeout, time_left(self));
+}
+
+void call_resume(http_call *self, storage_watch *watch) {
+    self->wait.watch = watch;
+    self->failures = 0;
+    self->progress_at = os_now();
+    set_stall_limit(self);
+}
+
+void call_end(http_call *self) {
+    if (self->connection) http_client_take_back(self->target->client, self->connection);
+    self->connection = NULL;
+    free(self->url);
+    self->url = NULL;
+}
+
+/* Makes `url`, which it frees and which is NULL if memory ran out, the next to be asked. */
+static tl_status aim(http_call *self, char *url, tl_error *error) {
+    if (!url) return OUT_OF_MEMORY(error);
+    free(self->url);
+    self->url = url_for_request(url);
+    free(url);
+    return self->url ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+static bool take_shortcut(http_call *self) {
+    http_target *target = self->target;
+    os_lock(&target->lock);
+    char *url = target->shortcut ? text_copy(target->shortcut) : NULL;
+    self->is_home = target->shortcut_is_home;
+    os_unlock(&target->lock);
+    return aim(self, url, NULL) == TL_OK;
+}
+
+static tl_status send_with(http_call *self, const question *asked, text_list *headers, http_refusal *refusal,
+                           tl_error *error) {
+    http_target *target = self->target;
+    if (self->is_home && target->service->authorize)
+        TRY(target->service->authorize(target, self->url, headers, self->wait.watch, error));
+    *refusal = (http_refusal){.authorized = headers->count > 0, .sent_at = os_now()};
+    if (*asked->range) TRY(text_list_add(headers, asked->range, error));
+    if (*asked->condition) TRY(text_list_add(headers, asked->condition, error));
+
+    if (!self->connection) TRY(http_client_lend(target->client, self->url, &self->connection, error));
+    const http_request request = {
+        .url = self->url,
+        .headers = headers,
+        .ca_file = target->ca_file,
+        .literal_path = self->is_home && target->service->literal_paths,
+    };
+    TRY(connection_send(self->connection, &request, &self->wait, error));
+    refusal->reply = self->connection;
+    refusal->status = connection_reply(self->connection).status;
+    return TL_OK;
+}
+
+static tl_status send_once(http_call *self, const question *asked, http_refusal *refusal, tl_error *error) {
+    text_list headers = {0};
+    self->wait.fault = FAULT_FINAL;
+    const tl_status status = send_with(self, asked, &headers, refusal, error);
+    text_list_release(&headers);
+    return status;
+}
+
+static bool is_answer(int status, const question *asked) {
+    return status == 200 || (*asked->range && (status == 206 || status == 416)) || (*asked->condition && status == 412);
+}
+
+static bool is_redirect(const http_refusal *refusal) {
+    const int status = refusal->status;
+    return ((status >= 301 && status <= 303) || status == 307 || status == 308) &&
+           *connection_header(refusal->reply, "Location");
+}
+
+static tl_status follow(http_call *self, tl_error *error) {
+    char *next = url_resolve(self->url, connection_header(self->connection, "Location"));
+    if (!next) return OUT_OF_MEMORY(error);
+    const char *flaw = !url_split(next).valid                           ? "something that is no http or https address"
+                       : url_is_https(self->url) && !url_is_https(next) ? "plain http, where nothing is verified"
+                                                                        : NULL;
+    self->is_home = self->is_home && url_same_origin(self->url, next);
+    if (!flaw) return aim(self, next, error);
+    free(next);
+    return FAIL(error, TL_ERROR_PERMISSION, "%s redirects to %s. Use the address that it should lead to.",
+                connection_origin(self->connection), flaw);
+}
+
+static void describe(const http_call *self, int status, tl_error *error) {
+    const char *origin = connection_origin(self->connection);
+    if (status == 404 || status == 410)
+        error_set(error, TL_ERROR_NOT_FOUND, "%s has no such file (HTTP %d). Check the address.", origin, status);
+    else if (status == 401 || status == 403)
+        error_set(error, TL_ERROR_PERMISSION, "%s denies access (HTTP %d). Check the address and its credentials.",
+                  origin, status);
+    else if (status == 407)
+        error_set(error, TL_ERROR_PERMISSION, "the proxy wants a user and password (HTTP 407). Put them in its URL.");
+    else if (fault_of_status(status) != FAULT_FINAL)
+        error_set(error, TL_ERROR_IO, "%s is busy or failing (HTTP %d). Try again later.", origin, status);
+    else
+        error_set(error, TL_ERROR_IO, "%s refuses the request (HTTP %d). Check the address.", origin, status);
+}
+
+/* Reads the body too, which frees the socket for the next request. */
+static void judge(http_call *self, http_refusal *refusal, tl_error *error) {
+    char body[REMARK_BYTES + 1];
+    size_t size;
+    (void)call_read(self, body, REMARK_BYTES, &size, NULL);
+    body[size] = '\0';
+
+    describe(self, refusal->status, error);
+    refusal->body = body;
+    refusal->fault = fault_of_status(refusal->status);
+    if (self->is_home && self->target->service->explain) self->target->service->explain(self->target, refusal, error);
+    refusal->body = NULL;
+    self->wait.fault = is_redirect(refusal) ? FAULT_FINAL : refusal->fault;
+}
+
+/* Goes from the call's URL to the end of its redirects. */
+static tl_status travel(http_call *self, const question *asked, http_refusal *refusal, tl_error *error) {
+    for (unsigned hops = 0; hops <= MOST_REDIRECTS; hops++) {
+        TRY(send_once(self, asked, refusal, error));
+        if (is_answer(refusal->status, asked)) {
+            if (hops) set_shortcut(self->target, self->url, self->is_home);
+            return TL_OK;
+        }
+
+        tl_error verdict;
+        judge(self, refusal, &verdict);
+        if (refusal->mended || !is_redirect(refusal)) {
+            self->asked_delay = connection_retry_after(self->connection);
+            return error_copy(error, &verdict);
+        }
+        TRY(follow(self, error));
+    }
+    return FAIL(error, TL_ERROR_IO, "%s redirects without end. Check the address.",
+                connection_origin(self->connection));
+}
+
+static tl_status attempt(http_call *self, const question *asked, tl_error *error) {
+    http_refusal refusal = {0};
+    if (take_shortcut(self)) {
+        const tl_status status = travel(self, asked, &refusal, error);
+        if (status == TL_OK || status == TL_ERROR_CANCELLED || self->wait.fault == FAULT_BUSY) return status;
+        set_shortcut(self->target, NULL, false); /* it has expired or gone: the first URL may lead somewhere better */
+        if (self->wait.fault != FAULT_FINAL) return status;
+    }
+    for (unsigned mendings = 0;; mendings++) {
+        self->is_home = true;
+        self->wait.fault = FAULT_FINAL;
+        refusal.mended = false;
+        TRY(aim(self, self->target->service->locate(self->target), error));
+        const tl_status status = travel(self, asked, &refusal, error);
+        if (status == TL_OK || !refusal.mended || mendings == MOST_MENDINGS) return status;
+    }
+}
+
+static tl_status rest(storage_watch *watch, double seconds, tl_error *error) {
+    const double until = os_now() + seconds;
+    while (!storage_watch_cancelled(watch)) {
+        storage_watch_touch(watch);
+        const double left = until - os_now();
+        if (left <= 0) return TL_OK;
+        os_sleep(fmin(left, HTTP_POLL_SECONDS));
+    }
+    return FAIL(error, TL_ERROR_CANCELLED, "cancelled");
+}
+
+tl_status call_recover(http_call *self, tl_error *error) {
+    uint16_t chance;
+    os_random(&chance, sizeof chance);
+    const retry_facts facts = {
+        .fault = self->once ? FAULT_FINAL : self->wait.fault,
+        .failures = ++self->failures,
+        .has_worked = self->target->has_worked,
+        .time_left = time_left(self),
+        .asked = self->asked_delay,
+        .chance = (double)chance / UINT16_MAX,
+    };
+    self->asked_delay = 0;
+    call_end(self);
+
+    const double delay = retry_delay(&facts);
+    if (delay >= 0) TRY(rest(self->wait.watch, delay, error));
+    set_stall_limit(self);
+    if (delay >= 0) return TL_OK;
+
+    if (facts.fault != FAULT_FINAL && facts.asked > facts.time_left && facts.asked > 0)
+        error_set(error, error->code, "%s It asks for a wait of %.0f seconds, which passes TENSORLIFT_TIMEOUT.",
+                  error->message, facts.asked);
+    else if (facts.fault != FAULT_FINAL && facts.failures > 1)
+        error_set(error, error->code, "%s Gave up after %u attempts.", error->message, facts.failures);
+    return error->code;
+}
+
+tl_status call_send(http_call *self, const char *range, const char *condition, tl_error *error) {
+    const question asked = {range, condition};
+    while (attempt(self, &asked, error) != TL_OK) TRY(call_recover(self, error));
+    return TL_OK;
+}
+
+tl_status call_read(http_call *self, void *out, size_t size, size_t *done, tl_error *error) {
+    return connection_read(self->connection, out, size, done, &self->wait, error);
+}
+
+tl_status call_read_exactly(http_call *self, void *out, size_t size, size_t *done, tl_error *error) {
+    TRY(call_read(self, out, size, done, error));
+    if (*done == size) return TL_OK;
+    self->wait.fault = FAULT_PASSING;
+    return FAIL(error, TL_ERROR_IO, "%s ended its reply early. Check the network and the server.",
+                connection_origin(self->connection));
+}
+
+tl_status call_finish(http_call *self, tl_error *error) {
+    size_t surplus;
+    (void)call_read(self, NULL, 1, &surplus, NULL); /* a break after the last byte loses nothing */
+    if (surplus)
+        error_set(error, TL_ERROR_IO, "%s sent more than it announced. Check the server, and any proxy before it.",
+                  connection_origin(self->connection));
+    self->wait.fault = FAULT_FINAL;
+    call_end(self);
+    return surplus ? TL_ERROR_IO : TL_OK;
+}
+
+static tl_status read_text(http_call *self, builder *text, tl_error *error) {
+    char bytes[16 << 10];
+    for (size_t done = sizeof bytes; done == sizeof bytes;) {
+        TRY(call_read(self, bytes, sizeof bytes, &done, error));
+        builder_add(text, bytes, done);
+        if (text->failed) return OUT_OF_MEMORY(error);
+        if (text->size > MOST_TEXT_BYTES)
+            return FAIL(error, TL_ERROR_IO, "%s sends a listing without end. Check the endpoint.",
+                        connection_origin(self->connection));
+    }
+    return TL_OK;
+}
+
+tl_status call_fetch_text(http_call *self, char **text, tl_error *error) {
+    for (;;) {
+        TRY(call_send(self, "", "", error));
+        builder body = {0};
+        if (read_text(self, &body, error) == TL_OK) {
+            *text = builder_finish(&body);
+            return *text ? TL_OK : OUT_OF_MEMORY(error);
+        }
+        builder_release(&body);
+        TRY(call_recover(self, error));
+    }
+}

@@ -1,0 +1,96 @@
+/* A GET as its caller means it: credentials added, redirects followed, passing faults tried again.
+ *
+ * A message from here is the second half of a sentence that starts "cannot read NAME: ". It quotes no URL beyond its
+ * origin and none of a server's prose, since either may hold a secret. */
+#ifndef TL_STORAGE_HTTP_CALL_H
+#define TL_STORAGE_HTTP_CALL_H
+
+#include "storage/http/client.h"
+
+typedef struct http_target http_target;
+
+/* A reply that is neither what was asked for nor a redirect. */
+typedef struct http_refusal {
+    int status;
+    const http_connection *reply;
+    const char *body; /* its start */
+    bool authorized;  /* the request carried credentials */
+    double sent_at;
+
+    http_fault fault; /* a service may overrule this, */
+    bool mended;      /* or say that it has learnt what was wrong, and the request should go again at once */
+} http_refusal;
+
+/* What sets S3 and the hub apart from any server. Several threads use a target at once. */
+typedef struct http_service {
+    /* The URL at which a request starts, for the caller to free; NULL when memory runs out. */
+    char *(*locate)(http_target *target);
+
+    /* Adds credentials. It is not called once a redirect has left the first URL's origin. May be left out. */
+    tl_status (*authorize)(http_target *target, const char *url, text_list *headers, storage_watch *watch,
+                           tl_error *error);
+
+    /* May reword a refusal from that origin, which `error` already describes in general terms. May be left out. */
+    void (*explain)(http_target *target, http_refusal *refusal, tl_error *error);
+
+    void (*destroy)(http_target *target);
+
+    bool literal_paths;
+    bool whole_versions; /* a file is replaced in one step, never rewritten under a reply that is on its way */
+    bool immutable;      /* a target's name stands for the same bytes for ever */
+} http_service;
+
+/* One thing to fetch. A service's own struct starts with this one. */
+struct http_target {
+    const http_service *service;
+    http_client *client;
+    const char *ca_file;
+    atomic_bool has_worked;
+
+    /* Where the last redirects led, to spare later requests the detour until that URL expires. */
+    os_mutex lock;
+    char *shortcut;
+    bool shortcut_is_home; /* it was reached without leaving the first origin */
+};
+
+void target_init(http_target *self, const http_service *service, http_client *client);
+void target_destroy(http_target *self); /* accepts NULL */
+
+/* One thread's requests to a target. Start it with `target` alone set, and call_resume. */
+typedef struct http_call {
+    http_target *target;
+    http_connection *connection; /* holds the reply */
+    char *url;                   /* that gave it */
+    bool is_home;                /* no redirect has left the first origin */
+    bool once;                   /* set this to try nothing again */
+    http_wait wait;
+    unsigned failures;
+    double progress_at, asked_delay;
+} http_call;
+
+/* Says that the caller has made progress, or is back from elsewhere: the timeout counts from now. */
+void call_resume(http_call *self, storage_watch *watch);
+
+/* Sends a GET, with a Range and a condition unless those header lines are "". Success is a status of 200 or 206, or
+ * one of 412 and 416 where those lines invite it. */
+tl_status call_send(http_call *self, const char *range, const char *condition, tl_error *error);
+
+/* Reads the body until `size` bytes or its end, as connection_read does. */
+tl_status call_read(http_call *self, void *out, size_t size, size_t *done, tl_error *error);
+
+/* Like call_read, for bytes that were promised. */
+tl_status call_read_exactly(http_call *self, void *out, size_t size, size_t *done, tl_error *error);
+
+/* After the last promised byte: sees the body end there, which also keeps the socket for the next request. */
+tl_status call_finish(http_call *self, tl_error *error);
+
+/* After a read has failed with `error`: waits until it is time to send again, or gives up with that error. */
+tl_status call_recover(http_call *self, tl_error *error);
+
+/* Gives the connection back. The call can send again. */
+void call_end(http_call *self);
+
+/* Fetches a whole listing or the like, for the caller to free. The reply's headers last until call_end. */
+tl_status call_fetch_text(http_call *self, char **text, tl_error *error);
+
+#endif

@@ -1,0 +1,29 @@
+/* What one engine's addresses share. */
+#ifndef TL_STORAGE_HTTP_CLIENT_H
+#define TL_STORAGE_HTTP_CLIENT_H
+
+#include "os/thread.h"
+#include "storage/http/aws_role.h"
+#include "storage/http/connection.h"
+
+enum { MOST_IDLE_CONNECTIONS = 128 };
+
+typedef struct http_client {
+    double timeout;
+    aws_role role;
+
+    os_mutex lock;                                /* for all that follows */
+    http_connection *idle[MOST_IDLE_CONNECTIONS]; /* the longest idle first */
+    size_t idle_count;
+    char bucket[256], bucket_region[AWS_REGION_ROOM]; /* the last S3 bucket that was not where the settings said */
+} http_client;
+
+/* It does not open libcurl. */
+tl_status http_client_create(double timeout, http_client **created, tl_error *error);
+void http_client_destroy(http_client *self); /* accepts NULL */
+
+/* Lends a connection to one thread: one that last spoke with the origin of `url` if there is one. */
+tl_status http_client_lend(http_client *self, const char *url, http_connection **lent, tl_error *error);
+void http_client_take_back(http_client *self, http_connection *connection);
+
+#endif

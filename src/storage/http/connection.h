@@ -1,0 +1,48 @@
+/* One GET at a time, with no redirect and no retry, on a socket that stays open for the next. The body is pulled: it
+ * comes off the socket only while somebody reads, and goes straight to that reader's buffer. */
+#ifndef TL_STORAGE_HTTP_CONNECTION_H
+#define TL_STORAGE_HTTP_CONNECTION_H
+
+#include "storage/http/reply.h"
+#include "storage/http/retry.h"
+#include "storage/storage.h"
+
+/* How often a call that waits looks at its watch. */
+#define HTTP_POLL_SECONDS 0.04
+
+typedef struct http_connection http_connection;
+
+typedef struct http_request {
+    const char *url;
+    const text_list *headers; /* "Name: value" */
+    const char *ca_file;      /* in place of the usual certificates, or NULL */
+    bool literal_path;        /* "." and ".." in it are names */
+} http_request;
+
+/* How a blocking call waits, and how it failed. */
+typedef struct http_wait {
+    storage_watch *watch;
+    double stall_limit;
+    http_fault fault;
+} http_wait;
+
+tl_status connection_create(http_connection **created, tl_error *error);
+void connection_destroy(http_connection *self);
+
+/* Drops the previous reply, sends a request and waits for the head of its reply. */
+tl_status connection_send(http_connection *self, const http_request *request, http_wait *wait, tl_error *error);
+
+/* Reads `size` bytes of the body, or fewer at its end; with `out` NULL it skips them. `done` is set on failure too. */
+tl_status connection_read(http_connection *self, void *out, size_t size, size_t *done, http_wait *wait,
+                          tl_error *error);
+
+/* Drops the reply. If some of it was still to come, the socket goes with it. */
+void connection_end(http_connection *self);
+
+/* These last until the next request. A header that is absent is "". */
+const char *connection_origin(const http_connection *self);
+const char *connection_header(const http_connection *self, const char *name);
+http_reply connection_reply(const http_connection *self);
+double connection_retry_after(const http_connection *self);
+
+#endif

@@ -1,0 +1,47 @@
+#include "storage/http/edition.h"
+
+#include <inttypes.h>
+
+tl_status edition_changed(tl_error *error) {
+    return FAIL(error, TL_ERROR_CHANGED,
+                "it changed on the server while it was being read. Load it again once it is complete.");
+}
+
+static tl_status explain_loss(tl_status status, tl_error *error) {
+    if (status == TL_ERROR_NOT_FOUND)
+        return FAIL(error, TL_ERROR_CHANGED, "it was removed from the server while it was being read.");
+    if (status == TL_ERROR_PERMISSION) error_prefix(error, "access ended while it was being read: ");
+    return status;
+}
+
+tl_status edition_request(const http_edition *self, http_call *call, uint64_t first, uint64_t end, http_extent *extent,
+                          tl_error *error) {
+    char range[64] = "", condition[sizeof self->version];
+    if (end) text_print(range, sizeof range, "Range: bytes=%" PRIu64 "-%" PRIu64, first, end - 1);
+    version_condition(&self->version, condition, sizeof condition);
+    TRY(explain_loss(call_send(call, range, condition, error), error));
+
+    call->wait.fault = FAULT_FINAL;
+    const http_reply reply = connection_reply(call->connection);
+    if (reply.status == 412 || reply.status == 416) return edition_changed(error);
+    TRY(reply_extent(&reply, extent, error));
+    const bool same_size = extent->total == self->size || extent->total == UNKNOWN_SIZE || self->size == UNKNOWN_SIZE;
+    if (!same_size || !reply_has_version(&reply, &self->version)) return edition_changed(error);
+    if (extent->first > first || extent->end <= first)
+        return FAIL(error, TL_ERROR_IO,
+                    "%s sent another range than it was asked for. Check the server, and any proxy before it.",
+                    connection_origin(call->connection));
+    return TL_OK;
+}
+
+tl_status edition_confirm(const http_edition *self, http_call *call, tl_error *error) {
+    if (call->target->service->whole_versions || (!*self->version.etag && !*self->version.modified)) return TL_OK;
+
+    http_extent extent;
+    call->once = true;
+    const tl_status status = edition_request(self, call, 0, 1, &extent, error);
+    call->once = false;
+    if (status == TL_OK) (void)call_read(call, NULL, 2, &(size_t){0}, NULL); /* to its end, which keeps the socket */
+    call_end(call);
+    return status == TL_ERROR_CHANGED ? status : TL_OK;
+}

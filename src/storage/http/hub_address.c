@@ -1,0 +1,112 @@
+#include "storage/http/hub_address.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/text.h"
+#include "storage/http/environment.h"
+#include "storage/http/url.h"
+
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._"
+
+bool hub_is_commit(const char *revision) {
+    return strspn(revision, "0123456789abcdef") == 40 && !revision[40];
+}
+
+/* Whether every part of a path is a name: not empty, "." or "..". */
+static bool stays_below(const char *path) {
+    for (const char *part = path;; part++) {
+        const size_t length = strcspn(part, "/");
+        if (length <= 2 && strspn(part, ".") == length) return false;
+        part += length;
+        if (!*part) return true;
+    }
+}
+
+/* A revision ends at the first slash, but for the hub's own two kinds that hold some. Others write theirs as %2F. */
+static size_t revision_length(const char *text) {
+    const size_t lead = text_starts_with(text, "refs/pr/")        ? strlen("refs/pr/")
+                        : text_starts_with(text, "refs/convert/") ? strlen("refs/convert/")
+                                                                  : 0;
+    return lead + strcspn(text + lead, "/");
+}
+
+static const char *take(hub_address *address, const char **text, size_t length) {
+    const char *copy = arena_text(&address->memory, *text, length);
+    *text += length;
+    return copy;
+}
+
+static const char *take_revision(hub_address *address, const char **text) {
+    if (**text != '@') return "main";
+    const size_t length = revision_length(++*text);
+    char *plain = url_decode(*text, length);
+    *text += length;
+    const char *revision = plain ? arena_text(&address->memory, plain, strlen(plain)) : NULL;
+    free(plain);
+    return revision;
+}
+
+tl_status hub_address_parse(const char *location, hub_address *address, tl_error *error) {
+    static const char *const kinds[][2] = {{"datasets", "datasets/"}, {"spaces", "spaces/"}, {"models", "models/"}};
+    const char *text = location + strlen("hf://");
+    *address = (hub_address){.kind = "models", .prefix = ""};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        if (!text_starts_with(text, kinds[i][1])) continue;
+        text += strlen(kinds[i][1]);
+        address->kind = kinds[i][0];
+        if (strcmp(address->kind, "models") != 0) address->prefix = kinds[i][1];
+        break;
+    }
+
+    address->owner = take(address, &text, strspn(text, NAME_CHARACTERS));
+    text += *text == '/';
+    address->repository = take(address, &text, strspn(text, NAME_CHARACTERS));
+    address->revision = take_revision(address, &text);
+    const bool well_formed = !*text || *text++ == '/';
+    address->path = take(address, &text, strlen(text) - text_ends_with_any_case(text, "/"));
+    if (!address->owner || !address->repository || !address->revision || !address->path) return OUT_OF_MEMORY(error);
+
+    if (well_formed && stays_below(address->owner) && stays_below(address->repository) &&
+        stays_below(address->revision) && (!*address->path || stays_below(address->path)))
+        return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "write it as hf://ORG/REPO[@REVISION][/PATH], with no \"..\" in it.");
+}
+
+void hub_address_release(hub_address *address) {
+    arena_release(&address->memory);
+}
+
+char *hub_address_text(const hub_address *address) {
+    builder text = {0};
+    builder_print(&text, "hf://%s%s/%s@", address->prefix, address->owner, address->repository);
+    url_encode(&text, address->revision, "");
+    if (*address->path) builder_print(&text, "/%s", address->path);
+    return builder_finish(&text);
+}
+
+char *hub_home_path(const char *name) {
+    const char *home = environment_value("HF_HOME"), *caches = environment_value("XDG_CACHE_HOME");
+    char suffix[64];
+    text_print(suffix, sizeof suffix, "%s/%s", home ? "" : "/huggingface", name);
+    return environment_path(home ? home : caches ? caches : "~/.cache", suffix);
+}
+
+static char *cache_path(const hub_address *address, const char *folder, const char *path) {
+    const char *chosen = environment_either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
+    char *root = chosen ? environment_path(chosen, "") : hub_home_path("hub");
+    if (!root) return NULL;
+    char *whole = text_format("%s/%s--%s--%s/%s/%s%s%s", root, address->kind, address->owner, address->repository,
+                              folder, address->revision, *path ? "/" : "", path);
+    free(root);
+    return whole;
+}
+
+char *hub_snapshot_path(const hub_address *address) {
+    return cache_path(address, "snapshots", address->path);
+}
+
+char *hub_reference_path(const hub_address *address) {
+    return cache_path(address, "refs", "");
+}

@@ -1,0 +1,31 @@
+/* hf://[datasets/|spaces/]org/repo[@revision][/path], and where the hub's own client keeps such a thing. */
+#ifndef TL_STORAGE_HTTP_HUB_ADDRESS_H
+#define TL_STORAGE_HTTP_HUB_ADDRESS_H
+
+#include "base/arena.h"
+#include "base/error.h"
+
+/* Plain text, all of it fit to go into a path on this machine. */
+typedef struct hub_address {
+    const char *kind;   /* "models", "datasets" or "spaces" */
+    const char *prefix; /* how addresses and URLs show that: "", "datasets/" or "spaces/" */
+    const char *owner, *repository;
+    const char *revision; /* "main" if none was named */
+    const char *path;     /* with no slash at either end; "" for the top */
+    arena memory;
+} hub_address;
+
+/* Release the address even if this fails. */
+tl_status hub_address_parse(const char *location, hub_address *address, tl_error *error);
+void hub_address_release(hub_address *address);
+
+/* Whether a revision is a whole commit hash. */
+bool hub_is_commit(const char *revision);
+
+/* Each of these is the caller's to free, or NULL when memory runs out. */
+char *hub_address_text(const hub_address *address);
+char *hub_home_path(const char *name);                /* in HF_HOME */
+char *hub_snapshot_path(const hub_address *address);  /* the path, at a commit, in the hub cache */
+char *hub_reference_path(const hub_address *address); /* the file there that names a branch's commit */
+
+#endif

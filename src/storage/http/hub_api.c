@@ -1,0 +1,227 @@
+#include "storage/http/hub_api.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include <jansson.h>
+
+#include "storage/http/environment.h"
+#include "storage/http/object.h"
+#include "storage/http/url.h"
+
+enum { MOST_PAGES = 10000 };
+
+typedef struct hub_target {
+    http_target target;
+    char *url;
+    char *authorization; /* a header line, or NULL */
+} hub_target;
+
+static char *hub_locate(http_target *target) {
+    return text_copy(((hub_target *)target)->url);
+}
+
+static tl_status hub_authorize(http_target *target, const char *url, text_list *headers, storage_watch *watch,
+                               tl_error *error) {
+    (void)url, (void)watch;
+    const char *line = ((hub_target *)target)->authorization;
+    return line ? text_list_add(headers, line, error) : TL_OK;
+}
+
+static void hub_explain(http_target *target, http_refusal *refusal, tl_error *error) {
+    (void)target;
+    const char *code = connection_header(refusal->reply, "X-Error-Code");
+    const char *origin = connection_origin(refusal->reply);
+    const char *about_token =
+        refusal->authorized ? "check that the token in use may read it" : "set HF_TOKEN, or run `hf auth login`";
+    const bool bad_token =
+        text_starts_with(connection_header(refusal->reply, "X-Error-Message"), "Invalid credentials");
+    if (strcmp(code, "GatedRepo") == 0)
+        error_set(error, TL_ERROR_PERMISSION, "the repository is gated. Accept its terms on its page at %s, and %s.",
+                  origin, about_token);
+    else if (strcmp(code, "RevisionNotFound") == 0)
+        error_set(error, TL_ERROR_NOT_FOUND, "the repository has no such branch, tag or commit. Check its spelling.");
+    else if (strcmp(code, "EntryNotFound") == 0)
+        error_set(error, TL_ERROR_NOT_FOUND, "the repository has no such file at that revision. Check its spelling.");
+    else if (refusal->status == 401 && refusal->authorized && bad_token)
+        error_set(error, TL_ERROR_PERMISSION, "%s does not accept the token. Correct HF_TOKEN, or run `hf auth login`.",
+                  origin);
+    else if (strcmp(code, "RepoNotFound") == 0 || refusal->status == 401) /* it does not tell strangers which */
+        error_set(error, TL_ERROR_NOT_FOUND, "%s has no such repository. Check its spelling; if it is private, %s.",
+                  origin, about_token);
+}
+
+static void hub_destroy(http_target *target) {
+    hub_target *self = (hub_target *)target;
+    free(self->url);
+    free(self->authorization);
+    free(self);
+}
+
+static const http_service hub_service = {
+    .locate = hub_locate,
+    .authorize = hub_authorize,
+    .explain = hub_explain,
+    .destroy = hub_destroy,
+    .whole_versions = true,
+    .immutable = true,
+};
+
+static const char *endpoint(void) {
+    const char *chosen = environment_value("HF_ENDPOINT");
+    return chosen ? chosen : "https://huggingface.co";
+}
+
+static tl_status read_token(char **token, tl_error *error) {
+    const char *given = environment_either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+    if (given) {
+        *token = text_copy(given);
+        return *token ? TL_OK : OUT_OF_MEMORY(error);
+    }
+    const char *chosen = environment_value("HF_TOKEN_PATH");
+    char *path = chosen ? environment_path(chosen, "") : hub_home_path("token");
+    const tl_status status = path ? environment_read(path, token, error) : OUT_OF_MEMORY(error);
+    free(path);
+    return status;
+}
+
+static tl_status set_up(hub_target *self, tl_error *error) {
+    if (!self->url) return OUT_OF_MEMORY(error);
+    if (environment_means_yes(environment_either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")))
+        return FAIL(error, TL_ERROR_IO, "it is not on this machine, and HF_HUB_OFFLINE is set. Unset it to download.");
+    if (!url_split(endpoint()).valid)
+        return FAIL(error, TL_ERROR_ARGUMENT, "HF_ENDPOINT must look like https://HOST[:PORT].");
+
+    /* A mirror's listing can name its next page on another host. */
+    if (!url_same_origin(self->url, endpoint()) ||
+        environment_means_yes(environment_value("HF_HUB_DISABLE_IMPLICIT_TOKEN")))
+        return TL_OK;
+    char *token;
+    TRY(read_token(&token, error));
+    const bool has_token = *environment_trim(token);
+    if (has_token) self->authorization = text_format("Authorization: Bearer %s", token);
+    free(token);
+    return has_token && !self->authorization ? OUT_OF_MEMORY(error) : TL_OK;
+}
+
+/* It takes `url`, which is NULL if memory ran out. */
+static tl_status make_target(http_client *client, char *url, http_target **made, tl_error *error) {
+    hub_target *self = calloc(1, sizeof *self);
+    if (!self) {
+        free(url);
+        return OUT_OF_MEMORY(error);
+    }
+    target_init(&self->target, &hub_service, client);
+    self->url = url;
+    const tl_status status = set_up(self, error);
+    if (status == TL_OK)
+        *made = &self->target;
+    else
+        target_destroy(&self->target);
+    return status;
+}
+
+/* `route` is "resolve", which serves files, or one of the API's. */
+static char *url_of(const hub_address *address, const char *route, const char *path) {
+    builder url = {0};
+    const char *base = endpoint();
+    builder_add(&url, base, strlen(base) - text_ends_with_any_case(base, "/"));
+    if (strcmp(route, "resolve") == 0)
+        builder_print(&url, "/%s", address->prefix);
+    else
+        builder_print(&url, "/api/%s/", address->kind);
+    builder_print(&url, "%s/%s/%s/", address->owner, address->repository, route);
+    url_encode(&url, address->revision, "");
+    if (*path) builder_add(&url, "/", 1);
+    url_encode(&url, path, "/");
+    return builder_finish(&url);
+}
+
+/* Link: <URL>; rel="next" */
+static tl_status find_next_page(const http_call *call, char **next, tl_error *error) {
+    const char *links = connection_header(call->connection, "Link"), *start = strstr(links, "rel=\"next\"");
+    if (!start) return TL_OK;
+    while (start > links && start[-1] != '<') start--;
+    char *reference = text_format("%.*s", (int)strcspn(start, ">"), start);
+    *next = reference ? url_resolve(call->url, reference) : NULL;
+    free(reference);
+    if (!*next) return OUT_OF_MEMORY(error);
+    if (url_split(*next).valid && (url_is_https(*next) || !url_is_https(call->url))) return TL_OK;
+    return FAIL(error, TL_ERROR_PERMISSION, "its listing goes on at an unverified address. Check HF_ENDPOINT.");
+}
+
+/* Replaces `url`, which is the caller's to free, with that of the next page, or with NULL. */
+static tl_status fetch_json(http_client *client, char **url, storage_watch *watch, json_t **json, tl_error *error) {
+    http_call call = {0};
+    char *text = NULL, *asked = *url;
+    *url = NULL;
+    *json = NULL;
+    TRY(make_target(client, asked, &call.target, error));
+    call_resume(&call, watch);
+    tl_status status = call_fetch_text(&call, &text, error);
+    if (status == TL_OK) status = find_next_page(&call, url, error);
+    if (status == TL_OK) *json = json_loads(text, JSON_DECODE_INT_AS_REAL, NULL);
+    free(text);
+    call_end(&call);
+    target_destroy(call.target);
+    return status;
+}
+
+static tl_status no_hub(tl_error *error) {
+    return FAIL(error, TL_ERROR_IO, "%s does not answer as a hub does. Check HF_ENDPOINT, and any proxy.",
+                url_origin(endpoint()).text);
+}
+
+tl_status hub_find_commit(http_client *client, const hub_address *address, storage_watch *watch, hub_commit *commit,
+                          tl_error *error) {
+    char *url = url_of(address, "revision", "");
+    json_t *facts;
+    tl_status status = fetch_json(client, &url, watch, &facts, error);
+    const char *hash = json_string_value(json_object_get(facts, "sha"));
+    if (hash && hub_is_commit(hash))
+        memcpy(commit->hash, hash, sizeof commit->hash);
+    else if (status == TL_OK)
+        status = no_hub(error);
+    json_decref(facts);
+    free(url);
+    return status;
+}
+
+static tl_status add_entries(const json_t *page, text_list *names, tl_error *error) {
+    if (!json_is_array(page)) return no_hub(error);
+    for (size_t i = 0; i < json_array_size(page); i++) {
+        const char *path, *type;
+        if (json_unpack(json_array_get(page, i), "{ssss}", "path", &path, "type", &type) != 0) return no_hub(error);
+        const char *slash = strrchr(path, '/');
+        char *name = text_format("%s%s", slash ? slash + 1 : path, strcmp(type, "directory") == 0 ? "/" : "");
+        const tl_status status = name ? text_list_add(names, name, error) : OUT_OF_MEMORY(error);
+        free(name);
+        TRY(status);
+    }
+    return TL_OK;
+}
+
+tl_status hub_list_tree(http_client *client, const hub_address *folder, storage_watch *watch, text_list *names,
+                        tl_error *error) {
+    char *url = url_of(folder, "tree", folder->path);
+    tl_status status = TL_OK;
+    for (size_t pages = 0; status == TL_OK && (url || !pages); pages++) {
+        json_t *page = NULL;
+        status = pages < MOST_PAGES ? fetch_json(client, &url, watch, &page, error) : no_hub(error);
+        if (status == TL_OK) status = add_entries(page, names, error);
+        json_decref(page);
+    }
+    free(url);
+    return status;
+}
+
+tl_status hub_open_file(http_client *client, const hub_address *address, storage_watch *watch, storage_file **file,
+                        tl_error *error) {
+    http_target *target;
+    char *name = hub_address_text(address);
+    tl_status status =
+        name ? make_target(client, url_of(address, "resolve", address->path), &target, error) : OUT_OF_MEMORY(error);
+    if (status == TL_OK) status = object_open(target, name, watch, file, error);
+    free(name);
+    return status;
+}

@@ -1,0 +1,80 @@
+#include "storage/http/reply.h"
+
+#include <string.h>
+
+#include "base/text.h"
+
+/* Reads digits that end at `terminator`, and returns what follows that, or NULL. Accepts NULL. */
+static const char *read_number(const char *text, char terminator, uint64_t *number) {
+    const size_t digits = text ? strspn(text, "0123456789") : 0;
+    if (!digits || digits > 18 || text[digits] != terminator) return NULL;
+    *number = 0;
+    for (size_t i = 0; i < digits; i++) *number = *number * 10 + (uint64_t)(text[i] - '0');
+    return text + digits + 1;
+}
+
+/* "bytes 0-99/1000", or with "*" for the total. */
+static bool read_range(const char *text, http_extent *extent) {
+    if (!text_starts_with_any_case(text, "bytes ")) return false;
+    uint64_t last = 0;
+    const char *total = read_number(read_number(text + strlen("bytes "), '-', &extent->first), '/', &last);
+    extent->end = last + 1;
+    extent->total = UNKNOWN_SIZE;
+    if (!total || (strcmp(total, "*") != 0 && !read_number(total, '\0', &extent->total))) return false;
+    return extent->first <= last && last < extent->total;
+}
+
+static bool is_plain(const char *encoding) {
+    /* Some S3 clients store how they uploaded an object as its encoding. */
+    return !*encoding || text_equal_any_case(encoding, "identity") || text_equal_any_case(encoding, "aws-chunked");
+}
+
+tl_status reply_extent(const http_reply *reply, http_extent *extent, tl_error *error) {
+    if (!is_plain(reply->encoding))
+        return FAIL(error, TL_ERROR_UNSUPPORTED,
+                    "the server sends it compressed although it was asked not to. Serve it with no Content-Encoding.");
+
+    uint64_t length = UNKNOWN_SIZE;
+    bool sound = !*reply->length || read_number(reply->length, '\0', &length);
+    *extent = (http_extent){.end = length, .total = length};
+    if (reply->status == 206 || *reply->range)
+        sound = sound && read_range(reply->range, extent) &&
+                (length == UNKNOWN_SIZE || length == extent->end - extent->first);
+    if (!sound)
+        return FAIL(error, TL_ERROR_IO,
+                    "the server's Content-Range and Content-Length do not describe its reply. Check the server, and "
+                    "any proxy before it.");
+    return TL_OK;
+}
+
+http_version reply_version(const http_reply *reply, bool immutable) {
+    http_version version = {.proof = PROOF_NONE};
+    if (strlen(reply->etag) < sizeof version.etag) text_print(version.etag, sizeof version.etag, "%s", reply->etag);
+    if (strlen(reply->modified) < sizeof version.modified)
+        text_print(version.modified, sizeof version.modified, "%s", reply->modified);
+
+    /* A file that was written in this very second can be written again without a new date. */
+    if (*version.modified && reply->age >= 1) version.proof = PROOF_DATE;
+    if (*version.etag && !text_starts_with_any_case(version.etag, "W/")) version.proof = PROOF_ETAG;
+    if (immutable) version.proof = PROOF_ADDRESS;
+    return version;
+}
+
+bool reply_has_version(const http_reply *reply, const http_version *version) {
+    const bool same_etag = strcmp(reply->etag, version->etag) == 0;
+    const bool same_date = strcmp(reply->modified, version->modified) == 0;
+    const bool etag_allows = same_etag || !*reply->etag || !*version->etag;
+    switch (version->proof) {
+    case PROOF_ETAG: return same_etag;
+    case PROOF_DATE: return etag_allows && same_date;
+    case PROOF_ADDRESS: return etag_allows;
+    default: return etag_allows && (same_date || !*reply->modified || !*version->modified);
+    }
+}
+
+void version_condition(const http_version *version, char *out, size_t capacity) {
+    *out = '\0';
+    /* A server that leaves out the quotes may fail to match its own ETag. The reply is compared in any case. */
+    if (version->proof == PROOF_ETAG && *version->etag == '"') text_print(out, capacity, "If-Match: %s", version->etag);
+    if (version->proof == PROOF_DATE) text_print(out, capacity, "If-Unmodified-Since: %s", version->modified);
+}

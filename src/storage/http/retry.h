@@ -1,0 +1,31 @@
+/* When to try again. Pure. */
+#ifndef TL_STORAGE_HTTP_RETRY_H
+#define TL_STORAGE_HTTP_RETRY_H
+
+#include <stdbool.h>
+
+typedef enum http_fault {
+    FAULT_FINAL,       /* asking again would change nothing */
+    FAULT_UNREACHABLE, /* no such name, or nobody listens */
+    FAULT_PASSING,     /* a reset, a stall, an error inside the server */
+    FAULT_BUSY,        /* the server asks for patience */
+} http_fault;
+
+http_fault fault_of_status(int status);
+
+typedef struct retry_facts {
+    http_fault fault;
+    unsigned failures; /* in a row, this one included */
+    bool has_worked;   /* this address has given bytes, so it is no typing mistake */
+    double time_left;  /* until the timeout, counted from the last progress */
+    double asked;      /* seconds in Retry-After, or 0 */
+    double chance;     /* random, from 0 to 1 */
+} retry_facts;
+
+/* Seconds to wait before the next attempt; negative to give up. */
+double retry_delay(const retry_facts *facts);
+
+/* Seconds of silence after which a connection is dropped for a new one. */
+double retry_stall_limit(unsigned failures, double timeout, double time_left);
+
+#endif

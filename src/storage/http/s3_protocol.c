@@ -1,0 +1,172 @@
+#include "storage/http/s3_protocol.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/sha256.h"
+#include "storage/http/url.h"
+
+#define EMPTY_BODY_DIGEST "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+
+/* AWS wants the bucket in the host's name, unless a dot would put that outside its certificate. Others rarely can. */
+static bool goes_in_host(const aws_settings *settings, const char *bucket) {
+    const char *style = settings->addressing_style ? settings->addressing_style : "auto";
+    const bool is_label = !bucket[strspn(bucket, "abcdefghijklmnopqrstuvwxyz0123456789-")];
+    return is_label && (settings->endpoint ? strcmp(style, "virtual") == 0 : strcmp(style, "path") != 0);
+}
+
+void s3_add_url(builder *out, const aws_settings *settings, const char *region, const char *bucket, const char *key) {
+    const char *endpoint = settings->endpoint;
+    const bool in_host = goes_in_host(settings, bucket);
+    builder_print(out, "%s://%s%s", !endpoint || url_is_https(endpoint) ? "https" : "http", in_host ? bucket : "",
+                  in_host ? "." : "");
+    if (endpoint) {
+        const char *host = url_split(endpoint).host;
+        builder_add(out, host, strlen(host) - text_ends_with_any_case(host, "/"));
+    } else {
+        builder_print(out, "s3.%s.amazonaws.com%s", region, text_starts_with(region, "cn-") ? ".cn" : "");
+    }
+    if (!in_host) builder_print(out, "/%s", bucket);
+    if (in_host || *key) builder_add(out, "/", 1);
+    url_encode(out, key, "/");
+}
+
+static sha256_text signature_of(const char *secret, const char *stamp, const char *region, const char *scope,
+                                const char *request) {
+    char day[9], statement[256];
+    text_print(day, sizeof day, "%s", stamp);
+    text_print(statement, sizeof statement, "AWS4-HMAC-SHA256\n%s\n%s\n%s", stamp, scope,
+               sha256_hex(sha256(request, strlen(request))).text);
+
+    const char *const steps[] = {region, "s3", "aws4_request", statement};
+    sha256_digest key = sha256_hmac(secret, strlen(secret), day);
+    for (size_t i = 0; i < COUNT_OF(steps); i++) key = sha256_hmac(key.bytes, sizeof key.bytes, steps[i]);
+    return sha256_hex(key);
+}
+
+static tl_status add_header(text_list *headers, const char *name, const char *value, tl_error *error) {
+    char *line = value ? text_format("%s: %s", name, value) : NULL;
+    const tl_status status = line ? text_list_add(headers, line, error) : OUT_OF_MEMORY(error);
+    free(line);
+    return status;
+}
+
+/* For the caller to free; NULL when memory runs out. */
+static char *authorization_of(const char *url, const char *host, const aws_keys *keys, const char *region,
+                              const char *stamp) {
+    const url_parts parts = url_split(url);
+    const char *signed_names = keys->token ? "host;x-amz-content-sha256;x-amz-date;x-amz-security-token"
+                                           : "host;x-amz-content-sha256;x-amz-date";
+    builder request = {0};
+    builder_print(&request, "GET\n%.*s\n%s\nhost:%s\nx-amz-content-sha256:" EMPTY_BODY_DIGEST "\nx-amz-date:%s\n",
+                  (int)(parts.query - parts.path), parts.path, parts.query + (*parts.query == '?'), host, stamp);
+    if (keys->token) builder_print(&request, "x-amz-security-token:%s\n", keys->token);
+    builder_print(&request, "\n%s\n" EMPTY_BODY_DIGEST, signed_names);
+
+    char scope[AWS_REGION_ROOM + 32];
+    text_print(scope, sizeof scope, "%.8s/%s/s3/aws4_request", stamp, region);
+    char *secret = text_format("AWS4%s", keys->secret), *authorization = NULL;
+    if (secret && !request.failed)
+        authorization =
+            text_format("AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, Signature=%s", keys->id, scope,
+                        signed_names, signature_of(secret, stamp, region, scope, request.bytes).text);
+    free(secret);
+    builder_release(&request);
+    return authorization;
+}
+
+tl_status s3_sign(const char *url, const aws_keys *keys, const char *region, time_t now, text_list *headers,
+                  tl_error *error) {
+    struct tm calendar;
+    char stamp[17] = "";
+    if (gmtime_r(&now, &calendar)) strftime(stamp, sizeof stamp, "%Y%m%dT%H%M%SZ", &calendar);
+    const url_origin_text origin = url_origin(url);
+    const char *host = url_split(origin.text).host;
+
+    TRY(add_header(headers, "Host", host, error)); /* so that it is spelled as it was signed */
+    TRY(add_header(headers, "x-amz-content-sha256", EMPTY_BODY_DIGEST, error));
+    TRY(add_header(headers, "x-amz-date", stamp, error));
+    if (keys->token) TRY(add_header(headers, "x-amz-security-token", keys->token, error));
+    char *authorization = authorization_of(url, host, keys, region, stamp);
+    const tl_status status = add_header(headers, "Authorization", authorization, error);
+    free(authorization);
+    return status;
+}
+
+/* S3's XML is flat enough to search: '<' in text is always escaped. Returns where an element's text starts, or NULL. */
+static const char *find_element(const char *xml, const char *element) {
+    char tag[32];
+    text_print(tag, sizeof tag, "<%s>", element);
+    const char *found = strstr(xml, tag);
+    return found ? found + strlen(tag) : NULL;
+}
+
+void s3_read_word(const char *xml, const char *element, char *out, size_t capacity) {
+    const char *text = find_element(xml, element);
+    const size_t length = text ? strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-.") : 0;
+    *out = '\0';
+    if (length && length < capacity && text[length] == '<') text_print(out, capacity, "%.*s", (int)length, text);
+}
+
+static void add_character(builder *out, unsigned long code) {
+    const unsigned following = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+    uint8_t bytes[4] = {(uint8_t)((following ? 0xFF80U >> following : 0) | code >> 6 * following)};
+    for (unsigned i = 1; i <= following; i++) bytes[i] = (uint8_t)(0x80 | (code >> 6 * (following - i) & 0x3F));
+    builder_add(out, bytes, following + 1);
+}
+
+/* Adds what the reference at `text` stands for, and returns its length. */
+static size_t add_reference(builder *out, const char *text) {
+    static const char *const named[] = {"&&amp;", "<&lt;", ">&gt;", "\"&quot;", "'&apos;"};
+    for (size_t i = 0; i < COUNT_OF(named); i++) {
+        if (!text_starts_with(text, named[i] + 1)) continue;
+        builder_add(out, named[i], 1);
+        return strlen(named[i] + 1);
+    }
+    char *end = NULL;
+    const bool in_hex = text_starts_with(text, "&#x");
+    const unsigned long code = text[1] == '#' ? strtoul(text + 2 + in_hex, &end, in_hex ? 16 : 10) : 0;
+    const bool valid = code && code <= 0x10FFFF && *end == ';';
+    add_character(out, valid ? code : '&');
+    return valid ? (size_t)(end + 1 - text) : 1;
+}
+
+static char *unescaped(const char *text) {
+    builder out = {0};
+    while (*text && *text != '<') {
+        const size_t plain = strcspn(text, "&<");
+        builder_add(&out, text, plain);
+        text += plain;
+        if (*text == '&') text += add_reference(&out, text);
+    }
+    return builder_finish(&out);
+}
+
+static tl_status add_names(const char *xml, const char *element, const char *prefix, text_list *names,
+                           tl_error *error) {
+    while ((xml = find_element(xml, element))) {
+        char *key = unescaped(xml);
+        if (!key) return OUT_OF_MEMORY(error);
+        const char *name = text_starts_with(key, prefix) ? key + strlen(prefix) : "";
+        const tl_status status = *name && *name != '/' ? text_list_add(names, name, error) : TL_OK;
+        free(key);
+        TRY(status);
+    }
+    return TL_OK;
+}
+
+tl_status s3_read_page(const char *xml, const char *prefix, text_list *names, char **token, tl_error *error) {
+    *token = NULL;
+    if (!strstr(xml, "</ListBucketResult>"))
+        return FAIL(error, TL_ERROR_IO, "the server's reply is no S3 listing. Check the endpoint.");
+    TRY(add_names(xml, "Key", prefix, names, error));
+    TRY(add_names(xml, "Prefix", prefix, names, error)); /* the one that echoes the request leaves no name */
+
+    if (!strstr(xml, "<IsTruncated>true<")) return TL_OK;
+    const char *next = find_element(xml, "NextContinuationToken");
+    if (!next)
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "the server cuts its listing short. Name a file, or a shard index.");
+    *token = unescaped(next);
+    return *token ? TL_OK : OUT_OF_MEMORY(error);
+}

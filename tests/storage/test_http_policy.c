@@ -1,0 +1,108 @@
+#include "support/support.h"
+
+#include "storage/http/reply.h"
+#include "storage/http/retry.h"
+
+#define MONDAY "Mon, 01 Jan 2024 00:00:00 GMT"
+#define TUESDAY "Tue, 02 Jan 2024 00:00:00 GMT"
+
+static http_reply ranged(const char *range, const char *length) {
+    return (http_reply){.status = 206, .range = range, .length = length, .encoding = "", .etag = "", .modified = ""};
+}
+
+static http_reply versioned(const char *etag, const char *modified, double age) {
+    return (http_reply){.etag = etag, .modified = modified, .age = age};
+}
+
+static void test_a_range_is_taken_only_if_its_numbers_agree(void **state) {
+    (void)state;
+    tl_error error;
+    http_extent extent;
+    http_reply reply = ranged("bytes 10-19/5000000000", "10");
+    assert_ok(reply_extent(&reply, &extent, &error));
+    assert_true(extent.first == 10 && extent.end == 20 && extent.total == 5000000000);
+    reply = ranged("bytes 0-9/*", "");
+    assert_ok(reply_extent(&reply, &extent, &error));
+    assert_true(extent.total == UNKNOWN_SIZE);
+
+    const char *const wrong[][2] = {
+        {"", "10"},
+        {"bytes 10-19/100", "11"},
+        {"bytes 19-10/100", ""},
+        {"bytes 10-100/100", ""},
+        {"bytes -1-8/100", ""},
+        {"items 0-9/100", ""},
+        {"bytes 0-9/100x", ""},
+        {"bytes 0-9/99999999999999999999", ""},
+    };
+    for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
+        reply = ranged(wrong[i][0], wrong[i][1]);
+        assert_fails(reply_extent(&reply, &extent, &error), TL_ERROR_IO, "Content-Range");
+    }
+}
+
+static version_proof proof_of(http_reply reply) {
+    return reply_version(&reply, false).proof;
+}
+
+static void test_only_a_strong_etag_or_a_settled_date_proves_a_version(void **state) {
+    (void)state;
+    assert_int_equal(proof_of(versioned("\"a\"", "", -1)), PROOF_ETAG);
+    assert_int_equal(proof_of(versioned("W/\"a\"", MONDAY, 1)), PROOF_DATE);
+    assert_int_equal(proof_of(versioned("W/\"a\"", "", -1)), PROOF_NONE);
+    assert_int_equal(proof_of(versioned("", MONDAY, 0)), PROOF_NONE);
+}
+
+static bool follows(http_reply first, bool immutable, http_reply later) {
+    const http_version version = reply_version(&first, immutable);
+    return reply_has_version(&later, &version);
+}
+
+static void test_a_later_reply_must_repeat_the_proof(void **state) {
+    (void)state;
+    assert_true(follows(versioned("\"a\"", MONDAY, 9), false, versioned("\"a\"", TUESDAY, 9)));
+    assert_false(follows(versioned("\"a\"", MONDAY, 9), false, versioned("", MONDAY, 9)));
+    assert_false(follows(versioned("", MONDAY, 9), false, versioned("", TUESDAY, 9)));
+    assert_false(follows(versioned("W/\"a\"", MONDAY, 9), false, versioned("W/\"b\"", MONDAY, 9)));
+    assert_true(follows(versioned("\"a\"", "", -1), true, versioned("", "", -1)));
+    assert_false(follows(versioned("\"a\"", "", -1), true, versioned("\"b\"", "", -1)));
+}
+
+static void test_backoff_doubles_with_jitter_up_to_a_limit(void **state) {
+    (void)state;
+    retry_facts facts = {.fault = FAULT_PASSING, .failures = 1, .has_worked = true, .time_left = 60};
+    assert_float_equal(retry_delay(&facts), 0.05, 1e-6);
+    facts.chance = 1;
+    assert_float_equal(retry_delay(&facts), 0.1, 1e-6);
+    facts.failures = 4;
+    assert_float_equal(retry_delay(&facts), 0.8, 1e-6);
+    facts.failures = 5000;
+    assert_float_equal(retry_delay(&facts), 5, 1e-6);
+    facts.asked = 30;
+    assert_true(retry_delay(&facts) >= 30);
+    facts.time_left = 20;
+    assert_true(retry_delay(&facts) < 0);
+}
+
+static void test_an_address_that_never_worked_is_given_up_sooner(void **state) {
+    (void)state;
+    retry_facts facts = {.fault = FAULT_UNREACHABLE, .failures = 3, .time_left = 60};
+    assert_true(retry_delay(&facts) < 0);
+    facts.has_worked = true;
+    assert_true(retry_delay(&facts) > 0);
+    facts = (retry_facts){.fault = fault_of_status(429), .failures = 10, .time_left = 60};
+    assert_true(retry_delay(&facts) > 0);
+    facts = (retry_facts){.fault = fault_of_status(404), .failures = 1, .has_worked = true, .time_left = 60};
+    assert_true(retry_delay(&facts) < 0);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_range_is_taken_only_if_its_numbers_agree),
+        cmocka_unit_test(test_only_a_strong_etag_or_a_settled_date_proves_a_version),
+        cmocka_unit_test(test_a_later_reply_must_repeat_the_proof),
+        cmocka_unit_test(test_backoff_doubles_with_jitter_up_to_a_limit),
+        cmocka_unit_test(test_an_address_that_never_worked_is_given_up_sooner),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
