@@ -1,0 +1,176 @@
+"""A file server that a test can make reset, stall, throttle, lie and swap files."""
+
+import contextlib
+import hashlib
+import re
+import socket
+import ssl
+import struct
+import threading
+from dataclasses import dataclass, field
+from email.message import Message
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+
+@dataclass
+class Request:
+    number: int  # from 0, in order of arrival
+    target: str  # as it was sent
+    headers: Message
+    connection: int
+
+    @property
+    def path(self):
+        return unquote(urlsplit(self.target).path)
+
+    @property
+    def query(self):
+        return dict(parse_qsl(urlsplit(self.target).query, keep_blank_values=True))
+
+    @property
+    def range(self):
+        found = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        return (int(found[1]), int(found[2]) + 1) if found else None
+
+    @property
+    def first(self):
+        return self.range[0] if self.range else 0
+
+
+@dataclass
+class Reply:
+    status: int = 200
+    body: bytes = b""
+    headers: dict = field(default_factory=dict)  # one whose value is None is left out
+    cut_at: int | None = None  # bytes of the body after which `then` happens; -1 is before the head
+    then: object = "reset"  # "reset", "close", "stall", or a function that gives the rest of the body
+    chunked: bool = False
+
+    def with_headers(self, **headers):
+        self.headers.update({name.replace("_", "-"): value for name, value in headers.items()})
+        return self
+
+    def cut(self, at, then="reset"):
+        self.cut_at, self.then = at, then
+        return self
+
+
+def redirect(location, status=302):
+    return Reply(status, b"moved", {"Location": location})
+
+
+def file_reply(request, content, ranges=True, conditions=True):
+    """What an honest server says."""
+    if content is None:
+        return Reply(404, b"not found")
+    etag = '"' + hashlib.sha1(content[-4096:]).hexdigest() + '"'
+    if conditions and request.headers.get("If-Match", etag) != etag:
+        return Reply(412)
+    if not (ranges and request.range):
+        return Reply(200, content, {"ETag": etag})
+    first, end = request.first, min(request.range[1], len(content))
+    if first >= end:
+        return Reply(416, b"", {"Content-Range": f"bytes */{len(content)}"})
+    headers = {"ETag": etag, "Content-Range": f"bytes {first}-{end - 1}/{len(content)}"}
+    return Reply(206, memoryview(content)[first:end], headers)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with contextlib.suppress(OSError):  # clients hang up in mid-reply
+            super().handle()
+
+    def note(self):
+        with self.server.lock:
+            request = Request(len(self.server.requests), self.path, self.headers, self.client_address[1])
+            self.server.requests.append(request)
+        return request
+
+    def do_GET(self):
+        reply = self.server.script(self.note())
+        if reply.cut_at != -1:
+            self.send_head(reply)
+            self.send_body(reply, reply.body[: reply.cut_at])
+        if callable(reply.then):
+            self.send_body(reply, reply.then())
+        elif reply.cut_at is not None and reply.cut_at < len(reply.body):
+            self.break_off(reply.then)
+        elif reply.chunked:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def do_POST(self):
+        self.path += "?" + self.rfile.read(int(self.headers["Content-Length"])).decode()
+        self.do_GET()
+
+    def do_CONNECT(self):
+        """As a proxy, to loopback only."""
+        reply = self.server.script(self.note())
+        self.close_connection = True
+        self.send_response(reply.status)
+        self.end_headers()
+        if reply.status == 200:
+            with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+                threading.Thread(target=relay, args=(far, self.connection), daemon=True).start()
+                relay(self.connection, far)
+
+    def send_head(self, reply):
+        self.send_response(reply.status)
+        framing = {"Transfer-Encoding": "chunked"} if reply.chunked else {"Content-Length": len(reply.body)}
+        for name, value in (framing | reply.headers).items():
+            if value is not None:
+                self.send_header(name, value)
+        self.end_headers()
+
+    def send_body(self, reply, body):
+        if len(body):
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(body), body) if reply.chunked else body)
+
+    def break_off(self, how):
+        self.close_connection = True
+        if how == "stall":
+            self.server.stopping.wait()
+        if how == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.rfile.close()
+            self.connection.close()
+
+
+def relay(source, sink):
+    with contextlib.suppress(OSError):
+        while data := source.recv(1 << 16):
+            sink.sendall(data)
+
+
+class ScriptedServer(ThreadingHTTPServer):
+    """Serves `files`, a dict from path to bytes, until a test replaces `script`, a function from Request to Reply."""
+
+    request_queue_size = 256
+
+    def __init__(self, certificate=None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.requests, self.script = {}, [], self.serve
+        self.lock, self.stopping = threading.Lock(), threading.Event()
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+
+    def serve(self, request, **options):
+        return file_reply(request, self.files.get(request.path), **options)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.stopping.set()
+        self.shutdown()
+        self.server_close()
