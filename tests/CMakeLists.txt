@@ -39,3 +39,24 @@ function(wrap_functions test)
 endfunction()
 wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_sync os_folder_sync os_file_flush
                                       os_file_link os_path_link os_path_rename os_path_remove)
+
+# The stand-in Vulkan loader and cuFile go beside the drivers.
+function(add_standin name source file_name folder)
+    add_library(${name} SHARED standin/${source})
+    target_include_directories(${name} PRIVATE ../include ../src)
+    target_link_libraries(${name} PRIVATE deps::vulkan Threads::Threads ${CMAKE_DL_LIBS})
+    set_target_properties(${name} PROPERTIES OUTPUT_NAME ${file_name} PREFIX "" SUFFIX ""
+                                             LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
+    add_dependencies(test_support ${name})
+endfunction()
+add_standin(standin_vulkan vulkan.c libvulkan.so.1 standin)
+add_standin(standin_cufile cufile.c libcufile.so.0 standin)
+add_standin(standin_old_cufile cufile.c libcufile.so.0 standin/old)
+target_compile_definitions(standin_old_cufile PRIVATE STANDIN_OLD)
+
+# From the CUDA toolkit, conda-forge's libcufile-dev, or the wheel that comes with PyTorch.
+file(GLOB cufile_places $ENV{CONDA_PREFIX}/targets/*/include
+     ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/nvidia/*/include)
+find_path(CUFILE_HEADERS cufile.h PATHS ${CUDA_HEADERS} ${cufile_places})
+target_include_directories(storage_cufile SYSTEM PRIVATE $<$<BOOL:${CUFILE_HEADERS}>:${CUFILE_HEADERS}>
+                                                         $<$<BOOL:${CUDA_HEADERS}>:${CUDA_HEADERS}>)

@@ -132,5 +132,6 @@ const device_ops cuda_ops = {
     .check = cuda_check,
     .enter = cuda_enter,
     .leave = cuda_leave,
+    .slot_read = gpu_slot_read,
     GPU_SHARED_OPS,
 };

@@ -110,6 +110,9 @@ struct device_ops {
     /* Optional: make the device current on this thread for another vendor library's call, and undo that. */
     tl_status (*enter)(tl_device *device, tl_error *error);
     void (*leave)(tl_device *device);
+
+    /* Comes with those: copies a little of an `on_device` slot to any host memory, and blocks. The device is current. */
+    tl_status (*slot_read)(device_slot *slot, size_t at, size_t size, void *out, tl_error *error);
 };
 
 extern const device_ops cpu_ops, cuda_ops, hip_ops, vulkan_ops;

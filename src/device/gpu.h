@@ -111,6 +111,7 @@ void gpu_slot_destroy(device_slot *slot);
 tl_status gpu_upload(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
 tl_status gpu_download(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
 tl_status gpu_wait(device_slot *slot, tl_error *error);
+tl_status gpu_slot_read(device_slot *slot, size_t at, size_t size, void *out, tl_error *error);
 
 #define GPU_SHARED_OPS                                                                                                 \
     .close = gpu_close, .allocate = gpu_allocate, .release = gpu_release, .slot_create = gpu_slot_create,              \

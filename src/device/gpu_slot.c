@@ -205,3 +205,12 @@ tl_status gpu_wait(device_slot *slot, tl_error *error) {
     gpu_leave(self->device, &visit);
     return gpu_status(self->device, result, "finish a copy on", error);
 }
+
+tl_status gpu_slot_read(device_slot *slot, size_t at, size_t size, void *out, tl_error *error) {
+    gpu_device *device = ((gpu_slot *)slot)->device;
+    gpu_stream stream;
+    TRY(next_stream(device, &device->downloads, &stream, error));
+    const gpu_result copied = device->driver->call.copy_to_host(out, slot->bytes + at, size, stream);
+    const gpu_result waited = device->driver->call.stream_wait(stream);
+    return gpu_status(device, copied != GPU_SUCCESS ? copied : waited, "copy from", error);
+}

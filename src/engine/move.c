@@ -14,10 +14,6 @@ static const double FASTER_THAN_A_DISK = 1.5e9;
 /* Below this, a system call for each piece costs more than a copy through a slot. */
 static const uint64_t WORTH_ITS_OWN_CALL = 32 * KIB;
 
-static bool on_device(tl_io mode) {
-    return mode == TL_IO_GDS || mode == TL_IO_CUFILE;
-}
-
 /* From here to leave_storage the batch and the transfer may be freed at any moment, if `may_hang`. */
 static void enter_storage(worker *self, bool may_hang) {
     if (!may_hang) return;
@@ -107,11 +103,12 @@ static tl_status call_through_slot(move *self, tl_error *error) {
     worker *owner = self->worker;
     request *job = &owner->request;
     const direction way = self->batch->way;
-    const bool gds = on_device(job->io.mode), may_hang = gds || volume_is_remote(job->file->kind);
+    const bool gds = io_is_on_device(job->io.mode), may_hang = gds || volume_is_remote(job->file->kind);
     tl_device *device = self->device;
     job->io.offset = self->window.start;
     job->io.size = self->window.end - self->window.start;
     job->io.buffer = job->slot->buffer->bytes + move_lead(self);
+    job->io.gpu_buffer = &job->slot->on_gpu;
 
     if (gds) TRY(device->ops->enter(device, error));
     enter_storage(owner, may_hang);
@@ -124,10 +121,11 @@ static tl_status ask_for_gds(move *self, tl_io mode, tl_error *error) {
     const char *obstacle = gds_obstacle(self);
     if (obstacle) return FAIL(error, TL_ERROR_UNSUPPORTED, "%s", obstacle);
     worker *owner = self->worker;
-    TRY(self->device->ops->enter(self->device, error));
+    const device_ops *ops = self->device->ops; /* the device may have closed by the time a stuck call returns */
+    TRY(ops->enter(self->device, error));
     enter_storage(owner, true);
     const tl_status status = storage_offers(owner->request.file, mode, error);
-    self->device->ops->leave(self->device);
+    ops->leave(self->device);
     return leave_storage(owner, true, status, error);
 }
 
@@ -135,7 +133,7 @@ static tl_status ask_for_gds(move *self, tl_io mode, tl_error *error) {
 static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *error) {
     worker *owner = self->worker;
     storage_io *io = &owner->request.io;
-    if (on_device(mode)) TRY(ask_for_gds(self, mode, error));
+    if (io_is_on_device(mode)) TRY(ask_for_gds(self, mode, error));
     io->mode = mode;
     io->path = io_name(mode);
     io->reason = reason;
@@ -147,7 +145,7 @@ static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *e
         if (status != TL_ERROR_UNSUPPORTED) return status;
         io->in_place = false;
     }
-    TRY(staging_take(owner, self->device ? self->device : owner->engine->host, on_device(mode), error));
+    TRY(staging_take(owner, self->device ? self->device : owner->engine->host, io_is_on_device(mode), error));
     if (self->batch->way == TO_STORAGE) TRY(gather(self, error));
     self->began = os_now();
     return call_through_slot(self, error);
@@ -179,7 +177,7 @@ static tl_status attempt_with_fallbacks(move *self, const route *chosen, tl_erro
 static tl_status use_storage(move *self, tl_error *error) {
     const storage_file *file = self->worker->request.file;
     const tl_io asked = self->transfer->options.io;
-    if (!file->has_modes && !on_device(asked)) return attempt(self, TL_IO_BUFFERED, "", error);
+    if (!file->has_modes && !io_is_on_device(asked)) return attempt(self, TL_IO_BUFFERED, "", error);
     const route chosen = choose_route(self);
     return asked == TL_IO_AUTO ? attempt_with_fallbacks(self, &chosen, error) : insist(self, &chosen, error);
 }

@@ -6,8 +6,19 @@
 #include "engine/state.h"
 
 static void destroy_slot(slot *self) {
-    if (self && self->buffer) self->buffer->device->ops->slot_destroy(self->buffer);
+    if (!self) return;
+    tl_device *device = self->buffer->device;
+    if (self->on_gpu.registered && device->ops->enter(device, NULL) == TL_OK) {
+        storage_forget_gpu_buffer(&self->on_gpu);
+        device->ops->leave(device);
+    }
+    device->ops->slot_destroy(self->buffer);
     free(self);
+}
+
+static tl_status fetch_from_slot(void *context, size_t at, size_t size, void *out, tl_error *error) {
+    device_slot *buffer = context;
+    return buffer->device->ops->slot_read(buffer, at, size, out, error);
 }
 
 static bool suits(const slot *self, const tl_device *device, bool on_device) {
@@ -45,6 +56,8 @@ static tl_status make_slot(worker *self, tl_device *device, bool on_device, slot
     }
     trace_add(engine->trace,
               &(trace_event){"pin", NULL, TRACE_WORKERS, self->number, began, os_now(), fresh->buffer->size});
+    fresh->on_gpu = (storage_gpu_buffer){
+        .bytes = fresh->buffer->bytes, .size = fresh->buffer->size, .fetch = fetch_from_slot, .context = fresh->buffer};
     *made = fresh;
     return TL_OK;
 }

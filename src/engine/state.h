@@ -117,6 +117,7 @@ struct tl_transfer {
 typedef struct slot {
     struct slot *next;
     device_slot *buffer;
+    storage_gpu_buffer on_gpu; /* the same, as storage sees one that is on the device */
     unsigned number;
 
     /* While its upload runs on with no worker. */

@@ -5,7 +5,7 @@
 #include "engine/engine.h"
 
 static tl_status check_device(const tl_device *device, const char *function, tl_error *error) {
-    if (!device || device->ops != &vulkan_ops || !((const vulkan_device *)device)->adopted)
+    if (!device || device->ops != &vulkan_ops || !device->adopted)
         return FAIL(error, TL_ERROR_ARGUMENT, "%s needs a device from tl_vulkan_adopt", function);
     return engine_check(device->engine, error);
 }

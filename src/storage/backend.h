@@ -7,6 +7,7 @@
 struct storage {
     const tl_engine_options *settings;
     struct http_client *http;
+    struct gds *gds;
 };
 
 /* A kind of location. The operations mean what their namesakes in storage.h do; `error` is never NULL. */

@@ -14,6 +14,7 @@
 #include "os/sharing.h"
 #include "os/system.h"
 #include "storage/file.h"
+#include "storage/gds/gds.h"
 
 #define HIDDEN_PREFIX ".tensorlift-draft-"
 
@@ -76,7 +77,8 @@ static void draft_close(storage_file *file) {
     free(self);
 }
 
-static const storage_ops draft_ops = {.read = file_read, .write = file_write, .close = draft_close};
+static const storage_ops draft_ops = {
+    .read = file_read, .write = file_write, .offers = gds_offers, .close = draft_close};
 
 tl_status draft_check_path(const char *path, tl_error *error) {
     if (storage_scheme_length(path))

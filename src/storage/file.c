@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "os/system.h"
 #include "os/thread.h"
+#include "storage/gds/gds.h"
 
 /* Pauses double from 50 ms, so a volume gets about three seconds to recover. */
 enum { RETRIES = 6 };
@@ -122,6 +123,7 @@ static tl_status check_request(const mounted_file *self, const storage_io *io, t
 
 tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
     mounted_file *self = (mounted_file *)file;
+    if (io_is_on_device(io->mode)) return gds_read(self, io, error);
     os_file handle;
     TRY(check_request(self, io, error));
     TRY(handle_for(self, io, &handle, error));
@@ -142,6 +144,7 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
 /* Whole pages go direct and the ends buffered, so no page is ever written both ways. */
 tl_status file_write(storage_file *file, storage_io *io, tl_error *error) {
     mounted_file *self = (mounted_file *)file;
+    if (io_is_on_device(io->mode)) return gds_write(self, io, error);
     os_file handle;
     TRY(check_request(self, io, error));
     TRY(handle_for(self, io, &handle, error));
@@ -162,6 +165,7 @@ static double file_at_hand(storage_file *file, uint64_t offset, uint64_t size) {
 }
 
 void file_finish(mounted_file *self) {
+    gds_finish(self);
     os_file_close(atomic_exchange(&self->direct, OS_NO_FILE));
     os_file_close(self->handle);
     self->handle = OS_NO_FILE;
@@ -176,6 +180,7 @@ static const storage_ops file_ops = {
     .read = file_read,
     .end_run = file_end_run,
     .at_hand = file_at_hand,
+    .offers = gds_offers,
     .close = file_close,
 };
 

@@ -15,6 +15,7 @@ typedef struct mounted_file {
     os_file_facts opened;
     os_mount mount;
     os_cache_probe probe;
+    struct gds_file *gds; /* made when GPUDirect Storage is first asked for */
 } mounted_file;
 
 /* For a back end whose struct starts with a mounted_file: a zeroed `self` takes `handle`, and storage_release closes

@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "os/system.h"
 #include "os/thread.h"
+#include "storage/gds/gds.h"
 #include "storage/http/client.h"
 
 static const storage_scheme *const schemes[] = {&file_scheme, &http_scheme, &https_scheme, &s3_scheme, &hub_scheme};
@@ -45,7 +46,8 @@ tl_status storage_create(const tl_engine_options *settings, storage **created, t
     storage *self = calloc(1, sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
     self->settings = settings;
-    const tl_status status = http_client_create(settings->timeout, &self->http, error);
+    tl_status status = http_client_create(settings->timeout, &self->http, error);
+    if (status == TL_OK) status = gds_create(&self->gds, error);
     if (status == TL_OK)
         *created = self;
     else
@@ -60,6 +62,7 @@ void storage_stop(storage *self) {
 void storage_destroy(storage *self) {
     if (!self) return;
     http_client_destroy(self->http);
+    gds_destroy(self->gds);
     free(self);
 }
 

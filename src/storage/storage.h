@@ -58,6 +58,25 @@ typedef struct storage_file {
 
 enum { STORAGE_MAX_ALIGNMENT = 256 << 10 };
 
+static inline bool io_is_on_device(tl_io mode) {
+    return mode == TL_IO_GDS || mode == TL_IO_CUFILE;
+}
+
+/* A staging buffer in a GPU's memory. */
+typedef struct storage_gpu_buffer {
+    uint8_t *bytes;
+    size_t size;
+
+    /* Copies a little of it to the host. */
+    tl_status (*fetch)(void *context, size_t at, size_t size, void *out, tl_error *error);
+    void *context;
+
+    bool offered, registered; /* to and with cuFile; they start false */
+} storage_gpu_buffer;
+
+/* Call it before the buffer is freed, with its device current. */
+void storage_forget_gpu_buffer(storage_gpu_buffer *buffer);
+
 /* One read or write. */
 typedef struct storage_io {
     uint64_t offset; /* the range lies within the file */
@@ -74,6 +93,7 @@ typedef struct storage_io {
     /* TL_IO_BUFFERED or TL_IO_DIRECT; or TL_IO_GDS or TL_IO_CUFILE, when `buffer` is on a device that is current on
      * this thread. TL_ERROR_UNSUPPORTED if the file refuses the mode. Files without modes ignore it. */
     tl_io mode;
+    storage_gpu_buffer *gpu_buffer; /* in the last two modes, the one that `buffer` points into */
 
     /* A run: reads that move forward, possibly with gaps, up to `run_end`. The back end may keep a connection or a
      * handle in `cursor` from one to the next; storage_end_run releases it. 0 for a lone read. */

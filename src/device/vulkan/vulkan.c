@@ -24,7 +24,7 @@ static tl_status read_limits(vulkan_device *self, tl_error *error) {
     if (self->physical.too_old)
         return FAIL(error, TL_ERROR_UNSUPPORTED, "the driver of %s has only Vulkan 1.0: update it",
                     self->physical.identity.name);
-    const bool imports = self->physical.import_alignment && (!self->adopted || self->caller.external_memory_host);
+    const bool imports = self->physical.import_alignment && (!self->caller.device || self->caller.external_memory_host);
     self->buffer_size = self->physical.largest_buffer;
     TRY(lower_by_variable("TENSORLIFT_VULKAN_BUFFER_SIZE", 4096, &self->buffer_size, error));
     const char *staging = os_variable("TENSORLIFT_VULKAN_STAGING");
@@ -45,7 +45,7 @@ static vulkan_device *device_create(void) {
 
 static void vulkan_close(tl_device *device) {
     vulkan_device *self = (vulkan_device *)device;
-    if (self->handle && !self->adopted && self->vk.DestroyDevice) self->vk.DestroyDevice(self->handle, NULL);
+    if (self->handle && !self->caller.device && self->vk.DestroyDevice) self->vk.DestroyDevice(self->handle, NULL);
     vulkan_stop(&self->vk);
     for (size_t i = 0; i < COUNT_OF(self->queues); i++) os_mutex_destroy(&self->queues[i].lock);
     os_mutex_destroy(&self->blocks_lock);
@@ -150,7 +150,6 @@ static tl_status take_queue(vulkan_device *self, tl_error *error) {
 }
 
 static tl_status adopt_handles(vulkan_device *self, const tl_vulkan_options *options, tl_error *error) {
-    self->adopted = true;
     self->caller = *options;
     self->handle = options->device;
     TRY(vulkan_bind_instance(&self->vk, options->get_instance_proc_addr, options->instance, error));

@@ -20,7 +20,6 @@ typedef struct vulkan_device {
     vulkan_physical physical;
     VkDevice handle;
 
-    bool adopted;
     tl_vulkan_options caller; /* zeroed unless it was adopted */
 
     uint32_t families[VULKAN_MOST_FAMILIES]; /* that share the tensors' buffers; the first is the queues' */

@@ -1,5 +1,5 @@
 /* NVIDIA's cuFile library. Its header may not be shipped, so this declares the little that is used, and
- * tests/storage/cufile_declarations.c holds it to the real one. */
+ * a test holds it to the real one. */
 #ifndef TL_STORAGE_GDS_CUFILE_H
 #define TL_STORAGE_GDS_CUFILE_H
 
@@ -26,6 +26,8 @@ enum {
     CUFILE_LOG_PATH = 1,   /* a string parameter */
     CUFILE_MOST_GPUS = 16,
 };
+
+typedef int cufile_parameter;
 
 typedef struct cufile_result {
     int code, cuda_code;
@@ -70,7 +72,7 @@ typedef struct cufile_counters {
 
 /* NULL in older releases. */
 #define CUFILE_NEWER_FUNCTIONS(X)                                                                                      \
-    X(cufile_result, SetParameterString, (int parameter, const char *value))                                           \
+    X(cufile_result, SetParameterString, (cufile_parameter parameter, const char *value))                              \
     X(cufile_result, SetStatsLevel, (int level))                                                                       \
     X(cufile_result, StatsStart, (void))                                                                               \
     X(cufile_result, GetStatsL3, (cufile_counters * counters))

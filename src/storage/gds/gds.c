@@ -1,0 +1,247 @@
+#include "storage/gds/gds.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "storage/gds/conditions.h"
+#include "storage/gds/handles.h"
+#include "storage/gds/witness.h"
+
+/* Opening the driver takes half a second on one GPU, and several on eight. Giving up before the engine's own timeout
+ * lets auto fall back. */
+static const double LONGEST_START = 20;
+
+#define COMPATIBILITY "compatibility mode, through host memory"
+
+typedef struct gds {
+    os_mutex lock; /* guards the facts, and each file's refusals */
+    bool knows_machine, knows_volume;
+    os_gds_machine machine;
+    os_gds_volume volume; /* the last one asked about */
+    uint64_t volume_device;
+
+    gds_handles handles;
+    gds_witness witness;
+} gds;
+
+typedef struct gds_file {
+    char indirect[512]; /* why TL_IO_GDS cannot work, or "" */
+    char refused[512];  /* why cuFile cannot work at all, or "" */
+    char compatibility_reason[256];
+    _Atomic gds_way ways[2]; /* that its reads and its writes are known to go */
+    gds_seat seat;
+} gds_file;
+
+tl_status gds_create(gds **created, tl_error *error) {
+    gds *self = *created = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    os_mutex_init(&self->lock);
+    os_mutex_init(&self->handles.lock);
+    os_mutex_init(&self->witness.lock);
+    os_condition_init(&self->witness.changed);
+    return TL_OK;
+}
+
+void gds_destroy(gds *self) {
+    if (!self) return;
+    os_condition_destroy(&self->witness.changed);
+    os_mutex_destroy(&self->witness.lock);
+    os_mutex_destroy(&self->handles.lock);
+    os_mutex_destroy(&self->lock);
+    free(self);
+}
+
+static gds_verdict judge(gds *self, uint64_t device) {
+    if (!self->knows_machine) os_gds_machine_now(&self->machine);
+    if (!self->knows_volume || self->volume_device != device) os_gds_volume_of(device, &self->volume);
+    self->knows_machine = self->knows_volume = true;
+    self->volume_device = device;
+    return gds_judge(&self->machine, &self->volume);
+}
+
+static tl_status meet(gds *self, mounted_file *file, tl_error *error) {
+    gds_file *state = file->gds = calloc(1, sizeof *state);
+    if (!state) return OUT_OF_MEMORY(error);
+    os_mutex_init(&state->seat.registering);
+
+    const gds_verdict verdict = judge(self, file->opened.device);
+    const gds_condition *unmet = gds_first_unmet(&verdict);
+    if (unmet) text_print(state->indirect, sizeof state->indirect, "%s. %s", unmet->finding, unmet->fix);
+    if (self->machine.wsl) memcpy(state->refused, state->indirect, sizeof state->refused); /* it aborts there */
+    text_print(state->compatibility_reason, sizeof state->compatibility_reason, COMPATIBILITY ": %s",
+               unmet ? unmet->finding : "cuFile chose it");
+    return TL_OK;
+}
+
+static tl_status check_refusals(gds *self, mounted_file *file, tl_io mode, tl_error *error) {
+    if (!file->gds) TRY(meet(self, file, error));
+    const char *refusal = mode == TL_IO_GDS && file->gds->indirect[0] ? file->gds->indirect : file->gds->refused;
+    return *refusal ? FAIL(error, TL_ERROR_UNSUPPORTED, "%s", refusal) : TL_OK;
+}
+
+/* Remembers why the file cannot have a mode; TL_IO_CUFILE stands for both. */
+static tl_status refuse(const mounted_file *file, tl_io mode, const char *why, tl_error *error) {
+    gds *self = file->store->gds;
+    os_lock(&self->lock);
+    text_print(mode == TL_IO_GDS ? file->gds->indirect : file->gds->refused, sizeof file->gds->refused, "%s", why);
+    os_unlock(&self->lock);
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "%s", why);
+}
+
+/* Readies a call with the file's handle, which `end` gives back. The conditions come first, so that the library is
+ * never opened in vain. */
+static tl_status begin(mounted_file *file, tl_io mode, gds_call *call, tl_error *error) {
+    gds *self = file->store->gds;
+    os_lock(&self->lock);
+    const tl_status status = check_refusals(self, file, mode, error);
+    os_unlock(&self->lock);
+    TRY(status);
+
+    tl_error why;
+    if (mode == TL_IO_GDS && cufile_load(&call->api, NULL) == TL_OK && !call->api->GetStatsL3)
+        return refuse(file, mode, CUFILE_NO_COUNTERS ". " CUFILE_INSTALL, error);
+    const double patience = fmin(LONGEST_START, file->store->settings->timeout / 2);
+    if (cufile_start(patience, &call->api, &why) != TL_OK ||
+        gds_handle_borrow(&self->handles, &file->gds->seat, call->api, file, &call->handle, &why) != TL_OK)
+        return refuse(file, TL_IO_CUFILE, why.message, error);
+    return TL_OK;
+}
+
+static void end(const mounted_file *file) {
+    gds_handle_return(&file->store->gds->handles, &file->gds->seat);
+}
+
+tl_status gds_offers(storage_file *file, tl_io mode, tl_error *error) {
+    gds_call unused;
+    TRY(begin((mounted_file *)file, mode, &unused, error));
+    end((mounted_file *)file);
+    return TL_OK;
+}
+
+void gds_finish(mounted_file *file) {
+    if (!file->gds) return;
+    gds_handle_forget(&file->store->gds->handles, &file->gds->seat);
+    os_mutex_destroy(&file->gds->seat.registering);
+    free(file->gds);
+    file->gds = NULL;
+}
+
+/* Where that is refused, as when the GPU's window on the bus is full, cuFile goes through buffers of its own there. */
+static void register_buffer(const cufile_api *api, storage_gpu_buffer *buffer) {
+    if (!buffer->offered) buffer->registered = api->BufRegister(buffer->bytes, buffer->size, 0).code == 0;
+    buffer->offered = true;
+}
+
+void storage_forget_gpu_buffer(storage_gpu_buffer *buffer) {
+    const cufile_api *api;
+    if (buffer->registered && cufile_load(&api, NULL) == TL_OK) api->BufDeregister(buffer->bytes);
+    buffer->offered = buffer->registered = false;
+}
+
+/* Among files that go different ways, one whose way is not yet known repeats its request alone. */
+static void run(const mounted_file *file, gds_call *call) {
+    gds_witness *witness = &file->store->gds->witness;
+    _Atomic gds_way *known = &file->gds->ways[call->writes];
+    gds_witness_run(witness, call, false);
+    if (call->way == GDS_MIXED && *known != GDS_UNCOUNTED)
+        call->way = *known;
+    else if (call->way == GDS_MIXED && !call->cause)
+        gds_witness_run(witness, call, true);
+    if (call->done) *known = call->way;
+}
+
+/* Moves at least `needed` bytes, or stops with `done` short of that at the end of the file. */
+static void run_until(const mounted_file *file, gds_call *whole, size_t needed) {
+    for (whole->done = 0;;) {
+        gds_call rest = *whole;
+        rest.at += whole->done, rest.offset += whole->done, rest.size -= whole->done;
+        run(file, &rest);
+        whole->way |= rest.way;
+        whole->cause = rest.cause;
+        const bool finished = whole->done + rest.done >= needed || rest.done < file->base.alignment;
+        whole->done += finished ? rest.done : round_down(rest.done, file->base.alignment);
+        if (finished) return;
+    }
+}
+
+/* What is cuFile's fault, and not the storage's, leaves the other modes open. */
+static tl_status check_outcome(const mounted_file *file, const gds_call *call, size_t needed, tl_error *error) {
+    const char *verb = call->writes ? "write" : "read";
+    const bool own_fault =
+        call->cause <= 0 || call->cause == EINVAL || call->cause == EFAULT || call->cause == EOPNOTSUPP;
+    if (!own_fault) return os_file_error(error, call->cause, verb, file->base.name);
+    if (call->done >= needed) return TL_OK;
+    char why[256];
+    const cufile_text explained = cufile_explain(-call->cause);
+    text_print(why, sizeof why, "cuFile could not %s the file: %s", verb,
+               call->cause < 0 ? explained.text
+               : call->cause   ? strerror(call->cause)
+                               : "it stopped short");
+    return refuse(file, TL_IO_CUFILE, why, error);
+}
+
+static tl_status report_way(const mounted_file *file, gds_way way, storage_io *io, tl_error *error) {
+    io->path = way == GDS_DIRECT ? "gds" : "cufile";
+    if (way == GDS_DIRECT) return TL_OK;
+    io->reason =
+        way == GDS_UNCOUNTED ? "cuFile's counters do not show which way it went" : file->gds->compatibility_reason;
+    if (io->mode != TL_IO_GDS) return TL_OK;
+    return refuse(file, TL_IO_GDS,
+                  way == GDS_UNCOUNTED ? io->reason
+                                       : "cuFile fell back to its " COMPATIBILITY ". Run gdscheck -p to learn why.",
+                  error);
+}
+
+/* Moves whole blocks from `offset` on, the last of which may hold the end of the file. */
+static tl_status move_blocks(mounted_file *file, storage_io *io, bool writes, uint64_t offset, size_t needed,
+                             tl_error *error) {
+    storage_gpu_buffer *buffer = io->gpu_buffer;
+    gds_call call = {.writes = writes,
+                     .base = buffer->bytes,
+                     .at = (size_t)(io->buffer - buffer->bytes) + offset - io->offset,
+                     .size = round_up(needed, file->base.alignment),
+                     .offset = offset};
+    TRY(begin(file, io->mode, &call, error));
+    register_buffer(call.api, buffer);
+    run_until(file, &call, needed);
+    end(file);
+
+    TRY(file_verify(file, error)); /* first, since a change explains most failures */
+    TRY(check_outcome(file, &call, needed, error));
+    return report_way(file, call.way, io, error);
+}
+
+tl_status gds_read(mounted_file *file, storage_io *io, tl_error *error) {
+    const size_t lead = io->offset % file->base.alignment;
+    return move_blocks(file, io, false, io->offset - lead, lead + io->size, error);
+}
+
+static tl_status write_from_host(const mounted_file *file, const storage_io *io, size_t skip, size_t size,
+                                 tl_error *error) {
+    const storage_gpu_buffer *buffer = io->gpu_buffer;
+    uint8_t bytes[4096];
+    for (size_t step; size; skip += step, size -= step) {
+        step = smaller(size, sizeof bytes);
+        TRY(buffer->fetch(buffer->context, (size_t)(io->buffer - buffer->bytes) + skip, step, bytes, error));
+        const int cause = os_file_write(file->handle, bytes, step, io->offset + skip);
+        if (cause) return os_file_error(error, cause, "write", file->base.name);
+    }
+    return TL_OK;
+}
+
+/* cuFile may write part of a block by reading it and writing it whole, which would undo a neighbour's write. */
+tl_status gds_write(mounted_file *file, storage_io *io, tl_error *error) {
+    const size_t head = smaller(io->size, round_up(io->offset, file->base.alignment) - io->offset);
+    const size_t tail = head + round_down(io->size - head, file->base.alignment);
+    if (tail > head) {
+        TRY(move_blocks(file, io, true, io->offset + head, tail - head, error));
+    } else {
+        io->path = "buffered";
+        io->reason = "less than a block, which cuFile cannot write alone";
+    }
+    TRY(write_from_host(file, io, 0, head, error));
+    return write_from_host(file, io, tail, io->size - tail, error);
+}

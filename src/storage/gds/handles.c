@@ -1,0 +1,76 @@
+#include "storage/gds/handles.h"
+
+#include <string.h>
+
+/* Without direct I/O cuFile still has its compatibility mode, which its counters then show. */
+static tl_status register_file(const cufile_api *api, const mounted_file *file, gds_registration *made,
+                               tl_error *error) {
+    os_file descriptor;
+    int cause = os_file_reopen(file->handle, file->base.name, true, file->writable, &descriptor);
+    if (cause) cause = os_file_reopen(file->handle, file->base.name, false, file->writable, &descriptor);
+    if (cause) return FAIL(error, TL_ERROR_UNSUPPORTED, "the file cannot be opened again: %s", strerror(cause));
+
+    void *handle;
+    cufile_source source = {.type = CUFILE_DESCRIPTOR, .handle.descriptor = descriptor};
+    const int code = api->HandleRegister(&handle, &source).code;
+    if (code) {
+        os_file_close(descriptor);
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "cuFile refused the file: %s", cufile_explain(code).text);
+    }
+    *made = (gds_registration){.api = api, .handle = handle, .descriptor = descriptor};
+    return TL_OK;
+}
+
+/* Never under the pool's lock: closing can block on a dead mount. */
+static void deregister(gds_registration gone) {
+    if (!gone.api) return;
+    gone.api->HandleDeregister(gone.handle);
+    os_file_close(gone.descriptor);
+}
+
+static void leave_idle(gds_handles *pool, const gds_seat *seat) {
+    size_t kept = 0;
+    for (size_t i = 0; i < pool->idle_count; i++)
+        if (pool->idle[i] != seat) pool->idle[kept++] = pool->idle[i];
+    pool->idle_count = kept;
+}
+
+static gds_registration vacate(gds_handles *pool, gds_seat *seat) {
+    const gds_registration gone = seat->held;
+    seat->held = (gds_registration){0};
+    leave_idle(pool, seat);
+    return gone;
+}
+
+tl_status gds_handle_borrow(gds_handles *pool, gds_seat *seat, const cufile_api *api, const mounted_file *file,
+                            void **handle, tl_error *error) {
+    os_lock(&pool->lock);
+    if (seat->users++ == 0) leave_idle(pool, seat);
+    os_unlock(&pool->lock);
+
+    /* The pool leaves a seat alone while it has users. */
+    os_lock(&seat->registering);
+    const tl_status status = seat->held.api ? TL_OK : register_file(api, file, &seat->held, error);
+    *handle = seat->held.handle;
+    os_unlock(&seat->registering);
+    if (status != TL_OK) gds_handle_return(pool, seat);
+    return status;
+}
+
+void gds_handle_return(gds_handles *pool, gds_seat *seat) {
+    gds_registration evicted = {0};
+    os_lock(&pool->lock);
+    if (--seat->users == 0 && seat->held.api) {
+        if (pool->idle_count == GDS_IDLE_HANDLES) evicted = vacate(pool, pool->idle[0]);
+        pool->idle[pool->idle_count++] = seat;
+    }
+    os_unlock(&pool->lock);
+    deregister(evicted);
+}
+
+void gds_handle_forget(gds_handles *pool, gds_seat *seat) {
+    os_lock(&pool->lock);
+    const gds_registration gone = vacate(pool, seat);
+    os_unlock(&pool->lock);
+    deregister(gone);
+}

@@ -1,0 +1,39 @@
+/* Files that are registered with cuFile. Each costs a descriptor and the library's own state, and a store may have
+ * thousands open, so the pool keeps only a few that are not in use. */
+#ifndef TL_STORAGE_GDS_HANDLES_H
+#define TL_STORAGE_GDS_HANDLES_H
+
+#include "os/thread.h"
+#include "storage/file.h"
+#include "storage/gds/cufile.h"
+
+enum { GDS_IDLE_HANDLES = 32 };
+
+typedef struct gds_registration {
+    const cufile_api *api; /* NULL if there is none */
+    void *handle;
+    os_file descriptor;
+} gds_registration;
+
+/* One file's place in the pool, whose lock guards it. */
+typedef struct gds_seat {
+    gds_registration held;
+    unsigned users;
+    os_mutex registering;
+} gds_seat;
+
+typedef struct gds_handles {
+    os_mutex lock;
+    gds_seat *idle[GDS_IDLE_HANDLES]; /* longest idle first */
+    size_t idle_count;
+} gds_handles;
+
+/* Gives the file's handle, which stays valid until gds_handle_return. TL_ERROR_UNSUPPORTED if cuFile refuses it. */
+tl_status gds_handle_borrow(gds_handles *pool, gds_seat *seat, const cufile_api *api, const mounted_file *file,
+                            void **handle, tl_error *error);
+void gds_handle_return(gds_handles *pool, gds_seat *seat);
+
+/* For a file that is closing. */
+void gds_handle_forget(gds_handles *pool, gds_seat *seat);
+
+#endif

@@ -1,0 +1,188 @@
+#include "cufile.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "controls.h"
+#include "storage/gds/cufile.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+#define EXPORT(result, name, parameters) EXPORTED result cuFile##name parameters;
+CUFILE_FUNCTIONS(EXPORT)
+
+enum { BLOCK = 4096, MOST_BUFFERS = 256 };
+
+typedef struct file {
+    int descriptor;
+    bool indirect;
+} file;
+
+EXPORTED cufile_tally standin_cufile_tally;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pid_t opener;
+static bool has_log_path, counting;
+static cufile_counters counted;
+static struct buffer {
+    const void *base;
+    size_t size;
+} buffers[MOST_BUFFERS];
+
+static void require(bool met, const char *misuse) {
+    if (met) return;
+    fprintf(stderr, "stand-in cuFile: %s\n", misuse);
+    abort();
+}
+
+static bool is_set(const char *name, const char *value) {
+    const char *text = getenv(name);
+    return text && strcmp(text, value) == 0;
+}
+
+static int number_in(const char *name) {
+    const char *text = getenv(name);
+    return text ? (int)strtol(text, NULL, 10) : 0;
+}
+
+static unsigned char *device_bytes(const void *address, size_t size) {
+    require(opener == getpid(), "used before its driver was opened, or after a fork");
+    const standin *cuda = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "standin_controls");
+    require(cuda && cuda->count("current") > 0, "no CUDA context is current");
+    unsigned char *bytes = cuda->peek(address, size);
+    require(bytes, "the range is not device memory");
+    return bytes;
+}
+
+static struct buffer *buffer_at(const void *base) {
+    for (size_t i = 0; i < MOST_BUFFERS; i++)
+        if (buffers[i].base == base) return &buffers[i];
+    return NULL;
+}
+
+cufile_result cuFileDriverOpen(void) {
+    standin_cufile_tally.opens++;
+    if (!has_log_path && !getenv("CUFILE_LOGFILE_PATH")) close(creat("cufile.log", 0644));
+    while (is_set("STANDIN_CUFILE_OPEN", "hang")) pause();
+    if (is_set("STANDIN_CUFILE_OPEN", "close-stdin")) close(STDIN_FILENO);
+    opener = getpid();
+    return (cufile_result){.code = number_in("STANDIN_CUFILE_OPEN")};
+}
+
+cufile_result cuFileHandleRegister(void **handle, cufile_source *source) {
+    require(opener == getpid() && source->type == CUFILE_DESCRIPTOR, "a file cannot be registered so");
+    char link[64], path[4096] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", source->handle.descriptor);
+    require(readlink(link, path, sizeof path - 1) > 0, "the descriptor is closed");
+    if (strstr(path, "refused")) return (cufile_result){.code = CUFILE_NOT_REGISTERED};
+    file *made = *handle = malloc(sizeof *made);
+    require(made, "out of memory");
+    *made = (file){.descriptor = source->handle.descriptor, .indirect = strstr(path, "indirect")};
+    standin_cufile_tally.handles++;
+    return (cufile_result){0};
+}
+
+void cuFileHandleDeregister(void *handle) {
+    require(fcntl(((file *)handle)->descriptor, F_GETFD) >= 0, "a file was closed while it was registered");
+    standin_cufile_tally.handles--;
+    free(handle);
+}
+
+cufile_result cuFileBufRegister(const void *base, size_t size, int flags) {
+    (void)flags;
+    device_bytes(base, size);
+    if (number_in("STANDIN_CUFILE_PIN")) return (cufile_result){.code = number_in("STANDIN_CUFILE_PIN")};
+    pthread_mutex_lock(&lock);
+    require(!buffer_at(base) && buffer_at(NULL), "a buffer is registered twice, or too many are");
+    *buffer_at(NULL) = (struct buffer){base, size};
+    pthread_mutex_unlock(&lock);
+    standin_cufile_tally.buffers++;
+    return (cufile_result){0};
+}
+
+cufile_result cuFileBufDeregister(const void *base) {
+    device_bytes(base, 1);
+    pthread_mutex_lock(&lock);
+    require(buffer_at(base), "the buffer is not registered");
+    buffer_at(base)->base = NULL;
+    pthread_mutex_unlock(&lock);
+    standin_cufile_tally.buffers--;
+    return (cufile_result){0};
+}
+
+static void count(const file *self, bool writes, const void *base, size_t end) {
+    pthread_mutex_lock(&lock);
+    const struct buffer *registered = buffer_at(base);
+    require(!registered || end <= registered->size, "the range passes the end of its buffer");
+    standin_cufile_tally.requests++;
+    standin_cufile_tally.unregistered_requests += !registered;
+    cufile_ways *ways = writes ? &counted.gpus[0].writes : &counted.gpus[0].reads;
+    if (!self->indirect && is_set("STANDIN_CUFILE_WAY", "nvidia-fs"))
+        ways->nvidia_fs += counting;
+    else if (!self->indirect && is_set("STANDIN_CUFILE_WAY", "p2pdma"))
+        ways->p2pdma += counting;
+    else
+        ways->posix += counting;
+    pthread_mutex_unlock(&lock);
+}
+
+static int64_t move(const file *self, bool writes, const void *base, size_t size, int64_t offset, int64_t at) {
+    unsigned char *device = device_bytes((const char *)base + at, size);
+    require((size | (size_t)offset | (size_t)at) % BLOCK == 0, "a request is not of whole blocks");
+    const int fault = number_in("STANDIN_CUFILE_IO");
+    if (fault > 0) errno = fault;
+    if (fault) return fault > 0 ? -1 : fault;
+    if (is_set("STANDIN_CUFILE_IO", "short")) size = BLOCK;
+
+    unsigned char *aligned = aligned_alloc(BLOCK, size);
+    require(aligned, "out of memory");
+    if (writes) memcpy(aligned, device, size);
+    const ssize_t done =
+        writes ? pwrite(self->descriptor, aligned, size, offset) : pread(self->descriptor, aligned, size, offset);
+    if (!writes && done > 0) memcpy(device, aligned, (size_t)done);
+    free(aligned);
+    count(self, writes, base, (size_t)at + size);
+    return done;
+}
+
+int64_t cuFileRead(void *handle, void *base, size_t size, int64_t offset, int64_t at) {
+    return move(handle, false, base, size, offset, at);
+}
+
+int64_t cuFileWrite(void *handle, const void *base, size_t size, int64_t offset, int64_t at) {
+    return move(handle, true, base, size, offset, at);
+}
+
+#ifndef STANDIN_OLD
+CUFILE_NEWER_FUNCTIONS(EXPORT)
+
+static int stats_level;
+
+cufile_result cuFileSetParameterString(cufile_parameter parameter, const char *value) {
+    has_log_path |= parameter == CUFILE_LOG_PATH && *value;
+    return (cufile_result){0};
+}
+
+cufile_result cuFileSetStatsLevel(int level) {
+    stats_level = level;
+    return (cufile_result){0};
+}
+
+cufile_result cuFileStatsStart(void) {
+    counting = stats_level == 3;
+    counted.gpu_count = 1;
+    return (cufile_result){0};
+}
+
+cufile_result cuFileGetStatsL3(cufile_counters *counters) {
+    pthread_mutex_lock(&lock);
+    *counters = counted;
+    pthread_mutex_unlock(&lock);
+    return (cufile_result){0};
+}
+#endif

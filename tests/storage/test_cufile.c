@@ -1,0 +1,172 @@
+/* The driver opens once in a process, so each test runs in a child. */
+#include "support/support.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "storage/gds/cufile.h"
+#include "support/gds_machine.h"
+#include "support/standin.h"
+
+#if __has_include(<cufile.h>) && __has_include(<cuda.h>)
+#include <cufile.h>
+#endif
+
+static tl_error error;
+static const cufile_api *api;
+
+static void in_child(void (*body)(void)) {
+    assert_int_equal(chdir(scratch_path("")), 0);
+    const pid_t child = fork();
+    if (child == 0) {
+        setenv("CMOCKA_TEST_ABORT", "1", 1);
+        unsetenv("CUFILE_LOGFILE_PATH");
+        body();
+        _exit(0);
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
+#define CHILD_TEST(name)                                                                                               \
+    static void name##_body(void);                                                                                     \
+    static void name(void **state) {                                                                                   \
+        (void)state;                                                                                                   \
+        in_child(name##_body);                                                                                         \
+    }                                                                                                                  \
+    static void name##_body(void)
+
+CHILD_TEST(test_a_driver_that_hangs_is_given_up_on_for_good) {
+    standin_library("libcufile.so.0");
+    setenv("STANDIN_CUFILE_OPEN", "hang", 1);
+    assert_fails(cufile_start(0.05, &api, &error), TL_ERROR_UNSUPPORTED, "hangs");
+    assert_fails(cufile_start(1000, &api, &error), TL_ERROR_UNSUPPORTED, "hangs");
+}
+
+CHILD_TEST(test_a_driver_that_fails_is_explained) {
+    standin_library("libcufile.so.0");
+    setenv("STANDIN_CUFILE_OPEN", "5001", 1);
+    assert_fails(cufile_start(60, &api, &error), TL_ERROR_UNSUPPORTED, "nvidia-fs is not loaded");
+}
+
+CHILD_TEST(test_standard_input_survives_and_no_log_is_left) {
+    standin_library("libcufile.so.0");
+    assert_int_equal(dup2(open(scratch_file("input", "?", 1), O_RDONLY), STDIN_FILENO), STDIN_FILENO);
+    setenv("STANDIN_CUFILE_OPEN", "close-stdin", 1);
+    const size_t descriptors = open_descriptors();
+    assert_ok(cufile_start(60, &api, &error));
+    char got = 0;
+    assert_true(read(STDIN_FILENO, &got, 1) == 1 && got == '?');
+    assert_int_equal(open_descriptors(), descriptors);
+    assert_int_equal(access("cufile.log", F_OK), -1);
+    assert_null(getenv("CUFILE_LOGFILE_PATH"));
+}
+
+CHILD_TEST(test_an_old_release_leaves_no_log_and_proves_nothing) {
+    standin_library("old/libcufile.so.0");
+    cufile_ways ways;
+    tl_gds_report *report;
+    assert_ok(cufile_start(60, &api, &error));
+    assert_int_equal(access("cufile.log", F_OK), -1);
+    assert_false(cufile_count(api, false, &ways));
+    gds_machine_make();
+    assert_ok(tl_gds_examine(NULL, &report, &error));
+    assert_false(report->met);
+    assert_non_null(strstr(report->conditions[report->count - 1]->finding, "no counters"));
+}
+
+static void start_after_a_fork(void) {
+    assert_fails(cufile_start(60, &api, &error), TL_ERROR_UNSUPPORTED, "spawn");
+}
+
+CHILD_TEST(test_a_forked_child_leaves_the_parents_driver_alone) {
+    standin_library("libcufile.so.0");
+    assert_ok(cufile_start(60, &api, &error));
+    in_child(start_after_a_fork);
+}
+
+CHILD_TEST(test_the_library_is_found_in_a_python_environment) {
+    gds_machine_make();
+    gds_machine_link("/wheel", "/venv/lib/python3.12/site-packages/nvidia/cu13/lib");
+    const char *root = getenv("TENSORLIFT_GDS_ROOT");
+    char *tests = realpath("/proc/self/exe", NULL);
+    *strrchr(tests, '/') = '\0';
+    assert_int_equal(
+        symlink(text_format("%s/standin/libcufile.so.0", tests), text_format("%s/wheel/libcufile.so.0", root)), 0);
+    setenv("VIRTUAL_ENV", text_format("%s/venv", root), 1);
+    assert_ok(cufile_load(&api, &error));
+    assert_non_null(api->Read);
+}
+
+#ifdef CUFILE_GPU_UUID_LEN
+#define SAME_PLACE(ours, our_field, theirs, their_field)                                                               \
+    assert_int_equal(offsetof(ours, our_field), offsetof(theirs, their_field))
+#define SAME_WAYS(of)                                                                                                  \
+    SAME_PLACE(cufile_counters, gpus[1].of.p2pdma, CUfileStatsLevel3_t, per_gpu_stats[1].n_p2p_##of);                  \
+    SAME_PLACE(cufile_counters, gpus[1].of.nvidia_fs, CUfileStatsLevel3_t, per_gpu_stats[1].n_nvfs_##of);              \
+    SAME_PLACE(cufile_counters, gpus[1].of.posix, CUfileStatsLevel3_t, per_gpu_stats[1].n_posix_##of)
+
+/* With NVIDIA's types in place of ours, each of our lines must be the header's own. */
+static void check_functions(void) {
+#define cufile_result CUfileError_t
+#define cufile_source CUfileDescr_t
+#define cufile_counters CUfileStatsLevel3_t
+#define cufile_parameter CUFileStringConfigParameter_t
+#define COMPARE(result, name, parameters)                                                                              \
+    assert_true(__builtin_types_compatible_p(__typeof__(cuFile##name), result parameters));
+    CUFILE_FUNCTIONS(COMPARE)
+    CUFILE_NEWER_FUNCTIONS(COMPARE)
+#undef cufile_result
+#undef cufile_source
+#undef cufile_counters
+}
+
+static void test_the_declarations_are_nvidias(void **state) {
+    (void)state;
+    check_functions();
+    assert_int_equal(sizeof(cufile_result), sizeof(CUfileError_t));
+    assert_int_equal(sizeof(cufile_source), sizeof(CUfileDescr_t));
+    assert_int_equal(sizeof(cufile_counters), sizeof(CUfileStatsLevel3_t));
+    SAME_PLACE(cufile_result, code, CUfileError_t, err);
+    SAME_PLACE(cufile_source, handle.descriptor, CUfileDescr_t, handle.fd);
+    SAME_PLACE(cufile_counters, gpu_count, CUfileStatsLevel3_t, num_gpus);
+    SAME_WAYS(reads);
+    SAME_WAYS(writes);
+    const int pairs[][2] = {{CUFILE_NO_DRIVER, CU_FILE_DRIVER_NOT_INITIALIZED},
+                            {CUFILE_WRONG_VERSION, CU_FILE_DRIVER_VERSION_MISMATCH},
+                            {CUFILE_WRONG_PLATFORM, CU_FILE_PLATFORM_NOT_SUPPORTED},
+                            {CUFILE_WRONG_FILE, CU_FILE_IO_NOT_SUPPORTED},
+                            {CUFILE_WRONG_GPU, CU_FILE_DEVICE_NOT_SUPPORTED},
+                            {CUFILE_CUDA_FAILED, CU_FILE_CUDA_DRIVER_ERROR},
+                            {CUFILE_WRONG_FILE_TYPE, CU_FILE_INVALID_FILE_TYPE},
+                            {CUFILE_DENIED, CU_FILE_PERMISSION_DENIED},
+                            {CUFILE_OPEN_ALREADY, CU_FILE_DRIVER_ALREADY_OPEN},
+                            {CUFILE_NOT_REGISTERED, CU_FILE_HANDLE_NOT_REGISTERED},
+                            {CUFILE_DISABLED, CU_FILE_IO_DISABLED},
+                            {CUFILE_PINNING_FAILED, CU_FILE_GPU_MEMORY_PINNING_FAILED},
+                            {CUFILE_DESCRIPTOR, CU_FILE_HANDLE_TYPE_OPAQUE_FD},
+                            {CUFILE_LOG_PATH, CUFILE_PARAM_ENV_LOGFILE_PATH}};
+    for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) assert_int_equal(pairs[i][0], pairs[i][1]);
+}
+#else
+static void test_the_declarations_are_nvidias(void **state) {
+    (void)state;
+    skip_because("cufile.h 1.15 or later and cuda.h were not found: set CUFILE_HEADERS and CUDA_HEADERS in CMake");
+}
+#endif
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_driver_that_hangs_is_given_up_on_for_good),
+        cmocka_unit_test(test_a_driver_that_fails_is_explained),
+        cmocka_unit_test(test_standard_input_survives_and_no_log_is_left),
+        cmocka_unit_test(test_an_old_release_leaves_no_log_and_proves_nothing),
+        cmocka_unit_test(test_a_forked_child_leaves_the_parents_driver_alone),
+        cmocka_unit_test(test_the_library_is_found_in_a_python_environment),
+        cmocka_unit_test(test_the_declarations_are_nvidias),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
