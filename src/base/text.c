@@ -145,6 +145,14 @@ tl_status text_list_warn(text_list *list, tl_error *error, const char *format, .
     return text_list_add(list, safe, error);
 }
 
+static int compare_items(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+void text_list_sort(text_list *list) {
+    if (list->count) qsort(list->items, list->count, sizeof *list->items, compare_items);
+}
+
 void text_list_release(text_list *list) {
     for (size_t i = 0; i < list->count; i++) free(list->items[i]);
     free(list->items);

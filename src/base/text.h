@@ -35,6 +35,7 @@ typedef struct text_list {
  * so many that more would only bury them. */
 tl_status text_list_add(text_list *list, const char *text, tl_error *error);
 tl_status text_list_warn(text_list *list, tl_error *error, const char *format, ...) PRINTF_LIKE(3);
+void text_list_sort(text_list *list); /* as strcmp orders them */
 void text_list_release(text_list *list);
 
 #endif

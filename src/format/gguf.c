@@ -103,7 +103,6 @@ static tl_status read_type(parser *self, const char *key, tl_value_type *type) {
     return TL_OK;
 }
 
-/* NOLINTNEXTLINE(misc-no-recursion): MOST_ARRAY_DEPTH bounds it */
 static tl_status read_value(parser *self, const char *key, tl_value_type type, int depth, tl_value *value) {
     *value = (tl_value){.type = type};
     if (type == TL_VALUE_STRING) return read_string(self, &value->as.string, &value->size);

@@ -134,35 +134,29 @@ static tl_status read_index_member(void *context) {
     return json_members(&self->json, read_owner, self);
 }
 
-static int compare_texts(const void *a, const void *b) {
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
-static tl_status list_shards(const index_parser *self, const name_table *paths, tl_error *error) {
+/* Each path once, sorted. */
+static tl_status list_shards(const index_parser *self, name_table *table, tl_error *error) {
     text_list *shards = &self->out->shards;
+    TRY(name_table_build(table, self->paths, self->path_count, sizeof *self->paths, error));
     for (size_t i = 0; i < self->path_count; i++) {
-        if (name_table_find(paths, self->paths[i]) != i) continue;
+        if (name_table_find(table, self->paths[i]) != i) continue;
         if (shards->count == MOST_FILES) return OVER_LIMIT(error, self->json.name, MOST_FILES, "shards");
         TRY(text_list_add(shards, self->paths[i], error));
     }
-    qsort(shards->items, shards->count, sizeof *shards->items, compare_texts);
+    text_list_sort(shards);
     return TL_OK;
 }
 
 static tl_status number_shards(const index_parser *self, tl_error *error) {
-    name_table paths;
-    tl_status status = name_table_build(&paths, self->paths, self->path_count, sizeof *self->paths, error);
-    if (status == TL_OK) status = list_shards(self, &paths, error);
-    name_table_release(&paths);
-    TRY(status);
-
-    const text_list *shards = &self->out->shards;
-    for (size_t i = 0; i < self->out->entry_count; i++) {
-        index_entry *entry = &self->out->entries[i];
-        char **found = bsearch(&self->paths[entry->shard], shards->items, shards->count, sizeof *found, compare_texts);
-        entry->shard = (size_t)(found - shards->items);
-    }
-    return TL_OK;
+    shard_index *out = self->out;
+    name_table table;
+    tl_status status = list_shards(self, &table, error);
+    name_table_release(&table);
+    if (status == TL_OK) status = name_table_build(&table, out->shards.items, out->shards.count, sizeof(char *), error);
+    for (size_t i = 0; i < out->entry_count && status == TL_OK; i++)
+        out->entries[i].shard = name_table_find(&table, self->paths[out->entries[i].shard]);
+    name_table_release(&table);
+    return status;
 }
 
 static tl_status read_index(index_parser *self, const file_start *whole, tl_error *error) {

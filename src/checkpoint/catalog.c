@@ -1,0 +1,192 @@
+#include "checkpoint/catalog.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "checkpoint/scales.h"
+#include "engine/engine.h"
+
+static tl_status add_warnings(tl_checkpoint *self, const text_list *warnings, tl_error *error) {
+    for (size_t i = 0; i < warnings->count; i++) TRY(text_list_warn(&self->warnings, error, "%s", warnings->items[i]));
+    return TL_OK;
+}
+
+static tl_status add_prefix(tl_checkpoint *self, const char *prefix, const char **name, tl_error *error) {
+    if (!*prefix) return TL_OK;
+    const size_t size = strlen(prefix) + strlen(*name) + 1;
+    char *whole = arena_allocate(&self->memory, size, 1);
+    if (!whole) return OUT_OF_MEMORY(error);
+    text_print(whole, size, "%s%s", prefix, *name);
+    *name = whole;
+    return TL_OK;
+}
+
+/* Drops the tensors that the index gives to another shard, and marks in `found` those that it gives to this one. */
+static tl_status keep_owned(tl_checkpoint *self, const model *from, size_t shard, bool *found, tl_error *error) {
+    const shard_index *index = &from->entry->index;
+    header *own = &from->files[shard]->header;
+    const char *stray = NULL, *unlisted = NULL, *name = from->files[shard]->file->name;
+    size_t kept = 0;
+    for (size_t i = 0; i < own->tensor_count; i++) {
+        const size_t entry = name_table_find(&index->by_tensor, own->tensors[i].name);
+        if (entry == NO_SUCH_NAME) {
+            unlisted = own->tensors[i].name;
+        } else if (index->entries[entry].shard == shard) {
+            found[entry] = true;
+        } else {
+            stray = own->tensors[i].name;
+            continue;
+        }
+        own->tensors[kept++] = own->tensors[i];
+    }
+    own->tensor_count = kept;
+    if (stray)
+        TRY(text_list_warn(
+            &self->warnings, error,
+            "%s holds tensors that the index gives to another shard, such as \"%s\": those copies are ignored", name,
+            stray));
+    if (!unlisted) return TL_OK;
+    return text_list_warn(&self->warnings, error,
+                          "%s holds tensors that the index does not list, such as \"%s\": they load too", name,
+                          unlisted);
+}
+
+static tl_status apply_index(tl_checkpoint *self, const model *from, arena *scratch, tl_error *error) {
+    const shard_index *index = &from->entry->index;
+    bool *found = arena_allocate(scratch, index->entry_count, sizeof *found);
+    if (!found) return OUT_OF_MEMORY(error);
+    for (size_t shard = 0; shard < from->file_count; shard++) TRY(keep_owned(self, from, shard, found, error));
+    for (size_t i = 0; i < index->entry_count; i++) {
+        const index_entry *entry = &index->entries[i];
+        if (found[i] || found[name_table_find(&index->by_tensor, entry->tensor)]) continue;
+        return FAIL(error, TL_ERROR_FORMAT,
+                    "%s lacks tensor \"%s\", which %s gives to it: they come from different versions of the model. "
+                    "Download both again.",
+                    from->files[entry->shard]->file->name, entry->tensor, from->entry->file->name);
+    }
+    return add_warnings(self, &from->entry->warnings, error);
+}
+
+static tl_status make_room(tl_checkpoint *self, const opening *from, tl_error *error) {
+    size_t files = 0, tensors = 0, entries = 0;
+    for (const model *next = from->models; next < from->models + from->model_count; next++)
+        for (size_t i = 0; i < next->file_count; i++) {
+            files++;
+            tensors += next->files[i]->header.tensor_count;
+            entries += next->files[i]->header.metadata_count;
+        }
+    self->files = arena_allocate(&self->memory, files, sizeof *self->files);
+    self->file_memory = arena_allocate(&self->memory, files, sizeof *self->file_memory);
+    self->tensors = arena_allocate(&self->memory, tensors, sizeof *self->tensors);
+    self->metadata = arena_allocate(&self->memory, entries, sizeof *self->metadata);
+    return self->files && self->file_memory && self->tensors && self->metadata ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+static tl_status add_metadata(tl_checkpoint *self, const char *prefix, const header *own, tl_error *error) {
+    self->info.has_metadata |= own->has_metadata;
+    for (size_t i = 0; i < own->metadata_count; i++) {
+        tl_metadata *entry = &self->metadata[self->info.metadata_count++];
+        *entry = own->metadata[i];
+        TRY(add_prefix(self, prefix, &entry->key, error));
+    }
+    return TL_OK;
+}
+
+static tl_status add_file(tl_checkpoint *self, const model *from, size_t part, tl_error *error) {
+    visit *next = from->files[part];
+    header *own = &next->header;
+    tl_checkpoint_info *info = &self->info;
+    const size_t file = info->file_count++;
+    self->files[file] = next->file;
+    self->file_memory[file] = own->memory;
+    next->file = NULL;
+    own->memory = (arena){0};
+    info->remote |= volume_is_remote(self->files[file]->kind);
+    if (!file) info->format = own->format;
+
+    for (size_t i = 0; i < own->tensor_count; i++) {
+        tl_tensor *tensor = &self->tensors[info->tensor_count++];
+        *tensor = own->tensors[i];
+        tensor->file = file;
+        info->bytes += tensor->bytes;
+        TRY(add_prefix(self, from->prefix, &tensor->name, error));
+    }
+    /* A GGUF file's later parts say only which part they are. */
+    if (!part || own->split.count < 2) TRY(add_metadata(self, from->prefix, own, error));
+    TRY(add_warnings(self, &next->warnings, error));
+    TRY(add_warnings(self, &own->warnings, error));
+    header_release(own);
+    return TL_OK;
+}
+
+static tl_status index_tensors(tl_checkpoint *self, tl_error *error) {
+    TRY(name_table_build(&self->by_name, self->tensors, self->info.tensor_count, sizeof *self->tensors, error));
+    size_t first, second;
+    if (!name_table_repeat(&self->by_name, &first, &second)) return TL_OK;
+    const tl_tensor *a = &self->tensors[first], *b = &self->tensors[second];
+    if (a->file == b->file)
+        return FAIL(error, TL_ERROR_FORMAT,
+                    "%s is damaged: it has two tensors named \"%s\". Download it again, or export it anew.",
+                    self->files[a->file]->name, a->name);
+    return FAIL(error, TL_ERROR_FORMAT,
+                "tensor \"%s\" is in both %s and %s, and no index says which is meant. Download the model again.",
+                a->name, self->files[a->file]->name, self->files[b->file]->name);
+}
+
+/* Of entries with one key the last counts, as in JSON. Shards repeat their keys as a matter of course. */
+static tl_status list_metadata(tl_checkpoint *self, const name_table *keys, tl_error *error) {
+    tl_checkpoint_info *info = &self->info;
+    const tl_metadata **list = arena_allocate(&self->memory, info->metadata_count, sizeof *list);
+    if (!list) return OUT_OF_MEMORY(error);
+    size_t kept = 0, first, second;
+    for (size_t i = 0; i < info->metadata_count; i++)
+        if (name_table_find(keys, self->metadata[i].key) == i) list[kept++] = &self->metadata[i];
+    info->metadata = list;
+    info->metadata_count = kept;
+    if (info->file_count > 1 || !name_table_repeat(keys, &first, &second)) return TL_OK;
+    return text_list_warn(&self->warnings, error, "%s has metadata \"%s\" twice: the last counts", self->files[0]->name,
+                          self->metadata[first].key);
+}
+
+static tl_status describe(tl_checkpoint *self, tl_error *error) {
+    tl_checkpoint_info *info = &self->info;
+    name_table keys;
+    tl_status status = name_table_build(&keys, self->metadata, info->metadata_count, sizeof *self->metadata, error);
+    if (status == TL_OK) status = list_metadata(self, &keys, error);
+    name_table_release(&keys);
+    TRY(status);
+
+    const tl_tensor **tensors = arena_allocate(&self->memory, info->tensor_count, sizeof *tensors);
+    const char **files = arena_allocate(&self->memory, info->file_count, sizeof *files);
+    if (!tensors || !files) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < info->tensor_count; i++) tensors[i] = &self->tensors[i];
+    for (size_t i = 0; i < info->file_count; i++) files[i] = self->files[i]->name;
+    info->tensors = tensors;
+    info->files = files;
+    info->warnings = (const char *const *)self->warnings.items;
+    info->warning_count = self->warnings.count;
+    return TL_OK;
+}
+
+tl_status catalog_build(tl_checkpoint *self, opening *from, tl_error *error) {
+    self->engine = from->visits.engine;
+    TRY(add_warnings(self, &from->warnings, error));
+    TRY(make_room(self, from, error));
+    for (const model *next = from->models; next < from->models + from->model_count; next++) {
+        if (next->entry->is_index) TRY(apply_index(self, next, &from->memory, error));
+        for (size_t part = 0; part < next->file_count; part++) TRY(add_file(self, next, part, error));
+    }
+    TRY(index_tensors(self, error));
+    TRY(mark_convertible(self->tensors, self->info.tensor_count, error));
+    return describe(self, error);
+}
+
+void catalog_release(tl_checkpoint *self) {
+    for (size_t i = 0; i < self->info.file_count; i++) {
+        engine_release_file(self->engine, self->files[i]);
+        arena_release(&self->file_memory[i]);
+    }
+    name_table_release(&self->by_name);
+    text_list_release(&self->warnings);
+    arena_release(&self->memory);
+}

@@ -1,0 +1,40 @@
+/* Which of a folder's files is the checkpoint: pure functions of names. docs/formats.md gives the rules. */
+#ifndef TL_CHECKPOINT_FOLDER_H
+#define TL_CHECKPOINT_FOLDER_H
+
+#include "base/text.h"
+
+/* The "-00002-of-00005" in a name. */
+typedef struct numbering {
+    size_t start, end; /* where it stands */
+    int digits;        /* of the number */
+    size_t number, total;
+} numbering;
+
+bool numbering_find(const char *name, numbering *found);
+
+/* The name of another part, for the caller to free; NULL when memory runs out. */
+char *numbering_rename(const char *name, const numbering *found, size_t number);
+
+/* The length of the ending, such as ".part", by which a downloader marks a file that it has not finished; or 0. */
+size_t unfinished_ending(const char *name);
+
+typedef struct folder_choice {
+    const char *name;        /* in the listing: a file, an index, the first of a series, or a folder to look in */
+    const char *passed_over; /* an index or a series of the same name, which `name` hides; or NULL */
+    bool series;             /* the file's numbered siblings belong to it */
+    bool is_variant;         /* the variant decided */
+} folder_choice;
+
+/* `folder` is for messages, and `variant` may be NULL. TL_ERROR_NOT_FOUND means that nothing there looks like weights;
+ * TL_ERROR_ARGUMENT, that the user must choose. */
+tl_status folder_choose(const char *folder, const text_list *names, const char *variant, folder_choice *choice,
+                        tl_error *error);
+
+/* The listing's own spelling of a name: the same, else the only one that differs in letter case alone, else NULL. */
+const char *folder_find(const text_list *names, const char *name);
+
+/* Whether a pipeline's component is a model, which must have weights, and not a tokenizer or the like. */
+bool folder_is_model(const text_list *names);
+
+#endif

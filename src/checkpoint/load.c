@@ -1,0 +1,103 @@
+/* Turns targets into spans for the engine. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/array.h"
+#include "base/dtype.h"
+#include "checkpoint/catalog.h"
+#include "checkpoint/slice.h"
+#include "engine/engine.h"
+
+typedef struct span_list {
+    span *items;
+    size_t count, capacity;
+} span_list;
+
+static uint64_t result_bytes(uint64_t stored, tl_dtype from, tl_dtype to) {
+    return from == to ? stored : stored / tl_dtype_describe(from)->block_bytes * tl_dtype_describe(to)->block_bytes;
+}
+
+static tl_status check_conversion(const tl_tensor *tensor, tl_dtype to, tl_error *error) {
+    if (to == tensor->dtype || (dtype_converts(tensor->dtype) && dtype_converts(to))) return TL_OK;
+    const tl_dtype_info *wanted = tl_dtype_describe(to);
+    if (!wanted)
+        return FAIL(error, TL_ERROR_ARGUMENT, "the target for tensor \"%s\" asks for dtype %d, which is none",
+                    tensor->name, to);
+    return FAIL(
+        error, TL_ERROR_ARGUMENT,
+        "tensor \"%s\" cannot be converted from %s to %s: only F32, F16 and BF16 convert. Load it as it is stored.",
+        tensor->name, tl_dtype_describe(tensor->dtype)->name, wanted->name);
+}
+
+static tl_status check_memory(const tl_tensor *tensor, const tl_target *target, uint64_t bytes, tl_error *error) {
+    if (target->bytes != bytes)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "the target for tensor \"%s\" has %" PRIu64 " bytes, and the result takes %" PRIu64, tensor->name,
+                    target->bytes, bytes);
+    if (bytes && target->memory.device && !target->memory.base)
+        return FAIL(error, TL_ERROR_ARGUMENT, "the target for tensor \"%s\" names a device and no memory on it",
+                    tensor->name);
+    if (!target->memory.device && target->memory.base)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "the target for tensor \"%s\" names memory and no device: open one with tl_device_open",
+                    tensor->name);
+    return TL_OK;
+}
+
+/* A span takes the innermost axis as its rows; each place along the other axes needs a span of its own. */
+static tl_status add_spans(span_list *spans, span first, const slice_layout *layout, tl_error *error) {
+    first.size = layout->run;
+    if (layout->axis_count) {
+        first.size *= layout->axes[0].count;
+        first.row = layout->run;
+        first.stride = layout->axes[0].stride;
+    }
+    const uint64_t count = layout->bytes / first.size, result = result_bytes(first.size, first.from, first.to);
+    if (!ARRAY_RESERVE(spans->items, spans->capacity, spans->count + count)) return OUT_OF_MEMORY(error);
+    for (uint64_t i = 0; i < count; i++) {
+        span *next = &spans->items[spans->count++];
+        *next = first;
+        next->memory.offset += i * result;
+        uint64_t rest = i;
+        for (uint32_t axis = 1; axis < layout->axis_count; rest /= layout->axes[axis++].count)
+            next->offset += rest % layout->axes[axis].count * layout->axes[axis].stride;
+    }
+    return TL_OK;
+}
+
+static tl_status add_target(span_list *spans, const tl_checkpoint *checkpoint, const tl_target *target,
+                            tl_error *error) {
+    if (target->tensor >= checkpoint->info.tensor_count)
+        return FAIL(error, TL_ERROR_ARGUMENT, "a target names tensor %zu, and the checkpoint has %zu", target->tensor,
+                    checkpoint->info.tensor_count);
+    const tl_tensor *tensor = &checkpoint->tensors[target->tensor];
+    const tl_dtype to = target->dtype == TL_DTYPE_STORED ? tensor->dtype : target->dtype;
+    slice_layout layout;
+    TRY(check_conversion(tensor, to, error));
+    TRY(slice_lay_out(tensor, target->slice, &layout, error));
+    TRY(check_memory(tensor, target, result_bytes(layout.bytes, tensor->dtype, to), error));
+    if (!layout.bytes) return TL_OK;
+
+    const span first = {
+        .file = checkpoint->files[tensor->file],
+        .offset = tensor->offset + layout.offset,
+        .unit = tl_dtype_describe(tensor->dtype)->block_bytes,
+        .from = tensor->dtype,
+        .to = to,
+        .memory = target->memory.device ? target->memory : (tl_memory){.base = target->context},
+    };
+    return add_spans(spans, first, &layout, error);
+}
+
+tl_status tl_load(tl_transfer *transfer, tl_checkpoint *checkpoint, const tl_target *targets, size_t count,
+                  tl_error *error) {
+    TRY(engine_check(checkpoint->engine, error));
+    if (transfer_engine(transfer) != checkpoint->engine)
+        return FAIL(error, TL_ERROR_ARGUMENT, "the transfer and the checkpoint belong to different engines");
+    span_list spans = {0};
+    tl_status status = ARRAY_RESERVE(spans.items, spans.capacity, count) ? TL_OK : OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < count && status == TL_OK; i++) status = add_target(&spans, checkpoint, &targets[i], error);
+    if (status == TL_OK) return transfer_add(transfer, TO_MEMORY, spans.items, spans.count, error);
+    free(spans.items);
+    return status;
+}

@@ -1,0 +1,314 @@
+#include "checkpoint/visit.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "checkpoint/folder.h"
+#include "engine/engine.h"
+
+/* Enough for the header of 500 tensors, or where a round trip is dear, of 2,000. */
+enum { FIRST_READ = 64 << 10, FIRST_REMOTE_READ = 256 << 10, MOST_TEXT_BYTES = 1 << 20 };
+
+typedef struct trip {
+    visit *to;
+    storage *store;
+    storage_watch *watch;
+    tl_error *error;
+} trip;
+
+static file_start start_of(const visit *self) {
+    return (file_start){self->file->name, self->bytes, self->size, self->file->size};
+}
+
+static tl_status read_up_to(const trip *self, uint64_t size) {
+    visit *to = self->to;
+    uint8_t *grown = realloc(to->bytes, size + 1);
+    if (!grown) return OUT_OF_MEMORY(self->error);
+    to->bytes = grown;
+    TRY(storage_read_bytes(to->file, to->size, size - to->size, grown + to->size, self->watch, self->error));
+    to->size = size;
+    grown[size] = 0;
+    return TL_OK;
+}
+
+/* A download that was resumed from a server that ignores ranges is the part that had come, then the whole file. It has
+ * a sound header and bytes to spare, and its tensors are wrong. */
+static tl_status check_for_restart(const trip *self) {
+    const visit *to = self->to;
+    const uint64_t excess = to->header.excess;
+    if (!excess || excess >= to->file->size - excess) return TL_OK;
+    uint8_t again[FILE_START_LEAST];
+    const size_t size = smaller(sizeof again, smaller(excess, to->size));
+    TRY(storage_read_bytes(to->file, excess, size, again, self->watch, self->error));
+    if (size < 2 * sizeof(uint64_t) || memcmp(again, to->bytes, size) != 0) return TL_OK;
+    return FAIL(self->error, TL_ERROR_FORMAT,
+                "%s is damaged: it starts over after %s, as a download does that was resumed wrongly. Delete it, and "
+                "download it again.",
+                to->file->name, tl_size_format(excess).text);
+}
+
+static tl_status parse_contents(const trip *self) {
+    visit *to = self->to;
+    TRY(read_up_to(self, smaller(to->file->size, volume_is_remote(to->file->kind) ? FIRST_REMOTE_READ : FIRST_READ)));
+    file_start start = start_of(to);
+    to->is_index = shard_index_recognizes(&start);
+    if (to->is_index) {
+        TRY(read_up_to(self, to->file->size));
+        start = start_of(to);
+        TRY(shard_index_parse(&start, &to->index, self->error));
+        if (to->goal != VISIT_PART && !to->single_file) return TL_OK;
+        return FAIL(self->error, TL_ERROR_FORMAT, "%s is a shard index, where a file of tensors is needed", start.name);
+    }
+    for (;;) {
+        uint64_t needed;
+        const tl_status status = header_parse(&start, &to->header, &needed, self->error);
+        if (status != TL_PENDING) return status == TL_OK ? check_for_restart(self) : status;
+        TRY(read_up_to(self, needed));
+        start = start_of(to);
+    }
+}
+
+static tl_status read_contents(const trip *self) {
+    const tl_status status = parse_contents(self);
+    free(self->to->bytes);
+    self->to->bytes = NULL;
+    return status;
+}
+
+/* Takes `location`, which may be NULL for want of memory. If that opens, the visit is to it from then on. */
+static tl_status open_instead(const trip *self, char *location, tl_error *error) {
+    visit *to = self->to;
+    const tl_status status =
+        location ? storage_open(self->store, location, to->cache, self->watch, &to->file, error) : OUT_OF_MEMORY(error);
+    free(status == TL_OK ? to->location : location);
+    if (status == TL_OK) to->location = location;
+    return status;
+}
+
+/* The location with more at the end of its name; NULL when memory runs out. */
+static char *with_ending(const char *location, const char *ending) {
+    char *folder = storage_parent(location), *name = storage_base_name(location);
+    char *longer = name ? text_format("%s%s", name, ending) : NULL;
+    char *joined = folder && longer ? storage_join(folder, longer) : NULL;
+    free(folder);
+    free(name);
+    free(longer);
+    return joined;
+}
+
+/* An index that was written on Windows or macOS may not spell a name as the folder does. */
+static bool open_in_other_case(const trip *self) {
+    char *folder = storage_parent(self->to->location), *name = storage_base_name(self->to->location);
+    text_list names = {0};
+    tl_error ignored;
+    const bool listed = folder && name && storage_list(self->store, folder, self->watch, &names, &ignored) == TL_OK;
+    const char *spelling = listed ? folder_find(&names, name) : NULL;
+    const bool opened = spelling && open_instead(self, storage_join(folder, spelling), &ignored) == TL_OK;
+    text_list_release(&names);
+    free(folder);
+    free(name);
+    return opened;
+}
+
+static tl_status open_file(const trip *self) {
+    visit *to = self->to;
+    const tl_status status = storage_open(self->store, to->location, to->cache, self->watch, &to->file, self->error);
+    if (status != TL_ERROR_NOT_FOUND || !to->wanted_by) return status;
+    if (open_in_other_case(self))
+        return text_list_warn(&to->warnings, self->error, "%s spells the name of %s in another letter case",
+                              to->wanted_by, to->file->name);
+    return FAIL(self->error, TL_ERROR_NOT_FOUND, "%s is missing, and %s needs it. Download it into the same folder.",
+                to->shown, to->wanted_by);
+}
+
+/* aria2 gives a file its final name and size at once, and fills it in any order. Only its control file tells. */
+static tl_status check_finished(const trip *self) {
+    visit *to = self->to;
+    if (unfinished_ending(to->file->name))
+        TRY(text_list_warn(
+            &to->warnings, self->error,
+            "%s is named like an unfinished download: its header and size are right, but parts may be missing",
+            to->file->name));
+    if (volume_is_remote(to->file->kind) || storage_scheme_length(to->location)) return TL_OK;
+    char *control = with_ending(to->location, ".aria2"), *resolved = NULL;
+    if (!control) return OUT_OF_MEMORY(self->error);
+    tl_error ignored;
+    bool is_folder;
+    const bool exists = storage_resolve(self->store, control, self->watch, &resolved, &is_folder, &ignored) == TL_OK;
+    free(control);
+    free(resolved);
+    if (!exists) return TL_OK;
+    return FAIL(self->error, TL_ERROR_FORMAT,
+                "%s is an unfinished download: aria2's control file lies beside it. Run aria2 again to finish it.",
+                to->file->name);
+}
+
+static tl_status visit_weights(const trip *self) {
+    if (!self->to->file) TRY(open_file(self));
+    TRY(check_finished(self));
+    return read_contents(self);
+}
+
+static tl_status visit_text(const trip *self) {
+    TRY(open_file(self));
+    const storage_file *file = self->to->file;
+    if (file->size <= MOST_TEXT_BYTES) return read_up_to(self, file->size);
+    return FAIL(self->error, TL_ERROR_FORMAT,
+                "%s is damaged: it should be a small text, and has %s. Download it again.", file->name,
+                tl_size_format(file->size).text);
+}
+
+/* Adds the name to the listing if the file opens. */
+static tl_status try_name(const trip *self, const char *name) {
+    visit *to = self->to;
+    char *location = storage_join(to->location, name);
+    if (!location) return OUT_OF_MEMORY(self->error);
+    storage_file *file = NULL;
+    const tl_status status = storage_open(self->store, location, NULL, self->watch, &file, self->error);
+    free(location);
+    if (status != TL_OK) return status == TL_ERROR_NOT_FOUND ? TL_OK : status;
+    storage_release(file);
+    return text_list_add(&to->names, name, self->error);
+}
+
+static tl_status try_usual_names(const trip *self, const char *variant) {
+    static const char *const stems[] = {"model", "diffusion_pytorch_model"};
+    const char *dot = *variant ? "." : "";
+    for (size_t i = 0; i < 2 * COUNT_OF(stems) && !self->to->names.count; i++) {
+        char name[256];
+        text_print(name, sizeof name, i % 2 ? "%s.safetensors.index%s%s.json" : "%s%s%s.safetensors", stems[i / 2], dot,
+                   variant);
+        TRY(try_name(self, name));
+    }
+    return TL_OK;
+}
+
+static tl_status guess_names(const trip *self) {
+    static const char *const otherwise[] = {"model_index.json", "pytorch_model.bin", "diffusion_pytorch_model.bin"};
+    visit *to = self->to;
+    to->unlisted = true;
+    if (to->variant) TRY(try_usual_names(self, to->variant));
+    TRY(try_usual_names(self, ""));
+    for (size_t i = 0; i < COUNT_OF(otherwise) && !to->names.count; i++) TRY(try_name(self, otherwise[i]));
+    return TL_OK;
+}
+
+static tl_status visit_folder(const trip *self) {
+    visit *to = self->to;
+    to->is_folder = true;
+    const tl_status status = storage_list(self->store, to->location, self->watch, &to->names, self->error);
+    text_list_sort(&to->names);
+    return status == TL_ERROR_UNSUPPORTED ? guess_names(self) : status;
+}
+
+static tl_status resolve(const trip *self) {
+    visit *to = self->to;
+    char *resolved;
+    TRY(storage_resolve(self->store, to->location, self->watch, &resolved, &to->is_folder, self->error));
+    free(to->location);
+    to->location = resolved;
+    return to->is_folder ? TL_OK : open_file(self);
+}
+
+static tl_status visit_source(const trip *self) {
+    visit *to = self->to;
+    tl_status status = resolve(self);
+
+    /* A sharded save to "model.safetensors" leaves an index and no file of that name. */
+    tl_error ignored;
+    if (status == TL_ERROR_NOT_FOUND && !to->single_file &&
+        open_instead(self, with_ending(to->location, ".index.json"), &ignored) == TL_OK)
+        status = TL_OK;
+    TRY(status);
+    if (!to->is_folder) return visit_weights(self);
+    if (!to->single_file) return visit_folder(self);
+    return FAIL(self->error, TL_ERROR_ARGUMENT, "%s is a folder, where one file is needed", to->shown);
+}
+
+static tl_status run_visit(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    const trip self = {item, store, watch, error};
+    switch (self.to->goal) {
+    case VISIT_SOURCE: return visit_source(&self);
+    case VISIT_FOLDER: return visit_folder(&self);
+    case VISIT_TEXT: return visit_text(&self);
+    case VISIT_OPEN: return open_file(&self);
+    default: return visit_weights(&self);
+    }
+}
+
+/* `engine` is NULL on a worker, which may close a file itself. */
+static void release_visit(visit *self, tl_engine *engine) {
+    if (atomic_fetch_sub(&self->references, 1) != 1) return;
+    if (engine)
+        engine_release_file(engine, self->file);
+    else
+        storage_release(self->file);
+    free(self->location);
+    free(self->shown);
+    free(self->wanted_by);
+    free(self->cache);
+    free(self->variant);
+    free(self->bytes);
+    text_list_release(&self->names);
+    text_list_release(&self->warnings);
+    shard_index_release(&self->index);
+    header_release(&self->header);
+    free(self);
+}
+
+static void discard_visit(void *item) {
+    release_visit(item, NULL);
+}
+
+static tl_status add_visit(itinerary *self, visit_goal goal, visit **added, tl_error *error) {
+    *added = ARRAY_RESERVE(self->visits, self->capacity, self->count + 1) ? calloc(1, sizeof **added) : NULL;
+    if (!*added) return OUT_OF_MEMORY(error);
+    self->visits[self->count++] = *added;
+    atomic_init(&(*added)->references, 1);
+    (*added)->goal = goal;
+    (*added)->single_file = self->options.single_file;
+    return TL_OK;
+}
+
+tl_status itinerary_add(itinerary *self, visit_goal goal, const char *folder, const char *name, visit **added,
+                        tl_error *error) {
+    TRY(add_visit(self, goal, added, error));
+    visit *next = *added;
+    next->location = name ? storage_join(folder, name) : text_copy(folder);
+    if (!next->location || !(next->shown = storage_display(next->location))) return OUT_OF_MEMORY(error);
+    if (self->options.cache && !(next->cache = text_copy(self->options.cache))) return OUT_OF_MEMORY(error);
+    if (self->options.variant && !(next->variant = text_copy(self->options.variant))) return OUT_OF_MEMORY(error);
+    return TL_OK;
+}
+
+tl_status itinerary_add_memory(itinerary *self, const void *bytes, size_t size, visit **added, tl_error *error) {
+    TRY(add_visit(self, VISIT_PART, added, error));
+    self->done = self->count;
+    TRY(storage_open_memory((void *)bytes, size, &(*added)->file, error));
+    return read_contents(&(trip){.to = *added, .error = error});
+}
+
+tl_status itinerary_run(itinerary *self, tl_error *error) {
+    static const errand_type type = {.run = run_visit, .discard = discard_visit};
+    visit **planned = self->visits + self->done;
+    const size_t count = self->count - self->done;
+    if (!count) return TL_OK;
+    errand *errands = calloc(count, sizeof *errands);
+    if (!errands) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < count; i++) {
+        atomic_fetch_add(&planned[i]->references, 1);
+        errands[i] = (errand){planned[i], planned[i]->shown};
+    }
+    self->done = self->count;
+    const tl_status status = engine_run_errands(self->engine, &type, errands, count, &self->options.interrupt, error);
+    for (size_t i = 0; i < count && status == TL_OK; i++) atomic_fetch_sub(&planned[i]->references, 1);
+    free(errands);
+    return status;
+}
+
+void itinerary_release(itinerary *self) {
+    for (size_t i = 0; i < self->count; i++) release_visit(self->visits[i], self->engine);
+    free(self->visits);
+}
