@@ -33,6 +33,9 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmi
 # The tests link these objects, to reach what the library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(tensorlift_objects OBJECT ${sources})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    set_source_files_properties(src/base/checksum_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O2") # -O3 is slower
+endif()
 target_include_directories(tensorlift_objects PUBLIC include src)
 target_link_libraries(tensorlift_objects PUBLIC deps::jansson deps::xxhash deps::curl deps::vulkan Threads::Threads
                                                 ${CMAKE_DL_LIBS} m)

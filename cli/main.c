@@ -13,6 +13,7 @@ static const struct command {
 } commands[] = {
     {"load", load_command, "load a checkpoint onto a device, and say how fast it went"},
     {"inspect", inspect_command, "list a checkpoint's tensors and metadata, from its headers alone"},
+    {"cache", cache_command, "fill, list or empty the local cache of remote models"},
     {"devices", devices_command, "list the GPUs, each once, with a stable ID"},
 };
 

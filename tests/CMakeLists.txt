@@ -39,6 +39,7 @@ function(wrap_functions test)
 endfunction()
 wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_sync os_folder_sync os_file_flush
                                       os_file_link os_path_link os_path_rename os_path_remove)
+wrap_functions(storage_cache os_file_write)
 
 # The stand-in Vulkan loader and cuFile go beside the drivers.
 function(add_standin name source file_name folder)

@@ -11,6 +11,7 @@
 #define TENSORLIFT_TENSORLIFT_H
 
 #include <tensorlift/base.h>
+#include <tensorlift/cache.h>
 #include <tensorlift/checkpoint.h>
 #include <tensorlift/device.h>
 #include <tensorlift/dtype.h>

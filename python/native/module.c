@@ -80,6 +80,7 @@ static PyObject *parse_size(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
+    {"cached_path", cached_path, METH_VARARGS, NULL},
     {"devices", devices, METH_NOARGS, NULL},
     {"find_device", find_device, METH_VARARGS, NULL},
     {"advise_allocator", advise_allocator, METH_VARARGS, NULL},

@@ -48,6 +48,9 @@ extern PyObject *error_type;
 /* Brings the transfers that daemon threads left behind to rest. It runs after the interpreter has gone. */
 void stop_transfers(void);
 
+/* cache.c */
+PyObject *cached_path(PyObject *module, PyObject *args);
+
 /* calls.c */
 
 void call_begin(call *self);

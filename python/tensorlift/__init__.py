@@ -5,6 +5,7 @@ Importing it imports no framework and touches no GPU.
 
 from . import _native
 from ._allocator import configure_allocator
+from ._cache import cached_path
 from ._engine import devices, stats
 from ._load import load, metadata
 from ._model import load_into
@@ -12,7 +13,18 @@ from ._native import Error
 from ._save import save
 from ._types import Quantized
 
-__all__ = ["Error", "Quantized", "configure_allocator", "devices", "load", "load_into", "metadata", "save", "stats"]
+__all__ = [
+    "Error",
+    "Quantized",
+    "cached_path",
+    "configure_allocator",
+    "devices",
+    "load",
+    "load_into",
+    "metadata",
+    "save",
+    "stats",
+]
 __version__ = _native.version
 
 Quantized.__module__ = __name__  # a pickle outlives the package's private layout

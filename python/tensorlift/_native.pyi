@@ -76,6 +76,9 @@ class Transfer:
     def wait(self, seconds: float, batch: int | None, /) -> bool: ...
     def stats(self) -> Stats: ...
 
+def cached_path(engine: Engine, source: bytes, cache: bytes | None, /) -> tuple[bytes, str | None]:
+    """The path, and a warning."""
+
 def devices() -> tuple[list[DeviceInfo], list[str]]:
     """The GPUs, and warnings."""
 

@@ -7,6 +7,7 @@
 #include "base/array.h"
 #include "checkpoint/folder.h"
 #include "engine/engine.h"
+#include "storage/cache/cache.h"
 
 /* Enough for the header of 500 tensors, or where a round trip is dear, of 2,000. */
 enum { FIRST_READ = 64 << 10, FIRST_REMOTE_READ = 256 << 10, MOST_TEXT_BYTES = 1 << 20 };
@@ -103,7 +104,8 @@ static bool open_in_other_case(const trip *self) {
     char *folder = storage_parent(self->to->location), *name = storage_base_name(self->to->location);
     text_list names = {0};
     tl_error ignored;
-    const bool listed = folder && name && storage_list(self->store, folder, self->watch, &names, &ignored) == TL_OK;
+    const bool listed =
+        folder && name && cache_list(self->store, folder, self->to->cache, self->watch, &names, &ignored) == TL_OK;
     const char *spelling = listed ? folder_find(&names, name) : NULL;
     const bool opened = spelling && open_instead(self, storage_join(folder, spelling), &ignored) == TL_OK;
     text_list_release(&names);
@@ -198,7 +200,7 @@ static tl_status guess_names(const trip *self) {
 static tl_status visit_folder(const trip *self) {
     visit *to = self->to;
     to->is_folder = true;
-    const tl_status status = storage_list(self->store, to->location, self->watch, &to->names, self->error);
+    const tl_status status = cache_list(self->store, to->location, to->cache, self->watch, &to->names, self->error);
     text_list_sort(&to->names);
     return status == TL_ERROR_UNSUPPORTED ? guess_names(self) : status;
 }
@@ -206,7 +208,7 @@ static tl_status visit_folder(const trip *self) {
 static tl_status resolve(const trip *self) {
     visit *to = self->to;
     char *resolved;
-    TRY(storage_resolve(self->store, to->location, self->watch, &resolved, &to->is_folder, self->error));
+    TRY(cache_resolve(self->store, to->location, to->cache, self->watch, &resolved, &to->is_folder, self->error));
     free(to->location);
     to->location = resolved;
     return to->is_folder ? TL_OK : open_file(self);

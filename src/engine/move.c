@@ -137,6 +137,7 @@ static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *e
     io->mode = mode;
     io->path = io_name(mode);
     io->reason = reason;
+    io->warning = NULL;
 
     io->in_place = goes_in_place(self, mode);
     if (io->in_place) {
@@ -222,6 +223,7 @@ static void record(const move *self, double processor_seconds, bool guess_warmth
     os_lock(&engine->lock);
     ledger_add_request(&self->transfer->ledger, &taken, self->began, ended);
     if (!self->transfer->hidden) ledger_add_request(&engine->ledger, &taken, self->began, ended);
+    if (job->io.warning) transfer_warn(self->transfer, job->io.warning);
     job->lane->progress_at = ended;
     if (!job->warm) learn(self, ended, processor_seconds);
     if (guess_warmth) job->part->warm = (double)taken.bytes > FASTER_THAN_A_DISK * (ended - self->began);

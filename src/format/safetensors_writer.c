@@ -5,56 +5,43 @@
 #include <string.h>
 
 #include "base/arithmetic.h"
-#include "base/array.h"
+#include "base/builder.h"
 #include "base/text.h"
 
 enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000 };
 #define MOST_BYTES (UINT64_C(1) << 62)
 
 /* JSON by hand: jansson spells escapes differently from the package, and would hold a tree of the whole header. */
-typedef struct json_text {
-    char *bytes;
-    size_t size, capacity;
-    bool out_of_memory;
-} json_text;
-
-static void put_bytes(json_text *out, const char *bytes, size_t size) {
-    if (!ARRAY_RESERVE(out->bytes, out->capacity, out->size + size + 1)) out->out_of_memory = true;
-    if (out->out_of_memory) return;
-    memcpy(out->bytes + out->size, bytes, size);
-    out->size += size;
+static void put(builder *out, const char *text) {
+    builder_add(out, text, strlen(text));
 }
 
-static void put(json_text *out, const char *text) {
-    put_bytes(out, text, strlen(text));
+static void put_number(builder *out, uint64_t number) {
+    builder_print(out, "%" PRIu64, number);
 }
 
-static void put_number(json_text *out, uint64_t number) {
-    char digits[24];
-    text_print(digits, sizeof digits, "%" PRIu64, number);
-    put(out, digits);
-}
-
-static void put_string(json_text *out, const char *text) {
-    static const char plain[] = "\"\\\b\f\n\r\t", escaped[] = "\"\\bfnrt";
+static void put_string(builder *out, const char *text) {
+    static const char special[] = "\"\\\b\f\n\r\t", escaped[] = "\"\\bfnrt";
     put(out, "\"");
-    for (; *text; text++) {
-        const char *known = strchr(plain, *text);
-        char spelling[8] = {*text};
+    for (;; text++) {
+        const char *plain = text;
+        while ((uint8_t)*text >= ' ' && *text != '"' && *text != '\\') text++;
+        builder_add(out, plain, (size_t)(text - plain));
+        if (!*text) break;
+        const char *known = strchr(special, *text);
         if (known)
-            text_print(spelling, sizeof spelling, "\\%c", escaped[known - plain]);
-        else if ((uint8_t)*text < ' ')
-            text_print(spelling, sizeof spelling, "\\u%04x", (uint8_t)*text);
-        put(out, spelling);
+            builder_print(out, "\\%c", escaped[known - special]);
+        else
+            builder_print(out, "\\u%04x", (uint8_t)*text);
     }
     put(out, "\"");
 }
 
 /* Moves the text into the layout, as the start of a file. */
-static tl_status finish_text(layout *self, json_text *text, layout_file *file, tl_error *error) {
-    file->head = text->out_of_memory ? NULL : arena_text(&self->memory, text->bytes, text->size);
+static tl_status finish_text(layout *self, builder *text, layout_file *file, tl_error *error) {
+    file->head = text->failed ? NULL : arena_text(&self->memory, text->bytes, text->size);
     file->size = file->head_size = text->size;
-    free(text->bytes);
+    builder_release(text);
     return file->head ? TL_OK : OUT_OF_MEMORY(error);
 }
 
@@ -152,7 +139,7 @@ static int by_type_and_name(const void *left, const void *right) {
     return strcmp(a->name, b->name);
 }
 
-static void put_metadata(json_text *out, const tl_writer_options *options) {
+static void put_metadata(builder *out, const tl_writer_options *options) {
     put(out, "\"__metadata__\":{");
     for (size_t i = 0; i < 2 * options->metadata_count; i++) {
         if (i) put(out, i % 2 ? ":" : ",");
@@ -161,7 +148,7 @@ static void put_metadata(json_text *out, const tl_writer_options *options) {
     put(out, "}");
 }
 
-static void put_tensor(json_text *out, const entry *tensor) {
+static void put_tensor(builder *out, const entry *tensor) {
     put_string(out, tensor->declared->name);
     put(out, ":{\"dtype\":");
     put_string(out, tl_dtype_describe(tensor->declared->dtype)->name);
@@ -180,9 +167,9 @@ static void put_tensor(json_text *out, const entry *tensor) {
 static tl_status lay_out_file(layout *self, entry *entries, size_t count, const tl_writer_options *options,
                               layout_file *file, tl_error *error) {
     qsort(entries, count, sizeof *entries, by_type_and_name);
-    json_text text = {0};
+    builder text = {0};
     uint64_t data_bytes = 0;
-    put_bytes(&text, (const char[LENGTH_BYTES]){0}, LENGTH_BYTES);
+    builder_add(&text, (const char[LENGTH_BYTES]){0}, LENGTH_BYTES);
     put(&text, "{");
     if (options->metadata) put_metadata(&text, options);
     for (size_t i = 0; i < count; i++) {
@@ -192,7 +179,7 @@ static tl_status lay_out_file(layout *self, entry *entries, size_t count, const 
         put_tensor(&text, &entries[i]);
     }
     put(&text, "}");
-    put_bytes(&text, "       ", round_up(text.size, LENGTH_BYTES) - text.size);
+    builder_add(&text, "       ", round_up(text.size, LENGTH_BYTES) - text.size);
     TRY(finish_text(self, &text, file, error));
 
     const uint64_t length = file->head_size - LENGTH_BYTES;
@@ -235,7 +222,7 @@ tl_status layout_make(const tl_declaration *tensors, size_t count, const tl_writ
 
 tl_status layout_index(layout *self, const char *const *file_names, layout_file *index, tl_error *error) {
     for (size_t i = 0; i < self->file_count; i++) TRY(check_text(file_names[i], "shard name", error));
-    json_text text = {0};
+    builder text = {0};
     put(&text, "{\n  \"metadata\": {\n    \"total_size\": ");
     put_number(&text, self->bytes);
     put(&text, "\n  },\n  \"weight_map\": {");

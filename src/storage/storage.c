@@ -7,6 +7,8 @@
 #include "base/arithmetic.h"
 #include "os/system.h"
 #include "os/thread.h"
+#include "storage/cache/cache.h"
+#include "storage/cache/writer.h"
 #include "storage/gds/gds.h"
 #include "storage/http/client.h"
 
@@ -46,7 +48,9 @@ tl_status storage_create(const tl_engine_options *settings, storage **created, t
     storage *self = calloc(1, sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
     self->settings = settings;
-    tl_status status = http_client_create(settings->timeout, &self->http, error);
+    self->cache_writer = cache_writer_create();
+    tl_status status = self->cache_writer ? TL_OK : OUT_OF_MEMORY(error);
+    if (status == TL_OK) status = http_client_create(settings->timeout, &self->http, error);
     if (status == TL_OK) status = gds_create(&self->gds, error);
     if (status == TL_OK)
         *created = self;
@@ -56,11 +60,12 @@ tl_status storage_create(const tl_engine_options *settings, storage **created, t
 }
 
 void storage_stop(storage *self) {
-    (void)self;
+    cache_writer_stop(self->cache_writer);
 }
 
 void storage_destroy(storage *self) {
     if (!self) return;
+    cache_writer_destroy(self->cache_writer);
     http_client_destroy(self->http);
     gds_destroy(self->gds);
     free(self);
@@ -74,17 +79,27 @@ tl_status storage_resolve(storage *self, const char *location, storage_watch *wa
     return report(scheme->resolve(self, location, watch, resolved, is_folder, &cause), location, &cause, error);
 }
 
-tl_status storage_list(storage *self, const char *folder, storage_watch *watch, text_list *names, tl_error *error) {
+tl_status storage_list_as_able(storage *self, const char *folder, storage_watch *watch, text_list *names, bool *whole,
+                               tl_error *error) {
     const storage_scheme *scheme;
     TRY(scheme_of(folder, &scheme, error));
     if (!scheme->list) return FAIL(error, TL_ERROR_UNSUPPORTED, "%s addresses cannot be listed", scheme->prefix);
     tl_error cause;
-    return report(scheme->list(self, folder, watch, names, &cause), folder, &cause, error);
+    const size_t before = names->count;
+    const tl_status status = scheme->list(self, folder, watch, names, &cause);
+    *whole = status == TL_OK;
+    const bool may_fall_back = !*whole && status != TL_ERROR_CANCELLED && scheme->list_known && names->count == before;
+    return may_fall_back && scheme->list_known(self, folder, watch, names) ? TL_OK
+                                                                           : report(status, folder, &cause, error);
+}
+
+tl_status storage_list(storage *self, const char *folder, storage_watch *watch, text_list *names, tl_error *error) {
+    return storage_list_as_able(self, folder, watch, names, &(bool){false}, error);
 }
 
 tl_status storage_open(storage *self, const char *location, const char *cache, storage_watch *watch,
                        storage_file **file, tl_error *error) {
-    (void)cache;
+    if (cache && *cache) return cache_open(self, location, cache, watch, file, error);
     const storage_scheme *scheme;
     TRY(scheme_of(location, &scheme, error));
     tl_error cause;

@@ -105,6 +105,7 @@ typedef struct storage_io {
     /* For the statistics. The engine fills these for files with modes; a back end that knows better overwrites them,
      * with text that lives as long as the file. */
     const char *path, *reason;
+    const char *warning; /* what the user should hear of, though the read worked; it lives as long */
 } storage_io;
 
 /* Several threads use a file at once. */

@@ -33,7 +33,7 @@ static void test_widest_type_comes_first_and_then_names_by_their_bytes(void **st
     assert_header("{\"z\":{\"dtype\":\"I64\",\"shape\":[1,2],\"data_offsets\":[0,16]},"
                   "\"a\":{\"dtype\":\"F16\",\"shape\":[2],\"data_offsets\":[16,20]},"
                   "\"B\":{\"dtype\":\"U8\",\"shape\":[1],\"data_offsets\":[20,21]},"
-                  "\"b\":{\"dtype\":\"U8\",\"shape\":[3],\"data_offsets\":[21,24]}}     ");
+                  "\"b\":{\"dtype\":\"U8\",\"shape\":[3],\"data_offsets\":[21,24]}}    ");
     assert_int_equal(made.tensors[0].offset, made.files[0].head_size + 21);
     assert_int_equal(made.files[0].size, made.files[0].head_size + 24);
 }

@@ -73,21 +73,22 @@ static tl_status hub_resolve(storage *store, const char *location, storage_watch
     return status;
 }
 
-/* The hub cache holds only the files that somebody fetched, so its listing is the second choice. */
-static tl_status list_pinned(storage *store, const pinned *self, storage_watch *watch, text_list *names,
-                             tl_error *error) {
-    const size_t before = names->count;
-    const tl_status status = hub_list_tree(store->http, &self->address, watch, names, error);
-    const bool falls_back = status != TL_OK && status != TL_ERROR_CANCELLED && self->is_local_folder;
-    return falls_back && names->count == before ? file_scheme.list(store, self->local, watch, names, error) : status;
-}
-
 static tl_status hub_list(storage *store, const char *folder, storage_watch *watch, text_list *names, tl_error *error) {
     pinned self;
     tl_status status = pin(store, folder, watch, &self, error);
-    if (status == TL_OK) status = list_pinned(store, &self, watch, names, error);
+    if (status == TL_OK) status = hub_list_tree(store->http, &self.address, watch, names, error);
     unpin(&self);
     return status;
+}
+
+/* The hub cache holds only the files that somebody fetched, so its listing is the second choice. */
+static bool hub_list_known(storage *store, const char *folder, storage_watch *watch, text_list *names) {
+    pinned self;
+    tl_error ignored;
+    const bool listed = pin(store, folder, watch, &self, &ignored) == TL_OK && self.is_local_folder &&
+                        file_scheme.list(store, self.local, watch, names, &ignored) == TL_OK;
+    unpin(&self);
+    return listed;
 }
 
 static tl_status hub_open(storage *store, const char *location, storage_watch *watch, storage_file **file,
@@ -101,4 +102,5 @@ static tl_status hub_open(storage *store, const char *location, storage_watch *w
     return status;
 }
 
-const storage_scheme hub_scheme = {.prefix = "hf://", .resolve = hub_resolve, .list = hub_list, .open = hub_open};
+const storage_scheme hub_scheme = {
+    .prefix = "hf://", .resolve = hub_resolve, .list = hub_list, .open = hub_open, .list_known = hub_list_known};

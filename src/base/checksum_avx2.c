@@ -1,0 +1,11 @@
+/* xxHash's own code, which the build compiles here for AVX2. */
+#include "base/checksum.h"
+
+#ifdef __x86_64__
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+uint64_t checksum_avx2(const void *bytes, size_t size) {
+    return XXH3_64bits(bytes, size);
+}
+#endif

@@ -1,0 +1,190 @@
+/* Filling the local cache ahead of a load, and serving files from it by path. */
+#include <tensorlift/cache.h>
+
+#include <stdlib.h>
+
+#include "base/arena.h"
+#include "base/options.h"
+#include "checkpoint/checkpoint.h"
+#include "engine/engine.h"
+#include "storage/cache/cache.h"
+#include "storage/cache/listing.h"
+
+static tl_status read_options(tl_engine *engine, const tl_cache_options *theirs, tl_cache_options *ours,
+                              tl_error *error) {
+    TRY(engine_check(engine, error));
+    TRY(options_read(ours, sizeof *ours, theirs, "tl_cache_options", error));
+    if (!ours->cache) ours->cache = engine_settings(engine)->cache;
+    if (ours->cache && !*ours->cache) ours->cache = NULL;
+    return TL_OK;
+}
+
+static tl_status require_folder(const tl_cache_options *options, tl_error *error) {
+    if (options->cache) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "there is no cache folder: name one, or set TENSORLIFT_CACHE");
+}
+
+typedef struct opening {
+    char *location, *folder;
+    storage_file *file; /* stays NULL if the location is a folder */
+} opening;
+
+static tl_status open_if_file(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    opening *self = item;
+    char *resolved;
+    bool is_folder;
+    TRY(cache_resolve(store, self->location, self->folder, watch, &resolved, &is_folder, error));
+    const tl_status status = is_folder ? TL_OK : storage_open(store, resolved, self->folder, watch, &self->file, error);
+    free(resolved);
+    return status;
+}
+
+static void discard_opening(void *item) {
+    opening *self = item;
+    storage_release(self->file);
+    free(self->location);
+    free(self->folder);
+    free(self);
+}
+
+static const errand_type opening_type = {.run = open_if_file, .discard = discard_opening};
+
+static tl_status open_file(tl_engine *engine, const char *source, const tl_cache_options *options, storage_file **file,
+                           tl_error *error) {
+    opening *job = calloc(1, sizeof *job);
+    if (!job) return OUT_OF_MEMORY(error);
+    *job = (opening){.location = text_copy(source), .folder = text_copy(options->cache ? options->cache : "")};
+    char *subject = job->location && job->folder ? storage_display(source) : NULL;
+    if (!subject) {
+        discard_opening(job);
+        return OUT_OF_MEMORY(error);
+    }
+    const tl_status status =
+        engine_run_errands(engine, &opening_type, &(errand){job, subject}, 1, &options->interrupt, error);
+    free(subject);
+    TRY(status);
+    *file = job->file;
+    job->file = NULL;
+    discard_opening(job);
+    return TL_OK;
+}
+
+static tl_status add_files(tl_transfer *transfer, storage_file *const *files, size_t count, tl_error *error) {
+    for (size_t i = 0; i < count; i++) TRY(cache_insist(files[i], error));
+    span *spans = calloc(count + 1, sizeof *spans);
+    if (!spans) return OUT_OF_MEMORY(error);
+    size_t span_count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (volume_is_remote(files[i]->kind) && files[i]->size)
+            spans[span_count++] = (span){.file = files[i], .size = files[i]->size};
+    return transfer_add(transfer, TO_NOWHERE, spans, span_count, error);
+}
+
+static tl_status add_checkpoint(tl_transfer *transfer, const tl_checkpoint *checkpoint, tl_error *error) {
+    const size_t count = tl_checkpoint_describe(checkpoint)->file_count;
+    storage_file **files = calloc(count + 1, sizeof(storage_file *));
+    if (!files) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < count; i++) files[i] = checkpoint_file(checkpoint, i);
+    const tl_status status = add_files(transfer, files, count, error);
+    free(files);
+    return status;
+}
+
+/* Such a file that is no checkpoint is broken, which the user should hear now. Any other is for a program to read. */
+static bool is_named_as_checkpoint(const char *name) {
+    return text_ends_with_any_case(name, ".safetensors") || text_ends_with_any_case(name, ".gguf") ||
+           text_ends_with_any_case(name, ".index.json");
+}
+
+static tl_status add_other_file(tl_transfer *transfer, const char *source, const tl_cache_options *options,
+                                tl_error *error) {
+    tl_engine *engine = transfer_engine(transfer);
+    storage_file *file;
+    TRY(open_file(engine, source, options, &file, error));
+    const tl_status status =
+        file && !is_named_as_checkpoint(file->name) ? add_files(transfer, &file, 1, error) : TL_ERROR_FORMAT;
+    engine_release_file(engine, file);
+    return status;
+}
+
+tl_status tl_cache_add(tl_transfer *transfer, const char *source, const tl_cache_options *options, tl_error *error) {
+    tl_engine *engine = transfer_engine(transfer);
+    tl_cache_options ours;
+    TRY(read_options(engine, options, &ours, error));
+    TRY(require_folder(&ours, error));
+
+    const tl_checkpoint_options as_checkpoint = {
+        .size = sizeof as_checkpoint, .variant = ours.variant, .cache = ours.cache, .interrupt = ours.interrupt};
+    tl_checkpoint *checkpoint;
+    tl_status status = tl_checkpoint_open(engine, source, &as_checkpoint, &checkpoint, error);
+    if (status == TL_ERROR_FORMAT) return add_other_file(transfer, source, &ours, error); /* or that error stands */
+    TRY(status);
+    status = add_checkpoint(transfer, checkpoint, error);
+    tl_checkpoint_close(checkpoint);
+    return status;
+}
+
+static tl_status make_copy(tl_engine *engine, storage_file *file, const tl_cache_options *options, const char **path,
+                           tl_error *error) {
+    tl_transfer *transfer;
+    TRY(tl_transfer_create(engine, NULL, &transfer, error));
+    tl_status status = add_files(transfer, &file, 1, error);
+    if (status == TL_OK) status = transfer_finish(transfer, &options->interrupt, error);
+    tl_transfer_destroy(transfer);
+    return status == TL_OK ? cache_copy_path(file, path, error) : status;
+}
+
+static void pack_file(parcel *out, const void *from) {
+    const tl_cache_file *found = from;
+    tl_cache_file *packed = parcel_add(out, NULL, sizeof *packed);
+    const char *path = parcel_text(out, found->path);
+    const char *warning = found->warning ? parcel_text(out, found->warning) : NULL;
+    if (packed) *packed = (tl_cache_file){path, warning};
+}
+
+static tl_status serve(tl_engine *engine, const char *source, storage_file *file, const tl_cache_options *options,
+                       tl_cache_file **served, tl_error *error) {
+    if (!file) return FAIL(error, TL_ERROR_ARGUMENT, "the cache serves files by path, and this is a folder");
+    const bool has_path = !storage_scheme_length(file->name);
+    if (!has_path) TRY(require_folder(options, error));
+
+    tl_cache_file found = {.path = storage_scheme_length(source) ? file->name : source};
+    tl_error trouble;
+    const char *copy = NULL;
+    if (options->cache && volume_is_remote(file->kind) && make_copy(engine, file, options, &copy, &trouble) != TL_OK) {
+        if (!has_path || trouble.code == TL_ERROR_CANCELLED || trouble.code == TL_ERROR_TIMEOUT)
+            return error_copy(error, &trouble);
+        found.warning = trouble.message;
+    } else if (copy) {
+        found.path = copy;
+    }
+    *served = parcel_pack(pack_file, &found);
+    return *served ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+tl_status tl_cache_path(tl_engine *engine, const char *source, const tl_cache_options *options, tl_cache_file **file,
+                        tl_error *error) {
+    tl_cache_options ours;
+    TRY(read_options(engine, options, &ours, error));
+    storage_file *opened;
+    TRY(open_file(engine, source, &ours, &opened, error));
+    const tl_status status = serve(engine, source, opened, &ours, file, error);
+    engine_release_file(engine, opened);
+    return status;
+}
+
+tl_status tl_cache_list(tl_engine *engine, const tl_cache_options *options, tl_cache_listing **listing,
+                        tl_error *error) {
+    tl_cache_options ours;
+    TRY(read_options(engine, options, &ours, error));
+    TRY(require_folder(&ours, error));
+    return listing_of_all(ours.cache, engine_settings(engine), listing, error);
+}
+
+tl_status tl_cache_remove(tl_engine *engine, const char *source, const tl_cache_options *options,
+                          tl_cache_listing **matched, tl_error *error) {
+    tl_cache_options ours;
+    TRY(read_options(engine, options, &ours, error));
+    TRY(require_folder(&ours, error));
+    return listing_of_removal(ours.cache, engine_settings(engine), source, matched, error);
+}

@@ -1,0 +1,113 @@
+/* Decides what goes through the cache, and answers for pinned commits from its notes. */
+#include "storage/cache/cache.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "storage/backend.h"
+#include "storage/cache/file.h"
+#include "storage/cache/notes.h"
+
+enum { RESOLVED_AS, RESOLVED_TYPE, RESOLVED_FIELDS };
+enum { FILE_NAME, FILE_IDENTITY, FILE_SIZE, FILE_VOLUME, FILE_FIELDS };
+
+static bool recall(storage *store, const char *folder, const char *question, const char *location, text_list *answer) {
+    if (!folder || !*folder || !notes_commit_of(location)) return false;
+    shelf notes;
+    const bool found = shelf_open(folder, store->settings, false, &notes, NULL) == TL_OK &&
+                       notes_read(&notes, question, location, answer);
+    shelf_close(&notes);
+    return found;
+}
+
+static void remember(storage *store, const char *folder, const char *question, const char *location,
+                     const char *const *answer, size_t count) {
+    if (!folder || !*folder || !notes_commit_of(location)) return;
+    shelf notes;
+    if (shelf_open(folder, store->settings, true, &notes, NULL) == TL_OK)
+        notes_write(&notes, question, location, answer, count);
+    shelf_close(&notes);
+}
+
+tl_status cache_resolve(storage *store, const char *location, const char *folder, storage_watch *watch, char **resolved,
+                        bool *is_folder, tl_error *error) {
+    text_list note = {0};
+    const bool known = recall(store, folder, "resolve", location, &note) && note.count == RESOLVED_FIELDS;
+    if (known) {
+        *resolved = text_copy(note.items[RESOLVED_AS]);
+        *is_folder = text_starts_with(note.items[RESOLVED_TYPE], "folder");
+    }
+    text_list_release(&note);
+    if (known) return *resolved ? TL_OK : OUT_OF_MEMORY(error);
+
+    TRY(storage_resolve(store, location, watch, resolved, is_folder, error));
+    const char *const answer[] = {[RESOLVED_AS] = *resolved, [RESOLVED_TYPE] = *is_folder ? "folder" : "file"};
+    remember(store, folder, "resolve", location, answer, RESOLVED_FIELDS);
+    remember(store, folder, "resolve", *resolved, answer, RESOLVED_FIELDS); /* a branch's commit may be pinned later */
+    return TL_OK;
+}
+
+tl_status cache_list(storage *store, const char *location, const char *folder, storage_watch *watch, text_list *names,
+                     tl_error *error) {
+    text_list found = {0};
+    tl_status status = TL_OK;
+    if (!recall(store, folder, "list", location, &found)) {
+        bool whole = false;
+        status = storage_list_as_able(store, location, watch, &found, &whole, error);
+        if (whole) remember(store, folder, "list", location, (const char *const *)found.items, found.count);
+    }
+    for (size_t i = 0; i < found.count && status == TL_OK; i++) status = text_list_add(names, found.items[i], error);
+    text_list_release(&found);
+    return status;
+}
+
+static tl_status open_as_noted(storage *store, const char *location, const char *folder, const text_list *note,
+                               storage_watch *watch, storage_file **file, tl_error *error) {
+    storage_file like = {.name = note->items[FILE_NAME],
+                         .identity = note->items[FILE_IDENTITY],
+                         .size = strtoull(note->items[FILE_SIZE], NULL, 10),
+                         .alignment = 1,
+                         .kind = VOLUME_OBJECT};
+    text_print(like.volume, sizeof like.volume, "%s", note->items[FILE_VOLUME]);
+    return cached_file_open(store, location, folder, &like, NULL, watch, file, error);
+}
+
+static tl_status open_at_source(storage *store, const char *location, const char *folder, storage_watch *watch,
+                                storage_file **file, tl_error *error) {
+    storage_file *source;
+    TRY(storage_open(store, location, NULL, watch, &source, error));
+    if (!volume_is_remote(source->kind)) {
+        *file = source;
+        return TL_OK;
+    }
+    char size[24];
+    text_print(size, sizeof size, "%" PRIu64, source->size);
+    const char *const answer[] = {[FILE_NAME] = source->name,
+                                  [FILE_IDENTITY] = source->identity,
+                                  [FILE_SIZE] = size,
+                                  [FILE_VOLUME] = source->volume};
+    if (source->identity && !source->has_modes) remember(store, folder, "open", location, answer, FILE_FIELDS);
+    return cached_file_open(store, location, folder, source, source, watch, file, error);
+}
+
+tl_status cache_open(storage *store, const char *location, const char *folder, storage_watch *watch,
+                     storage_file **file, tl_error *error) {
+    text_list note = {0};
+    const tl_status status = recall(store, folder, "open", location, &note) && note.count == FILE_FIELDS
+                                 ? open_as_noted(store, location, folder, &note, watch, file, error)
+                                 : open_at_source(store, location, folder, watch, file, error);
+    text_list_release(&note);
+    return status;
+}
+
+/* The last part stays as it is: in a hub cache it is a link, and its target's name says nothing. */
+char *cache_source_name(const char *location) {
+    if (storage_scheme_length(location)) return storage_display(location);
+    char *parent = storage_parent(location), *base = storage_base_name(location), *absolute = NULL;
+    if (parent) os_path_resolve(parent, &absolute);
+    char *name = absolute && base ? storage_join(absolute, base) : text_copy(location);
+    free(absolute);
+    free(base);
+    free(parent);
+    return name;
+}

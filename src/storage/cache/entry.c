@@ -1,0 +1,269 @@
+#include "storage/cache/entry.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "os/sharing.h"
+#include "storage/lock.h"
+
+enum { MOST_NAME_BYTES = 200, OPEN_ATTEMPTS = 5 };
+
+static uint64_t size_of(const entry *self) {
+    return self->header.size;
+}
+
+static void refuse(entry *self, const tl_error *why) {
+    os_lock(&self->lock);
+    if (!atomic_load(&self->refusing)) self->refusal = *why;
+    atomic_store(&self->refusing, true);
+    os_unlock(&self->lock);
+}
+
+static void refuse_for(entry *self, int cause) {
+    tl_error why;
+    os_file_error(&why, cause, "write to", self->shelf.path);
+    refuse(self, &why);
+}
+
+/* The time of this write is the entry's last use. It also mends a damaged header. */
+static int mark_used(const entry *self) {
+    return os_file_write(self->index, &self->header, sizeof self->header, 0);
+}
+
+static void entry_close(storage_file *file) {
+    entry *self = (entry *)file;
+    if (self->index != OS_NO_FILE && !self->read_only) mark_used(self);
+    file_finish(&self->copy);
+    lock_release(self->index);
+    shelf_close(&self->shelf);
+    os_mutex_destroy(&self->lock);
+    free(self->sums);
+    free(self);
+}
+
+static const storage_ops entry_ops = {.close = entry_close};
+
+/* The copy has its source's name, or at least its ending, since programs that are given its path go by that. */
+static char *copy_name(const char *source) {
+    char *base = storage_base_name(source);
+    if (!base) return NULL;
+    const char *slash = strrchr(base, '/'); /* an address can spell one */
+    const char *tail = slash ? slash + 1 : base;
+    while (strlen(tail) > MOST_NAME_BYTES || (*tail & 0xC0) == 0x80) tail++;
+    char *name = text_format("%s%s", *tail && *tail != '.' ? "" : "_", tail);
+    free(base);
+    return name;
+}
+
+static int open_files(entry *self, const char *folder, const char *copy_path, storage_watch *watch, os_file *copy) {
+    const shelf *on = &self->shelf;
+    char *index_path = storage_join(folder, CACHE_INDEX_NAME);
+    const lock_request request = {index_path, self->read_only ? 0 : on->file_permissions, false, on->patience, watch};
+    int cause = !index_path ? ENOMEM : self->read_only ? 0 : os_folder_join(folder, on->folder_permissions);
+    if (!cause) cause = lock_take(&request, &self->index);
+    if (!cause)
+        cause = self->read_only ? os_file_open(copy_path, copy) : os_file_join(copy_path, on->file_permissions, copy);
+    if (cause) {
+        lock_release(self->index);
+        self->index = OS_NO_FILE;
+    }
+    free(index_path);
+    return cause;
+}
+
+/* It can fail for an instant while another process evicts it, or has made it and not yet opened it to the group. */
+static int open_as_able(entry *self, const char *folder, const char *copy_path, storage_watch *watch, os_file *copy) {
+    int cause, attempt = 0;
+    do cause = open_files(self, folder, copy_path, watch, copy);
+    while ((cause == ENOENT || cause == EACCES) && ++attempt < OPEN_ATTEMPTS && lock_pause(0, watch));
+    if (cause != EROFS && cause != EACCES && cause != EPERM) return cause;
+
+    self->read_only = true;
+    refuse_for(self, cause);
+    return open_files(self, folder, copy_path, watch, copy) ? cause : 0;
+}
+
+static tl_status attach(entry *self, storage *store, const storage_file *file, const char *name, storage_watch *watch,
+                        tl_error *error) {
+    char *subject = text_format("%" PRIu64 "/%s/%s", file->size, name, file->identity);
+    if (!subject) return OUT_OF_MEMORY(error);
+    self->key = cache_key_of(subject);
+    free(subject);
+
+    char *folder = storage_join(self->shelf.path, self->key.text);
+    char *copy_path = folder ? storage_join(folder, name) : NULL;
+    os_file copy = OS_NO_FILE;
+    const int cause = copy_path ? open_as_able(self, folder, copy_path, watch, &copy) : ENOMEM;
+    /* As a writable file it is not watched for changes, which other processes make all the time. */
+    const tl_status status = cause ? os_file_error(error, cause, "write to", self->shelf.path)
+                                   : file_init(&self->copy, &entry_ops, store, copy, copy_path, true, error);
+    free(copy_path);
+    free(folder);
+    return status;
+}
+
+static void adopt_sum(void *context, uint64_t block, uint64_t sum) {
+    uint64_t absent = SUM_ABSENT; /* one that proved wrong is not believed again */
+    atomic_compare_exchange_strong(&((entry *)context)->sums[block], &absent, sum);
+}
+
+static tl_status prepare(entry *self, storage *store, const char *folder, const storage_file *file,
+                         storage_watch *watch, tl_error *error) {
+    TRY(shelf_open(folder, store->settings, true, &self->shelf, error));
+    const uint64_t blocks = blocks_in(file->size);
+    self->sums = calloc(blocks + 1, sizeof *self->sums);
+    char *name = self->sums ? copy_name(self->header.source) : NULL;
+    if (!name) return OUT_OF_MEMORY(error);
+    const tl_status status = attach(self, store, file, name, watch, error);
+    free(name);
+    TRY(status);
+
+    const int cause = self->read_only ? 0 : mark_used(self);
+    if (cause) refuse_for(self, cause);
+    index_visit(self->index, 0, blocks, adopt_sum, self);
+    for (uint64_t block = 0; block < blocks; block++) self->wanted += entry_has(self, block) ? CACHE_BLOCK : 0;
+    return TL_OK;
+}
+
+tl_status entry_open(storage *store, const char *folder, const storage_file *file, const char *source,
+                     storage_watch *watch, entry **opened, tl_error *error) {
+    entry *self = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    self->index = self->copy.handle = OS_NO_FILE;
+    atomic_init(&self->copy.direct, OS_NO_FILE);
+    os_mutex_init(&self->lock);
+    index_header_make(&self->header, source, file->size);
+
+    const tl_status status = prepare(self, store, folder, file, watch, error);
+    if (status == TL_OK)
+        *opened = self;
+    else if (self->copy.base.ops)
+        storage_release(&self->copy.base);
+    else
+        entry_close(&self->copy.base);
+    return status;
+}
+
+bool entry_has(const entry *self, uint64_t block) {
+    return atomic_load(&self->sums[block]) > SUM_DAMAGED;
+}
+
+uint64_t entry_sum(const entry *self, uint64_t block, const uint8_t *bytes) {
+    return index_sum(&self->key, block, bytes, block_bytes(block, size_of(self)));
+}
+
+/* Returns how many bytes came. */
+static size_t read_copy(entry *self, uint64_t first, uint64_t end, tl_io mode, uint8_t *out) {
+    const uint64_t offset = first * CACHE_BLOCK;
+    const size_t size = smaller(end * CACHE_BLOCK, size_of(self)) - offset;
+    storage_io io = {.offset = offset, .size = size, .buffer = out, .mode = mode};
+    if (mode == TL_IO_DIRECT && file_read(&self->copy.base, &io, NULL) == TL_OK) return size;
+    size_t done;
+    os_file_read(self->copy.handle, out, size, offset, &done);
+    return done;
+}
+
+/* It looks at every block, so that a damaged stretch is fetched in one request. */
+static void read_and_verify(entry *self, uint64_t first, uint64_t end, tl_io mode, uint8_t *out, uint64_t *first_bad) {
+    const size_t done = read_copy(self, first, end, mode, out);
+    for (uint64_t block = first; block < end; block++) {
+        const size_t at = (block - first) * CACHE_BLOCK;
+        const bool came = at + block_bytes(block, size_of(self)) <= done;
+        if (came && entry_sum(self, block, out + at) == atomic_load(&self->sums[block])) continue;
+        atomic_store(&self->sums[block], SUM_DAMAGED);
+        atomic_store(&self->damaged, true);
+        *first_bad = smaller(*first_bad, block);
+    }
+}
+
+uint64_t entry_read(entry *self, uint64_t first, uint64_t end, tl_io mode, uint8_t *out) {
+    uint64_t held = first;
+    while (held < end && entry_has(self, held)) held++;
+
+    /* A disk wants one long request; from the page cache, each block is summed while the processor still has it. */
+    const uint64_t offset = first * CACHE_BLOCK, size = smaller(held * CACHE_BLOCK, size_of(self)) - offset;
+    const bool from_disk = held > first + 1 && (mode == TL_IO_DIRECT ||
+                                                os_file_cached(self->copy.handle, self->copy.probe, offset, size) == 0);
+    const uint64_t step = from_disk ? held - first : 1;
+    uint64_t first_bad = held;
+    for (uint64_t block = first; block < held; block += step)
+        read_and_verify(self, block, block + step, mode, out + (block - first) * CACHE_BLOCK, &first_bad);
+    return first_bad;
+}
+
+static uint64_t end_of_missing(entry *self, uint64_t first, uint64_t end) {
+    index_visit(self->index, first, end, adopt_sum, self);
+    while (first < end && !entry_has(self, first)) first++;
+    return first;
+}
+
+/* Takes as long a stretch as nobody else holds, to within a half. */
+static uint64_t try_claim(entry *self, uint64_t first, uint64_t end) {
+    uint64_t count = end - first;
+    while (count && !os_file_lock(self->index, index_sum_at(first), count * sizeof(uint64_t), true)) count /= 2;
+    return first + count;
+}
+
+void entry_unclaim(entry *self, uint64_t first, uint64_t end) {
+    if (first < end) os_file_unlock(self->index, index_sum_at(first), (end - first) * sizeof(uint64_t));
+}
+
+static int64_t last_written(const entry *self) {
+    os_file_facts facts = {0};
+    os_file_facts_of(self->copy.handle, &facts);
+    return facts.modified_ns;
+}
+
+uint64_t entry_claim(entry *self, uint64_t first, uint64_t end, storage_watch *watch) {
+    int64_t written = 0;
+    for (double start = os_now(), progress_at = start;;) {
+        const uint64_t missing = end_of_missing(self, first, end);
+        if (missing == first || atomic_load(&self->refusing)) return missing;
+        const uint64_t claimed = try_claim(self, first, missing);
+        if (claimed > first) {
+            const uint64_t still_missing =
+                end_of_missing(self, first, claimed); /* its last holder may have just ended */
+            entry_unclaim(self, still_missing, claimed);
+            return still_missing;
+        }
+
+        const int64_t written_now = last_written(self);
+        if (written_now != written) progress_at = os_now();
+        written = written_now;
+        if (os_now() - progress_at > self->shelf.patience) atomic_store(&self->impatient, true);
+        if (atomic_load(&self->impatient)) return missing;
+        if (!lock_pause(os_now() - start, watch)) return first;
+    }
+}
+
+static void ask_for_room(entry *self, uint64_t wanted, storage_watch *watch) {
+    const bool whole = wanted > CACHE_FIRST_GRANT;
+    const uint64_t grant = whole ? LOCK_WHOLE_GRANT : LOCK_FIRST_GRANT;
+    if (shelf_make_room(&self->shelf, self->index, grant, watch, &self->refusal) == TL_OK)
+        atomic_store(&self->granted, whole ? UINT64_MAX : CACHE_FIRST_GRANT);
+    else
+        atomic_store(&self->refusing, true);
+}
+
+bool entry_accepts(entry *self, uint64_t bytes, storage_watch *watch) {
+    const uint64_t wanted = atomic_fetch_add(&self->wanted, bytes) + bytes;
+    if (wanted > atomic_load(&self->granted) && !atomic_load(&self->refusing)) {
+        os_lock(&self->lock);
+        if (wanted > atomic_load(&self->granted) && !atomic_load(&self->refusing)) ask_for_room(self, wanted, watch);
+        os_unlock(&self->lock);
+    }
+    return !atomic_load(&self->refusing);
+}
+
+bool entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum) {
+    int cause = os_file_write(self->copy.handle, bytes, block_bytes(block, size_of(self)), block * CACHE_BLOCK);
+    if (!cause) cause = os_file_write(self->index, &sum, sizeof sum, index_sum_at(block));
+    if (cause)
+        refuse_for(self, cause);
+    else
+        atomic_store(&self->sums[block], sum);
+    entry_unclaim(self, block, block + 1);
+    return !cause;
+}

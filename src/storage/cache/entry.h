@@ -1,0 +1,54 @@
+/* The local copy of one version of one file, which any number of processes read and fill at once.
+ *
+ * Nothing in it is synced or ordered, and nothing needs to be: a block counts only if it matches its checksum at the
+ * moment when it is read. Blocks are given as numbers, from `first` up to `end`. */
+#ifndef TL_STORAGE_CACHE_ENTRY_H
+#define TL_STORAGE_CACHE_ENTRY_H
+
+#include "os/thread.h"
+#include "storage/cache/shelf.h"
+#include "storage/file.h"
+
+/* Retain and release it as the file `copy.base`, whose name is the copy's path. */
+typedef struct entry {
+    mounted_file copy;
+    shelf shelf;
+    cache_key key;
+    os_file index;
+    index_header header;
+    _Atomic uint64_t *sums; /* as last seen in the index */
+    atomic_bool damaged;    /* some block did not match */
+    atomic_bool impatient;  /* a process that holds blocks has stopped, so claims are no longer waited for */
+
+    os_mutex lock;            /* for granting room, and for setting `refusal` */
+    _Atomic uint64_t wanted;  /* bytes that it holds or has been offered */
+    _Atomic uint64_t granted; /* bytes that room has been made for */
+    atomic_bool refusing;     /* it takes no more blocks, for the reason that follows */
+    tl_error refusal;
+    bool read_only;
+} entry;
+
+/* Opens or makes the entry for a file, and keeps it from being evicted. `source` is the name that people know. */
+tl_status entry_open(storage *store, const char *folder, const storage_file *file, const char *source,
+                     storage_watch *watch, entry **opened, tl_error *error);
+
+bool entry_has(const entry *self, uint64_t block);
+
+/* Reads and verifies blocks into `out`. Returns the first that it could not give, or `end`. */
+uint64_t entry_read(entry *self, uint64_t first, uint64_t end, tl_io mode, uint8_t *out);
+
+/* Claims missing blocks from `first` on, so that other processes wait for them and don't fetch them too. Returns where
+ * the claim ends: at `first` if that block has arrived meanwhile, or the call was cancelled. It waits while another
+ * process holds `first`, so the caller must hold no block that it has yet to fetch. */
+uint64_t entry_claim(entry *self, uint64_t first, uint64_t end, storage_watch *watch);
+void entry_unclaim(entry *self, uint64_t first, uint64_t end);
+
+/* Whether it will take `bytes` more. It may evict other entries for them. */
+bool entry_accepts(entry *self, uint64_t bytes, storage_watch *watch);
+
+uint64_t entry_sum(const entry *self, uint64_t block, const uint8_t *bytes);
+
+/* Writes a block and ends the claim on it. A failure sets `refusing`. */
+bool entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum);
+
+#endif

@@ -1,0 +1,323 @@
+#include "storage/cache/file.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "os/sharing.h"
+#include "storage/cache/cache.h"
+#include "storage/cache/writer.h"
+
+typedef struct cached_file {
+    storage_file base;
+    storage *store;
+    char *location;
+    os_mutex opening;
+    storage_file *_Atomic source;
+    entry *entry; /* or else `trouble` says why not */
+    tl_error trouble;
+    atomic_bool insists;
+} cached_file;
+
+/* A run claims its blocks ahead, so that another process does not break in on the source's one long request. */
+typedef struct run {
+    void *cursor;             /* the source's */
+    uint64_t claimed, beyond; /* the blocks that it holds and has yet to fetch */
+} run;
+
+/* One read, in whole blocks. */
+typedef struct request {
+    cached_file *file;
+    storage_io *io;
+    run *run;
+    uint64_t first, end;
+    bool fetched;
+} request;
+
+static uint8_t *place_of(const request *self, uint64_t block) {
+    return self->io->buffer - self->io->offset % CACHE_BLOCK + (block - self->first) * CACHE_BLOCK;
+}
+
+static tl_status open_source(cached_file *self, storage_watch *watch, tl_error *error) {
+    storage_file *opened;
+    if (atomic_load(&self->source)) return TL_OK;
+    TRY(storage_open(self->store, self->location, NULL, watch, &opened, error));
+    if (opened->size == self->base.size) {
+        atomic_store(&self->source, opened);
+        return TL_OK;
+    }
+    storage_release(opened);
+    return FAIL(error, TL_ERROR_CHANGED,
+                "%s has another size than when it was cached, though its commit is the same. Remove it from the cache "
+                "with `tensorlift cache remove`.",
+                self->base.name);
+}
+
+static tl_status ensure_source(cached_file *self, storage_watch *watch, tl_error *error) {
+    if (atomic_load(&self->source)) return TL_OK;
+    os_lock(&self->opening);
+    const tl_status status = open_source(self, watch, error);
+    os_unlock(&self->opening);
+    return status;
+}
+
+static tl_status read_source(request *self, uint64_t offset, uint64_t end, uint64_t run_end, tl_error *error) {
+    TRY(ensure_source(self->file, self->io->watch, error));
+    storage_io io = *self->io;
+    io.buffer += (ptrdiff_t)(offset - io.offset);
+    io.offset = offset;
+    io.size = end - offset;
+    io.run_end = io.run_end ? larger(run_end, end) : 0;
+    io.cursor = self->run->cursor;
+    if (!self->file->base.has_modes) io.mode = TL_IO_BUFFERED;
+    const tl_status status = storage_read(atomic_load(&self->file->source), &io, error);
+    self->run->cursor = io.cursor;
+    self->io->path = io.path;
+    self->io->reason = io.reason;
+    self->fetched = true;
+    return status;
+}
+
+static uint64_t start_of(const cached_file *self, uint64_t block) {
+    return smaller(block * CACHE_BLOCK, self->base.size);
+}
+
+/* The source's run stops where the claim does, so that nothing is sent that the copy or another process has. */
+static uint64_t source_run_end(const request *self) {
+    const uint64_t asked = self->io->run_end;
+    const bool cut_short = self->run->beyond < asked / CACHE_BLOCK && self->file->base.kind != VOLUME_SEQUENTIAL;
+    return start_of(self->file, cut_short ? self->run->beyond : blocks_in(asked));
+}
+
+static void keep(request *self, uint64_t block, double deadline) {
+    const cached_file *file = self->file;
+    const uint8_t *bytes = place_of(self, block);
+    /* The next read will want the rest of this block, and such a source cannot step back. */
+    const bool irreplaceable = file->base.kind == VOLUME_SEQUENTIAL && block + 1 == self->end &&
+                               start_of(file, self->end) > self->io->offset + self->io->size;
+    if (atomic_load(&file->insists) || irreplaceable)
+        entry_store(file->entry, block, bytes, entry_sum(file->entry, block, bytes));
+    else if (!cache_writer_offer(file->store->cache_writer, file->entry, block, bytes, deadline))
+        entry_unclaim(file->entry, block, block + 1);
+}
+
+static tl_status fetch(request *self, uint64_t first, uint64_t end, tl_error *error) {
+    const storage_io *io = self->io;
+    entry *copy = self->file->entry;
+    const uint64_t from = start_of(self->file, first), to = start_of(self->file, end);
+    if (!entry_accepts(copy, to - from, io->watch))
+        return read_source(self, larger(from, io->offset), smaller(to, io->offset + io->size), source_run_end(self),
+                           error);
+
+    const double start = os_now();
+    TRY(read_source(self, from, to, source_run_end(self), error));
+    const double now = os_now();
+    for (uint64_t block = first; block < end; block++) keep(self, block, now + (now - start));
+    self->run->claimed = end;
+    return TL_OK;
+}
+
+/* Moves the run's claim up to `block`, and returns where the blocks to fetch now end. */
+static uint64_t claim(request *self, uint64_t block) {
+    entry *copy = self->file->entry;
+    run *held = self->run;
+    const bool holds = held->claimed <= block && block < held->beyond;
+    entry_unclaim(copy, held->claimed, holds ? block : held->beyond);
+    held->claimed = block;
+    /* A last block that the run only reaches into is where another run starts, which should not wait for this one. */
+    const uint64_t run_end = smaller(self->io->run_end, self->file->base.size);
+    if (!holds) held->beyond = entry_claim(copy, block, larger(self->end, run_end / CACHE_BLOCK), self->io->watch);
+
+    uint64_t end = block;
+    while (end < smaller(held->beyond, self->end) && !entry_has(copy, end)) end++;
+    return end;
+}
+
+static tl_status check_kept(const cached_file *self, tl_error *error) {
+    if (!atomic_load(&self->insists) || (self->entry && !atomic_load(&self->entry->refusing))) return TL_OK;
+    const tl_status status = error_copy(error, self->entry ? &self->entry->refusal : &self->trouble);
+    error_prefix(error, "cannot cache %s: ", self->base.name);
+    return status;
+}
+
+/* Gives one or more blocks from `*block` on that the copy lacked; or none, if they have arrived in it meanwhile. */
+static tl_status read_missing(request *self, uint64_t *block, tl_error *error) {
+    const cached_file *file = self->file;
+    TRY(check_kept(file, error));
+    if (storage_watch_cancelled(self->io->watch)) return FAIL(error, TL_ERROR_CANCELLED, "cancelled");
+    if (cache_writer_peek(file->store->cache_writer, file->entry, *block, place_of(self, *block))) {
+        if (atomic_load(&file->insists)) keep(self, *block, 0);
+        ++*block;
+    } else {
+        const uint64_t first = *block;
+        *block = claim(self, first);
+        if (*block > first) TRY(fetch(self, first, *block, error));
+    }
+    return check_kept(file, error);
+}
+
+static tl_status read_staged(request *self, tl_error *error) {
+    const storage_io *io = self->io;
+    if (!self->file->entry) return read_source(self, io->offset, io->offset + io->size, io->run_end, error);
+    for (uint64_t block = self->first;;) {
+        block = entry_read(self->file->entry, block, self->end, io->mode, place_of(self, block));
+        if (block == self->end) return TL_OK;
+        TRY(read_missing(self, &block, error));
+    }
+}
+
+/* A block can only be verified whole, and only a part of this one is wanted. */
+static bool read_part(entry *copy, const storage_io *io, uint64_t block) {
+    const uint64_t from = larger(io->offset, block * CACHE_BLOCK);
+    const uint64_t to = smaller(io->offset + io->size, (block + 1) * CACHE_BLOCK);
+    uint8_t *whole = malloc(CACHE_BLOCK);
+    const bool hit = whole && entry_read(copy, block, block + 1, TL_IO_BUFFERED, whole) > block;
+    if (hit) memcpy(io->buffer + (from - io->offset), whole + from % CACHE_BLOCK, to - from);
+    free(whole);
+    return hit;
+}
+
+static bool read_in_place(const request *self) {
+    entry *copy = self->file->entry;
+    const storage_io *io = self->io;
+    if (!copy || volume_is_remote(copy->copy.base.kind) || io->mode == TL_IO_DIRECT) return false;
+    const uint64_t inner = blocks_in(io->offset), outer = larger(inner, (io->offset + io->size) / CACHE_BLOCK);
+    return (inner == self->first || read_part(copy, io, self->first)) &&
+           (inner == outer || entry_read(copy, inner, outer, TL_IO_BUFFERED, place_of(self, inner)) == outer) &&
+           (outer == self->end || read_part(copy, io, outer));
+}
+
+static void finish_run(cached_file *self, run *ended) {
+    storage_io io = {.cursor = ended->cursor};
+    storage_end_run(atomic_load(&self->source), &io);
+    if (self->entry) entry_unclaim(self->entry, ended->claimed, ended->beyond);
+}
+
+static void cached_end_run(storage_file *file, void *cursor) {
+    finish_run((cached_file *)file, cursor);
+    free(cursor);
+}
+
+static void report(const request *done) {
+    const cached_file *self = done->file;
+    storage_io *io = done->io;
+    if (!done->fetched) {
+        io->path = "cache";
+        io->reason = "verified in the local copy";
+    } else if (!self->entry || atomic_load(&self->entry->refusing)) {
+        io->warning = self->entry ? self->entry->refusal.message : self->trouble.message;
+    } else if (atomic_load(&self->entry->damaged)) {
+        io->warning = "a copy in the cache was damaged, and those parts were fetched again";
+    }
+}
+
+static tl_status cached_read(storage_file *file, storage_io *io, tl_error *error) {
+    run lone = {0};
+    request self = {(cached_file *)file, io, &lone, io->offset / CACHE_BLOCK, blocks_in(io->offset + io->size), false};
+    tl_status status = TL_OK;
+    if (io->in_place) {
+        if (!read_in_place(&self)) return FAIL(error, TL_ERROR_UNSUPPORTED, "it needs a staging buffer");
+    } else {
+        if (io->run_end && !io->cursor && !(io->cursor = calloc(1, sizeof(run)))) return OUT_OF_MEMORY(error);
+        if (io->cursor) self.run = io->cursor;
+        status = read_staged(&self, error);
+        finish_run(self.file, &lone);
+    }
+    report(&self);
+    return status;
+}
+
+static double cached_at_hand(storage_file *file, uint64_t offset, uint64_t size) {
+    cached_file *self = (cached_file *)file;
+    if (!self->entry) {
+        storage_file *source = atomic_load(&self->source);
+        return source ? storage_at_hand(source, offset, size) : 0;
+    }
+    const uint64_t first = offset / CACHE_BLOCK, end = blocks_in(smaller(offset + size, file->size));
+    uint64_t held = 0;
+    for (uint64_t block = first; block < end; block++) held += entry_has(self->entry, block);
+    return end > first ? (double)held / (double)(end - first) : 1;
+}
+
+static tl_status cached_offers(storage_file *file, tl_io mode, tl_error *error) {
+    (void)file, (void)mode;
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "the cache verifies its bytes in host memory");
+}
+
+static void cached_close(storage_file *file) {
+    cached_file *self = (cached_file *)file;
+    if (self->entry) storage_release(&self->entry->copy.base);
+    storage_release(atomic_load(&self->source));
+    os_mutex_destroy(&self->opening);
+    free(self->location);
+    free(self);
+}
+
+static const storage_ops cached_ops = {
+    .read = cached_read,
+    .end_run = cached_end_run,
+    .at_hand = cached_at_hand,
+    .offers = cached_offers,
+    .close = cached_close,
+};
+
+static tl_status prepare(cached_file *self, const char *location, const char *folder, const storage_file *like,
+                         storage_watch *watch, tl_error *error) {
+    storage_file *file = &self->base;
+    TRY(storage_file_init(file, &cached_ops, like->name, error));
+    file->size = like->size;
+    file->kind = like->kind;
+    file->has_modes = like->has_modes;
+    file->alignment = like->alignment;
+    memcpy(file->volume, like->volume, sizeof file->volume);
+    if (!like->identity) {
+        error_set(&self->trouble, TL_ERROR_UNSUPPORTED,
+                  "a file is not cached, since its server sends no ETag or time by which to tell its versions apart");
+        return TL_OK;
+    }
+    self->location = text_copy(location);
+    file->identity = text_copy(like->identity);
+    char *source = self->location && file->identity ? cache_source_name(location) : NULL;
+    if (!source) return OUT_OF_MEMORY(error);
+    if (entry_open(self->store, folder, like, source, watch, &self->entry, &self->trouble) == TL_OK)
+        file->alignment = CACHE_BLOCK;
+    free(source);
+    return TL_OK;
+}
+
+tl_status cached_file_open(storage *store, const char *location, const char *folder, const storage_file *like,
+                           storage_file *source, storage_watch *watch, storage_file **file, tl_error *error) {
+    cached_file *self = calloc(1, sizeof *self);
+    if (!self) {
+        storage_release(source);
+        return OUT_OF_MEMORY(error);
+    }
+    self->store = store;
+    atomic_init(&self->source, source);
+    os_mutex_init(&self->opening);
+    const tl_status status = prepare(self, location, folder, like, watch, error);
+    if (status == TL_OK)
+        *file = &self->base;
+    else
+        storage_release(&self->base);
+    return status;
+}
+
+tl_status cache_insist(storage_file *file, tl_error *error) {
+    if (file->ops != &cached_ops) return TL_OK;
+    cached_file *self = (cached_file *)file;
+    atomic_store(&self->insists, true);
+    return self->entry ? TL_OK : check_kept(self, error);
+}
+
+tl_status cache_copy_path(storage_file *file, const char **path, tl_error *error) {
+    *path = file->name;
+    if (file->ops != &cached_ops) return TL_OK;
+    const mounted_file *copy = &((cached_file *)file)->entry->copy;
+    *path = copy->base.name;
+
+    /* No checksum covers bytes that something has added at its end. */
+    os_file_facts facts = {0};
+    int cause = os_file_facts_of(copy->handle, &facts);
+    if (!cause && facts.size != file->size) cause = os_file_resize(copy->handle, file->size);
+    return cause ? os_file_error(error, cause, "mend", *path) : TL_OK;
+}

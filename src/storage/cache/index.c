@@ -1,0 +1,49 @@
+#include "storage/cache/index.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include <xxhash.h>
+
+#include "base/checksum.h"
+
+_Static_assert(sizeof(index_header) == 4096, "the header's layout is the format");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are stored as they lie in memory");
+
+static const char MAGIC[8] = {'T', 'L', 'C', 'A', 'C', 'H', 'E', '1'};
+
+cache_key cache_key_of(const char *text) {
+    const XXH128_hash_t hash = XXH3_128bits(text, strlen(text));
+    cache_key key = {.high = hash.high64, .low = hash.low64};
+    text_print(key.text, sizeof key.text, "%016" PRIx64 "%016" PRIx64, key.high, key.low);
+    return key;
+}
+
+void index_header_make(index_header *header, const char *source, uint64_t size) {
+    *header = (index_header){.size = size};
+    memcpy(header->magic, MAGIC, sizeof MAGIC);
+    text_print(header->source, sizeof header->source, "%s", source);
+    header->sum = checksum(header, offsetof(index_header, sum));
+}
+
+bool index_header_read(os_file index, index_header *header) {
+    size_t done;
+    return !os_file_read(index, header, sizeof *header, 0, &done) && done == sizeof *header &&
+           memcmp(header->magic, MAGIC, sizeof MAGIC) == 0 &&
+           header->sum == checksum(header, offsetof(index_header, sum)) && !header->source[sizeof header->source - 1];
+}
+
+uint64_t index_sum(const cache_key *key, uint64_t block, const void *bytes, size_t size) {
+    const uint64_t facts[] = {key->high, key->low, block, checksum(bytes, size)};
+    return larger(checksum(facts, sizeof facts), SUM_DAMAGED + 1);
+}
+
+void index_visit(os_file index, uint64_t first, uint64_t end,
+                 void (*visit)(void *context, uint64_t block, uint64_t sum), void *context) {
+    uint64_t sums[512];
+    for (size_t done = sizeof sums; first < end && done == sizeof sums; first += COUNT_OF(sums)) {
+        os_file_read(index, sums, smaller(end - first, COUNT_OF(sums)) * sizeof *sums, index_sum_at(first), &done);
+        for (size_t i = 0; i < done / sizeof *sums; i++)
+            if (sums[i] > SUM_DAMAGED) visit(context, first + i, sums[i]);
+    }
+}

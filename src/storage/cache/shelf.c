@@ -1,0 +1,257 @@
+#include "storage/cache/shelf.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/array.h"
+#include "os/sharing.h"
+#include "storage/cache/notes.h"
+#include "storage/lock.h"
+
+#define VERSION_FOLDER "v1"
+
+enum { PRIVATE_FILE = 0600, PRIVATE_FOLDER = 0700, GROUP_FILE = 0660, GROUP_FOLDER = 02770 };
+static const double MOST_PATIENCE = 20;
+
+static int find(const char *folder, bool make, shelf *self, os_tenure *tenure) {
+    char *absolute = NULL;
+    os_tenure outer = {0};
+    int cause = make ? os_folder_make(folder, PRIVATE_FOLDER) : 0;
+    if (!cause) cause = os_path_resolve(folder, &absolute);
+    if (!cause) cause = os_path_tenure(absolute, &outer);
+    if (!cause && !(self->path = storage_join(absolute, VERSION_FOLDER))) cause = ENOMEM;
+    free(absolute);
+
+    self->file_permissions = outer.shared_by_group ? GROUP_FILE : PRIVATE_FILE;
+    self->folder_permissions = outer.shared_by_group ? GROUP_FOLDER : PRIVATE_FOLDER;
+    if (!cause && make) cause = os_folder_join(self->path, self->folder_permissions);
+    return cause ? cause : os_path_tenure(self->path, tenure);
+}
+
+tl_status shelf_open(const char *folder, const tl_engine_options *settings, bool make, shelf *self, tl_error *error) {
+    *self = (shelf){.asked_size = settings->cache_size, .patience = fmin(settings->timeout / 2, MOST_PATIENCE)};
+    os_tenure tenure = {0};
+    const int cause = find(folder, make, self, &tenure);
+    if (cause) return os_file_error(error, cause, "use the cache folder", folder);
+
+    /* Checksums catch accidents, not forgeries: whoever can write the entries chooses the weights. */
+    if (!tenure.is_link && (tenure.ours || tenure.roots || self->file_permissions == GROUP_FILE)) return TL_OK;
+    return FAIL(error, TL_ERROR_PERMISSION,
+                "%s is a link or belongs to another user. Choose a folder of your own, or one that a group shares "
+                "(chmod g+ws).",
+                self->path);
+}
+
+void shelf_close(shelf *self) {
+    free(self->path);
+    self->path = NULL;
+}
+
+static char *path_in_entry(const shelf *self, const char *key, const char *name) {
+    return text_format("%s/%s/%s", self->path, key, name);
+}
+
+static os_file open_index(const shelf *self, const char *key) {
+    char *path = path_in_entry(self, key, CACHE_INDEX_NAME);
+    os_file index;
+    if (!path || os_file_open(path, &index)) index = OS_NO_FILE;
+    free(path);
+    return index;
+}
+
+static uint64_t room_taken(const shelf *self, const char *key) {
+    char *folder = storage_join(self->path, key);
+    text_list names = {0};
+    uint64_t taken = 0;
+    if (folder) os_folder_list(folder, &names);
+    for (size_t i = 0; i < names.count; i++) {
+        char *path = storage_join(folder, names.items[i]);
+        os_tenure tenure = {0};
+        if (path && !os_path_tenure(path, &tenure)) taken += tenure.allocated;
+        free(path);
+    }
+    text_list_release(&names);
+    free(folder);
+    return taken;
+}
+
+static uint64_t room_granted(os_file index, uint64_t size) {
+    const uint64_t whole = size + index_sum_at(blocks_in(size));
+    if (os_file_locked_by_another(index, LOCK_WHOLE_GRANT)) return whole;
+    return os_file_locked_by_another(index, LOCK_FIRST_GRANT) ? smaller(whole, CACHE_FIRST_GRANT) : 0;
+}
+
+static tl_status describe(const shelf *self, shelf_item *item, tl_error *error) {
+    const os_file index = open_index(self, item->key);
+    index_header header;
+    if (index == OS_NO_FILE || !index_header_read(index, &header)) header = (index_header){0};
+    item->size = header.size;
+    item->tenant.taken = room_taken(self, item->key);
+
+    os_file_facts facts = {0};
+    if (index != OS_NO_FILE && !os_file_facts_of(index, &facts)) {
+        item->tenant.used_ns = facts.modified_ns;
+        item->tenant.in_use = os_file_locked_by_another(index, LOCK_IN_USE);
+        item->tenant.promised = larger(room_granted(index, item->size), item->tenant.taken) - item->tenant.taken;
+    }
+    os_file_close(index);
+    item->source = text_copy(header.source);
+    return item->source ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+static tl_status add_if_entry(const shelf *self, const char *name, shelf_survey *survey, tl_error *error) {
+    if (strspn(name, "0123456789abcdef") != CACHE_KEY_DIGITS || strcmp(name + CACHE_KEY_DIGITS, "/") != 0) return TL_OK;
+    if (!ARRAY_RESERVE(survey->items, survey->capacity, survey->count + 1)) return OUT_OF_MEMORY(error);
+    shelf_item *item = &survey->items[survey->count++];
+    *item = (shelf_item){0};
+    memcpy(item->key, name, CACHE_KEY_DIGITS);
+    return describe(self, item, error);
+}
+
+static int by_last_use(const void *left, const void *right) {
+    const int64_t a = ((const shelf_item *)left)->tenant.used_ns, b = ((const shelf_item *)right)->tenant.used_ns;
+    return (a > b) - (a < b);
+}
+
+tl_status shelf_take_survey(const shelf *self, shelf_survey *survey, tl_error *error) {
+    *survey = (shelf_survey){0};
+    text_list names = {0};
+    os_space space = {0};
+    int cause = os_folder_space(self->path, &space);
+    if (!cause) cause = os_folder_list(self->path, &names);
+    tl_status status = cause ? os_file_error(error, cause, "list", self->path) : TL_OK;
+    for (size_t i = 0; i < names.count && status == TL_OK; i++)
+        status = add_if_entry(self, names.items[i], survey, error);
+    text_list_release(&names);
+
+    if (survey->count) qsort(survey->items, survey->count, sizeof *survey->items, by_last_use);
+    survey->limits = cache_limits_for(self->asked_size, space.total);
+    survey->disk_free = space.free;
+    return status;
+}
+
+void shelf_survey_release(shelf_survey *survey) {
+    for (size_t i = 0; i < survey->count; i++) free(survey->items[i].source);
+    free(survey->items);
+    *survey = (shelf_survey){0};
+}
+
+typedef struct tally {
+    uint64_t size, kept;
+} tally;
+
+static void count_block(void *context, uint64_t block, uint64_t sum) {
+    (void)sum;
+    tally *self = context;
+    self->kept += block_bytes(block, self->size);
+}
+
+uint64_t shelf_bytes_kept(const shelf *self, const shelf_item *item) {
+    const os_file index = open_index(self, item->key);
+    tally counted = {.size = item->size};
+    if (index != OS_NO_FILE) index_visit(index, 0, blocks_in(item->size), count_block, &counted);
+    os_file_close(index);
+    return counted.kept;
+}
+
+/* The index goes last: until then its lock keeps others from making a new copy that would be removed with the old. */
+static int remove_files(const char *folder, const char *index_path) {
+    text_list names = {0};
+    int cause = os_folder_list(folder, &names);
+    for (size_t i = 0; i < names.count && !cause; i++) {
+        if (strcmp(names.items[i], CACHE_INDEX_NAME) == 0) continue;
+        char *path = storage_join(folder, names.items[i]);
+        cause = path ? os_path_remove(path) : ENOMEM;
+        free(path);
+    }
+    text_list_release(&names);
+    if (!cause) cause = os_path_remove(index_path);
+    if (!cause) os_path_remove(folder); /* unless someone has just begun the entry again */
+    return cause;
+}
+
+static int remove_entry(const shelf *self, const char *key) {
+    char *folder = storage_join(self->path, key), *index_path = path_in_entry(self, key, CACHE_INDEX_NAME);
+    os_tenure tenure = {0};
+    os_file index = OS_NO_FILE;
+    int cause = folder && index_path ? os_path_tenure(folder, &tenure) : ENOMEM;
+    if (!cause && tenure.is_link) {
+        cause = os_path_remove(folder);
+    } else if (!cause) {
+        cause = lock_take(&(lock_request){index_path, self->file_permissions, .exclusive = true}, &index);
+        if (!cause) cause = remove_files(folder, index_path);
+    }
+    lock_release(index);
+    free(index_path);
+    free(folder);
+    return cause == ETIMEDOUT ? EBUSY : cause == ENOENT ? 0 : cause;
+}
+
+int shelf_remove(const shelf *self, shelf_survey *survey, size_t item) {
+    shelf_item *leaving = &survey->items[item];
+    const int cause = remove_entry(self, leaving->key);
+    if (cause) return cause;
+    leaving->removed = true;
+
+    const char *commit = notes_commit_of(leaving->source);
+    for (size_t i = 0; commit && i < survey->count; i++) {
+        const char *other = survey->items[i].removed ? NULL : notes_commit_of(survey->items[i].source);
+        if (other && strncmp(commit, other, COMMIT_DIGITS) == 0) return 0;
+    }
+    if (commit) notes_forget(self, commit);
+    return 0;
+}
+
+/* Sets `again` if an entry that had to go could not, and marks that one as in use. */
+static tl_status evict_from(const shelf *self, shelf_survey *survey, cache_tenant *tenants, bool *again,
+                            tl_error *error) {
+    size_t evict;
+    if (!cache_choose_evictions(tenants, survey->count, survey->limits, survey->disk_free, &evict))
+        return FAIL(error, TL_ERROR_NO_SPACE,
+                    "there is no room in %s, which may hold %s and leaves %s of its disk free (%s is). Raise the "
+                    "cache's size, or free some space.",
+                    self->path, tl_size_format(survey->limits.capacity).text,
+                    tl_size_format(survey->limits.least_free).text, tl_size_format(survey->disk_free).text);
+    *again = false;
+    for (size_t i = 0; i < evict; i++) {
+        if (tenants[i].in_use) continue;
+        if (shelf_remove(self, survey, i) == 0) {
+            survey->disk_free += tenants[i].taken;
+            tenants[i].taken = 0;
+        } else {
+            *again = true;
+        }
+        tenants[i].in_use = true;
+    }
+    return TL_OK;
+}
+
+static tl_status evict(const shelf *self, tl_error *error) {
+    shelf_survey survey;
+    tl_status status = shelf_take_survey(self, &survey, error);
+    cache_tenant *tenants = calloc(survey.count + 1, sizeof *tenants);
+    if (status == TL_OK && !tenants) status = OUT_OF_MEMORY(error);
+    for (size_t i = 0; status == TL_OK && i < survey.count; i++) tenants[i] = survey.items[i].tenant;
+    for (bool again = true; again && status == TL_OK;) status = evict_from(self, &survey, tenants, &again, error);
+    free(tenants);
+    shelf_survey_release(&survey);
+    return status;
+}
+
+tl_status shelf_make_room(const shelf *self, os_file index, uint64_t grant, storage_watch *watch, tl_error *error) {
+    char *path = storage_join(self->path, ".lock");
+    if (!path) return OUT_OF_MEMORY(error);
+    /* Taking turns only keeps two from both being refused the room that one could have had: it is safe to go without.
+     */
+    os_file turn = OS_NO_FILE;
+    lock_take(&(lock_request){path, self->file_permissions, true, self->patience, watch}, &turn);
+    free(path);
+
+    os_file_lock(index, grant, 1, false);
+    const tl_status status = evict(self, error);
+    if (status != TL_OK) os_file_unlock(index, grant, 1);
+    lock_release(turn);
+    return status;
+}

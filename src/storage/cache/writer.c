@@ -1,0 +1,167 @@
+#include "storage/cache/writer.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "os/system.h"
+
+/* 32 MiB, which with the engine's staging stays within 256 MiB. */
+enum { SLOTS = 128 };
+#define QUEUE_BYTES ((size_t)SLOTS * CACHE_BLOCK)
+
+/* Parallel requests tend to end together, which fills the queue even when the disk is the faster. A queue that stays
+ * full for longer than this is no such burst. */
+static const double LONGEST_BURST = 0.25;
+
+/* A disk that takes no block for so long is not waited for at exit. */
+static const double STOP_PATIENCE = 5;
+
+typedef struct job {
+    entry *to;
+    uint64_t block, sum;
+    bool filled;
+} job;
+
+struct cache_writer {
+    os_mutex lock;
+    os_condition work, room;
+    job jobs[SLOTS];
+    uint8_t *bytes;      /* a block for each job */
+    uint64_t head, tail; /* jobs that have ended, and that have begun: each sits at its number modulo SLOTS */
+    double full_since;   /* 0 once it has drained */
+    os_thread thread;
+    bool running, stopped;
+    bool abandoned; /* nobody waits for the thread */
+    bool orphaned;  /* and the thread is left to free this */
+};
+
+static uint8_t *bytes_of(const cache_writer *self, uint64_t number) {
+    return self->bytes + number % SLOTS * CACHE_BLOCK;
+}
+
+static void free_writer(cache_writer *self) {
+    if (self->bytes) os_pages_free(self->bytes, QUEUE_BYTES);
+    os_condition_destroy(&self->work);
+    os_condition_destroy(&self->room);
+    os_mutex_destroy(&self->lock);
+    free(self);
+}
+
+static void write_next(cache_writer *self) {
+    job *next = &self->jobs[self->head % SLOTS];
+    entry *to = next->to;
+    os_unlock(&self->lock);
+    if (atomic_load(&to->refusing))
+        entry_unclaim(to, next->block, next->block + 1);
+    else
+        entry_store(to, next->block, bytes_of(self, self->head), next->sum);
+
+    os_lock(&self->lock);
+    next->filled = false;
+    if (self->tail - ++self->head < SLOTS / 4) self->full_since = 0;
+    os_signal(&self->room);
+    os_unlock(&self->lock);
+    storage_release(&to->copy.base);
+    os_lock(&self->lock);
+}
+
+static void *run(void *argument) {
+    cache_writer *self = argument;
+    os_lock(&self->lock);
+    while (!self->stopped || self->head < self->tail) {
+        if (self->jobs[self->head % SLOTS].filled)
+            write_next(self);
+        else
+            os_wait(&self->work, &self->lock);
+    }
+    self->running = false;
+    const bool orphaned = self->orphaned;
+    os_broadcast(&self->room);
+    os_unlock(&self->lock);
+    if (orphaned) free_writer(self);
+    return NULL;
+}
+
+cache_writer *cache_writer_create(void) {
+    cache_writer *self = calloc(1, sizeof *self);
+    if (!self) return NULL;
+    os_mutex_init(&self->lock);
+    os_condition_init(&self->work);
+    os_condition_init(&self->room);
+    return self;
+}
+
+void cache_writer_stop(cache_writer *self) {
+    os_lock(&self->lock);
+    const bool has_thread = self->running && !self->stopped;
+    self->stopped = true;
+    os_signal(&self->work);
+    while (has_thread && self->running && !self->abandoned) {
+        const uint64_t before = self->head;
+        const double deadline = os_now() + STOP_PATIENCE;
+        while (self->running && self->head == before && os_now() < deadline)
+            os_wait_until(&self->room, &self->lock, deadline);
+        self->abandoned = self->running && self->head == before;
+    }
+    os_unlock(&self->lock);
+    if (has_thread) (self->abandoned ? os_thread_detach : os_thread_join)(self->thread);
+}
+
+void cache_writer_destroy(cache_writer *self) {
+    if (!self) return;
+    cache_writer_stop(self);
+    os_lock(&self->lock);
+    const bool orphaned = self->orphaned = self->running;
+    os_unlock(&self->lock);
+    if (!orphaned) free_writer(self);
+}
+
+static bool ensure_thread(cache_writer *self) {
+    if (self->stopped || self->running) return !self->stopped;
+    void *pages = self->bytes;
+    if (!pages && os_pages_allocate(QUEUE_BYTES, false, &pages, NULL) != TL_OK) return false;
+    self->bytes = pages;
+    self->running = os_thread_start(&self->thread, "tl-cache", run, self, NULL) == TL_OK;
+    return self->running;
+}
+
+static bool wait_for_room(cache_writer *self, double deadline) {
+    while (self->tail - self->head == SLOTS) {
+        if (self->full_since == 0) self->full_since = os_now();
+        deadline = fmin(deadline, self->full_since + LONGEST_BURST);
+        if (os_now() >= deadline) return false;
+        os_wait_until(&self->room, &self->lock, deadline);
+    }
+    return !self->stopped;
+}
+
+bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, double deadline) {
+    os_lock(&self->lock);
+    const bool has_room = ensure_thread(self) && wait_for_room(self, deadline);
+    const uint64_t number = has_room ? self->tail++ : 0;
+    os_unlock(&self->lock);
+    if (!has_room) return false;
+
+    const uint64_t sum = entry_sum(to, block, bytes);
+    memcpy(bytes_of(self, number), bytes, block_bytes(block, to->header.size));
+    storage_retain(&to->copy.base);
+
+    os_lock(&self->lock);
+    self->jobs[number % SLOTS] = (job){.to = to, .block = block, .sum = sum, .filled = true};
+    os_signal(&self->work);
+    os_unlock(&self->lock);
+    return true;
+}
+
+bool cache_writer_peek(cache_writer *self, const entry *of, uint64_t block, uint8_t *out) {
+    bool found = false;
+    os_lock(&self->lock);
+    for (uint64_t number = self->head; number < self->tail && !found; number++) {
+        const job *queued = &self->jobs[number % SLOTS];
+        found = queued->filled && queued->to == of && queued->block == block;
+        if (found) memcpy(out, bytes_of(self, number), block_bytes(block, of->header.size));
+    }
+    os_unlock(&self->lock);
+    return found;
+}

@@ -1,0 +1,22 @@
+/* One thread that writes fetched blocks to their entries, from a small queue, so that a load need not wait for the
+ * local disk. */
+#ifndef TL_STORAGE_CACHE_WRITER_H
+#define TL_STORAGE_CACHE_WRITER_H
+
+#include "storage/cache/entry.h"
+
+/* NULL when memory runs out. The thread and the queue come with the first block. */
+cache_writer *cache_writer_create(void);
+
+/* Writes what is queued, unless the disk has stopped answering, and drops whatever is offered later. */
+void cache_writer_stop(cache_writer *self);
+void cache_writer_destroy(cache_writer *self); /* accepts NULL */
+
+/* Queues a copy of a claimed block, or returns false. When the queue is full it waits until `deadline` at most, and not
+ * at all once the disk has shown itself slower than the source. */
+bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, double deadline);
+
+/* Copies a block out of the queue, if it is there. */
+bool cache_writer_peek(cache_writer *self, const entry *of, uint64_t block, uint8_t *out);
+
+#endif

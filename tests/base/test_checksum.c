@@ -1,0 +1,19 @@
+#include "support/support.h"
+
+#include <xxhash.h>
+
+#include "base/checksum.h"
+
+static void test_every_length_and_alignment_gives_the_librarys_xxh3(void **state) {
+    (void)state;
+    enum { SIZE = 300000 };
+    uint8_t *bytes = noise(SIZE + 64, 1);
+    for (size_t size = 0; size < SIZE; size += 1 + size / 64)
+        assert_int_equal(checksum(bytes + size % 64, size), XXH3_64bits(bytes + size % 64, size));
+    free(bytes);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_every_length_and_alignment_gives_the_librarys_xxh3)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,73 @@
+#include "support/support.h"
+
+#include "base/arithmetic.h"
+#include "storage/cache/listing.h"
+#include "storage/cache/notes.h"
+
+#define COMMIT "0123456789abcdef0123456789abcdef01234567"
+
+static void test_default_is_half_the_disk_and_leaves_a_floor(void **state) {
+    (void)state;
+    assert_int_equal(cache_limits_for(0, 100 * GIB).capacity, 50 * GIB);
+    assert_int_equal(cache_limits_for(7, 100 * GIB).capacity, 7);
+    assert_int_equal(cache_limits_for(0, 100 * GIB).least_free, 10 * GIB);
+    assert_int_equal(cache_limits_for(0, 4000 * GIB).least_free, 16 * GIB);
+}
+
+/* -1 if the limits cannot be met. */
+static int evictions(uint64_t capacity, uint64_t least_free, uint64_t disk_free) {
+    const cache_tenant tenants[] = {
+        {.taken = 10}, {.taken = 20, .in_use = true}, {.taken = 30}, {.taken = 5, .promised = 35, .in_use = true}};
+    size_t evict;
+    return cache_choose_evictions(tenants, 4, (cache_limits){capacity, least_free}, disk_free, &evict) ? (int)evict
+                                                                                                       : -1;
+}
+
+static void test_the_oldest_idle_entries_go_until_promises_fit(void **state) {
+    (void)state;
+    assert_int_equal(evictions(100, 0, 1000), 0);
+    assert_int_equal(evictions(99, 0, 1000), 1);
+    assert_int_equal(evictions(60, 0, 1000), 3);
+    assert_int_equal(evictions(59, 0, 1000), -1);
+}
+
+static void test_the_floor_of_free_space_evicts_too(void **state) {
+    (void)state;
+    assert_int_equal(evictions(1000, 50, 85), 0);
+    assert_int_equal(evictions(1000, 50, 84), 1);
+    assert_int_equal(evictions(1000, 50, 44), -1);
+}
+
+static void test_only_a_whole_commit_pins_an_address(void **state) {
+    (void)state;
+    assert_string_equal(notes_commit_of("hf://org/repo@" COMMIT), COMMIT);
+    assert_non_null(notes_commit_of("hf://org/repo@" COMMIT "/unet/model.safetensors"));
+    assert_null(notes_commit_of("hf://org/repo@main"));
+    assert_null(notes_commit_of("hf://org/repo@" COMMIT "0"));
+    assert_null(notes_commit_of("hf://org/repo/folder@" COMMIT));
+    assert_null(notes_commit_of("https://host/repo@" COMMIT));
+}
+
+static void test_a_source_covers_what_lies_under_it_and_no_neighbour(void **state) {
+    (void)state;
+    assert_true(listing_covers("/mnt/a", "/mnt/a"));
+    assert_true(listing_covers("/mnt/a", "/mnt/a/b"));
+    assert_true(listing_covers("s3://bucket/a/", "s3://bucket/a/b"));
+    assert_true(listing_covers("hf://org/repo", "hf://org/repo@" COMMIT "/b"));
+    assert_true(listing_covers("hf://org/repo/b", "hf://org/repo@" COMMIT "/b"));
+    assert_true(listing_covers("hf://org/repo@" COMMIT, "hf://org/repo@" COMMIT "/b"));
+    assert_false(listing_covers("/mnt/a", "/mnt/ab"));
+    assert_false(listing_covers("hf://org/rep", "hf://org/repo@" COMMIT "/b"));
+    assert_false(listing_covers("", "/mnt/a"));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_default_is_half_the_disk_and_leaves_a_floor),
+        cmocka_unit_test(test_the_oldest_idle_entries_go_until_promises_fit),
+        cmocka_unit_test(test_the_floor_of_free_space_evicts_too),
+        cmocka_unit_test(test_only_a_whole_commit_pins_an_address),
+        cmocka_unit_test(test_a_source_covers_what_lies_under_it_and_no_neighbour),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
