@@ -1,0 +1,110 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from remote import servers
+from remote.models import model
+from remote.scripted import ScriptedServer
+
+INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "TSAN_OPTIONS", "AWS_EC2_METADATA_DISABLED")
+
+
+class User:
+    """Runs the command with an empty home, and with no proxy, token or certificate but those in `variables`."""
+
+    def __init__(self, command, home):
+        self.command, self.home = command, home
+        self.variables = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        self.variables |= {"HOME": str(home), "TENSORLIFT_PYTHON": sys.executable}
+
+    def start(self, source, *flags, **variables):
+        line = [self.command, "load", source, "--device", "cpu", "--digest", "--json", *flags]
+        environment = {name: str(value) for name, value in (self.variables | variables).items()}
+        pipe = subprocess.PIPE
+        return subprocess.Popen(line, env=environment, cwd=self.home, stdout=pipe, stderr=pipe, text=True)
+
+    def run(self, source, *flags, **variables):
+        with self.start(source, *flags, **variables) as process:
+            try:
+                output, errors = process.communicate(timeout=300)
+            finally:
+                process.kill()
+        return process.returncode, output, errors
+
+    def loads(self, expected, source, *flags, **variables):
+        """Checks every tensor's bytes, and returns the report."""
+        status, output, errors = self.run(source, *flags, **variables)
+        assert status == 0, errors
+        report = json.loads(output)
+        assert {tensor["name"]: tensor["xxh3"] for tensor in report["tensors"]} == expected
+        return report
+
+    def fails(self, source, *flags, **variables):
+        """Returns all that was printed."""
+        status, output, errors = self.run(source, *flags, **variables)
+        assert status in (1, 2), errors
+        assert errors.startswith("error: "), errors
+        return output + errors
+
+    def write(self, name, text):
+        path = self.home / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+
+@pytest.fixture
+def user(command, tmp_path_factory):
+    return User(command, tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def start():
+    """Enters a server's context until the test ends, or skips the test if its program is missing."""
+    with contextlib.ExitStack() as stack:
+
+        def enter(server):
+            try:
+                return stack.enter_context(server)
+            except servers.MissingProgram as missing:
+                pytest.skip(str(missing))
+
+        yield enter
+
+
+@pytest.fixture(scope="session")
+def single():
+    return model()
+
+
+@pytest.fixture(scope="session")
+def sharded():
+    """Its shards' names need encoding in a URL, a signature and XML."""
+    return model(seed=1, names=("a b+c&d=é.safetensors", "100% #2?<'>.safetensors"))
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    try:
+        return servers.certificate(tmp_path_factory.mktemp("tls"))
+    except servers.MissingProgram as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.fixture
+def server(start, single):
+    """A scripted server with one checkpoint, whose address is `server.model`."""
+    started = start(ScriptedServer())
+    started.files = single.under("")
+    started.model = f"{started.url}/model.safetensors"
+    return started
+
+
+@pytest.fixture
+def other(start):
+    """A second origin."""
+    return start(ScriptedServer())

@@ -1,0 +1,156 @@
+"""Plain web servers that work: nginx, redirects, proxies, TLS and secrets."""
+
+import base64
+import os
+
+import pytest
+
+from remote import servers
+from remote.models import model
+from remote.scripted import Reply, ScriptedServer, redirect
+
+SECRET = "hunter2secret"
+
+
+@pytest.fixture
+def nginx(start, tmp_path, single, sharded):
+    single.write(tmp_path / "www")
+    sharded.write(tmp_path / "www" / "sharded")
+    (tmp_path / "www" / "empty.safetensors").touch()
+    return start(servers.nginx(tmp_path / "www", tmp_path, "location /plain/ { max_ranges 0; alias www/; }"))
+
+
+def test_ranges_come_on_reused_connections_with_no_byte_twice(user, nginx, single):
+    report = user.loads(single.digests, f"{nginx.url}/model.safetensors", TENSORLIFT_REQUESTS=3)
+    assert [(path["io"], path["reason"]) for path in report["paths"]] == [("http", "parallel ranges")]
+    requests = [line.split() for line in nginx.log.read_text().splitlines()]
+    assert {status for _, status, _, _ in requests} == {"206"}
+    assert 1 < len({connection for connection, *_ in requests}) <= 3 < len(requests)
+    assert sum(int(size) for _, _, size, _ in requests) <= len(single.content) + len(requests)
+
+
+@pytest.mark.parametrize("path", ["sharded/model.safetensors.index.json", "sharded/", "sharded", "plain/sharded/"])
+def test_an_index_or_folder_loads_its_shards(user, nginx, sharded, path):
+    user.loads(sharded.digests, f"{nginx.url}/{path}")
+
+
+def test_a_missing_or_empty_file_is_named_as_such(user, nginx):
+    assert "no such file (HTTP 404)" in user.fails(f"{nginx.url}/missing.safetensors")
+    assert "is empty" in user.fails(f"{nginx.url}/empty.safetensors")
+
+
+def test_python_loads_an_address(nginx, single, monkeypatch):
+    tensorlift = pytest.importorskip("tensorlift", exc_type=ImportError)
+    import safetensors.numpy
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    loaded = tensorlift.load(f"{nginx.url}/model.safetensors", framework="np")
+    expected = safetensors.numpy.load(single.content)
+    assert {name: array.tobytes() for name, array in loaded.items()} == {n: a.tobytes() for n, a in expected.items()}
+
+
+def test_only_what_is_needed_is_fetched_and_a_header_takes_one_request(user, server, single):
+    user.loads({"t000": single.digests["t000"]}, server.model, "--only", "t000")
+    assert all(request.range[1] < 2 << 20 for request in server.requests)
+    server.requests.clear()
+    assert os.spawnve(os.P_WAIT, user.command, ["tensorlift", "inspect", server.model], user.variables) == 0
+    assert len(server.requests) == 1
+
+
+def test_gaps_between_chosen_tensors_are_skipped(user, server):
+    many = model(tensors=200, size=50_001)
+    server.files = many.under("")
+    chosen = {name: digest for name, digest in many.digests.items() if name[-1] in "05"}
+    user.loads(chosen, server.model, "--only", "*0", "--only", "*5", TENSORLIFT_CHUNK_SIZE="256KiB")
+
+
+@pytest.mark.parametrize("variable", ["CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
+def test_tls_works_with_the_authority_that_a_variable_names(user, nginx, single, variable):
+    user.loads(single.digests, f"{nginx.secure_url}/model.safetensors", **{variable: nginx.certificate})
+
+
+def test_tls_refuses_an_unknown_authority_and_a_wrong_name(user, nginx):
+    url = f"{nginx.secure_url}/model.safetensors"
+    assert "cannot verify the certificate" in user.fails(url)
+    assert "cannot verify" in user.fails(url.replace("127.0.0.1", "localhost"), CURL_CA_BUNDLE=nginx.certificate)
+
+
+def test_a_password_follows_redirects_at_home_and_no_further(user, server, other, single):
+    other.files = server.files
+    hops = {"/model.safetensors": "hop/./2", "/hop/2": f"{server.url}/3", "/3": f"{other.url}/model.safetensors"}
+    server.script = lambda request: redirect(hops[request.path])
+    user.loads(single.digests, server.model.replace("//", f"//me:{SECRET}%2F@") + "?key=" + SECRET)
+    basic = "Basic " + base64.b64encode(f"me:{SECRET}/".encode()).decode()
+    assert [request.headers["Authorization"] for request in server.requests] == [basic] * 3
+    assert not any("Authorization" in r.headers or SECRET in r.target + str(r.headers) for r in other.requests)
+
+
+def test_a_redirect_to_a_local_file_or_in_a_circle_is_refused(user, server, single):
+    single.write(user.home)
+    server.script = lambda _: redirect(f"file://{user.home}/model.safetensors")
+    assert "no http or https address" in user.fails(server.model)
+    server.script = lambda _: redirect(server.model)
+    assert "redirects without end" in user.fails(server.model)
+
+
+def test_a_redirect_from_https_to_http_is_refused(user, server, start, certificate):
+    secure = start(ScriptedServer(certificate))
+    secure.script = lambda _: redirect(server.model)
+    assert "plain http" in user.fails(f"{secure.url}/model.safetensors", CURL_CA_BUNDLE=certificate[0])
+    assert not server.requests
+
+
+def test_an_expired_redirect_is_asked_for_again(user, server, other, single):
+    other.files = server.files
+    server.script = lambda _: redirect(f"{other.url}/model.safetensors?until={len(other.requests) + 3}")
+    other.script = lambda r: other.serve(r) if r.number < int(r.query["until"]) else Reply(403)
+    user.loads(single.digests, server.model, TENSORLIFT_REQUESTS=1, TENSORLIFT_CHUNK_SIZE="256KiB")
+    assert 1 < len(server.requests) < len(other.requests) / 2
+
+
+def test_a_signed_address_that_expires_says_so(user, server):
+    server.script = lambda request: Reply(403, request.target.encode()) if request.number else server.serve(request)
+    printed = user.fails(f"{server.model}?X-Amz-Signature={SECRET}")
+    assert "expired" in printed
+    assert SECRET not in printed
+
+
+def test_no_secret_reaches_a_report_a_trace_or_an_error(user, server, sharded):
+    server.files = sharded.under("")
+    url = server.url.replace("//", f"//{SECRET}:{SECRET}@") + "/{}?token=" + SECRET
+    _, *printed = user.run(url.format("model.safetensors.index.json"), "--stats", "--trace", "trace.json")
+    assert sharded.digests["t000"] in printed[0]
+    assert all(request.query == {"token": SECRET} for request in server.requests)
+    printed.append((user.home / "trace.json").read_text())
+
+    server.files["/page.safetensors"] = b"<!DOCTYPE html><html></html>"
+    del server.files["/a b+c&d=é.safetensors"]
+    printed += [user.fails(url.format(name)) for name in ("", "x/", "missing", "page.safetensors")]
+    printed.append(user.fails(f"http://me:{SECRET}/{SECRET}@127.0.0.1:{server.server_port}/model.safetensors"))
+    printed.append(user.fails(f"s3://key:{SECRET}@bucket/model.safetensors"))
+    printed.append(user.fails(server.model, http_proxy=f"wrong://me:{SECRET}@127.0.0.1:{server.server_port}"))
+    assert not [text for text in printed if SECRET in text]
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "ALL_PROXY"])
+def test_a_proxy_is_used_unless_no_proxy_names_the_host(user, server, other, single, variable):
+    other.files = server.files
+    user.loads(single.digests, server.model, **{variable: other.url})
+    assert {request.target for request in other.requests} == {server.model}
+    assert not server.requests
+    user.loads(single.digests, server.model, **{variable: other.url}, no_proxy="127.0.0.1")
+    assert server.requests
+
+
+def test_tls_goes_through_a_proxys_tunnel(user, nginx, other, single):
+    url = f"{nginx.secure_url}/model.safetensors"
+    variables = {"HTTPS_PROXY": other.url.replace("//", f"//me:{SECRET}@"), "CURL_CA_BUNDLE": nginx.certificate}
+    other.script = lambda request: Reply(200 if "Proxy-Authorization" in request.headers else 407)
+    user.loads(single.digests, url, **variables)
+    assert {request.target for request in other.requests} == {nginx.secure_url.removeprefix("https://")}
+    assert "the proxy refused a tunnel" in user.fails(url, **variables | {"HTTPS_PROXY": other.url})
+
+
+def test_nobody_listening_is_an_error_that_names_the_host(user):
+    (port,) = servers.free_ports(1)
+    assert f"cannot reach http://127.0.0.1:{port}" in user.fails(f"http://127.0.0.1:{port}/model.safetensors")

@@ -1,0 +1,172 @@
+"""hf://: the real hub, and one on loopback that has tokens, gates, pages and a second host for files."""
+
+import json
+import os
+import re
+
+import pytest
+import xxhash
+
+from remote import servers
+from remote.models import model
+from remote.scripted import Reply, file_reply, redirect
+
+FIRST, SECOND = "1" * 40, "2" * 40
+TOKEN = "hf_t0kenOfTheTests"
+
+
+def refusal(status, code):
+    return Reply(status, headers={"X-Error-Code": code})
+
+
+class Hub:
+    """Serves org/repo, with two entries to a page, and sends clients to `store` for files."""
+
+    def __init__(self, server, store, commits):
+        self.server, self.commits, self.branches = server, commits, {"main": FIRST, "refs/pr/1": SECOND}
+        self.token, self.denial = None, refusal(401, "RepoNotFound")
+        server.script = self.serve
+        store.script = lambda r: file_reply(r, self.commits[r.query["commit"]][r.path[1:]])
+        self.store = store
+
+    def tree(self, request, files, folder):
+        prefix, start = folder + "/" * bool(folder), int(request.query.get("cursor", 0))
+        names = sorted({re.match("[^/]*/?", path[len(prefix) :])[0] for path in files if path.startswith(prefix)})
+        if not names:
+            return refusal(404, "EntryNotFound")
+        page = [{"type": "directory" if n[-1] == "/" else "file", "path": prefix + n.rstrip("/")} for n in names]
+        link = f'<{self.server.url}{request.target.partition("?")[0]}?cursor={start + 2}>; rel="next"'
+        return Reply(200, json.dumps(page[start : start + 2]).encode(), {"Link": link if page[start + 2 :] else None})
+
+    def serve(self, request):
+        found = re.fullmatch(r"(?:/api/models)?/org/repo/(\w+)/(refs/pr/1|[^/]+)/?(.*)", request.path)
+        if not found or (self.token and request.headers["Authorization"] != f"Bearer {self.token}"):
+            return self.denial
+        route, revision, path = found.groups()
+        commit = self.branches.get(revision, revision)
+        if commit not in self.commits:
+            return refusal(404, "RevisionNotFound")
+        if route == "revision":
+            return Reply(200, json.dumps({"sha": commit}).encode())
+        if route == "tree":
+            return self.tree(request, self.commits[commit], path)
+        if path not in self.commits[commit]:
+            return refusal(404, "EntryNotFound")
+        return redirect(f"{self.store.url}/{request.target.split('/', 5)[5]}?commit={commit}")
+
+
+@pytest.fixture
+def hub(user, server, other, single, sharded):
+    user.variables["HF_ENDPOINT"] = server.url + "/"
+    first = single.files | sharded.under("in parts") | {f"{i}.md": b"" for i in range(5)}
+    return Hub(server, other, {FIRST: first, SECOND: sharded.files})
+
+
+def put_in_hub_cache(cache, files):
+    """As the hub's client lays it out."""
+    repository = cache / "models--org--repo"
+    for folder in ("blobs", "refs", f"snapshots/{FIRST}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(FIRST)
+    for number, (name, content) in enumerate(files.items()):
+        (repository / f"blobs/{number}").write_bytes(content)
+        (repository / "snapshots" / FIRST / name).symlink_to(f"../../blobs/{number}")
+
+
+@pytest.mark.parametrize("rest", ["", "/", "@main/model.safetensors", f"@{FIRST}"])
+def test_a_repository_or_a_file_in_it_loads(user, hub, single, rest):
+    user.loads(single.digests, "hf://org/repo" + rest)
+
+
+@pytest.mark.parametrize("rest", ["/in parts", "/in parts/model.safetensors.index.json", "@refs/pr/1"])
+def test_a_folder_an_index_or_another_revision_loads(user, hub, sharded, rest):
+    user.loads(sharded.digests, "hf://org/repo" + rest)
+
+
+def test_a_branch_that_moves_in_mid_load_stays_at_its_commit(user, hub, server, single):
+    def script(request):
+        reply = hub.serve(request)
+        hub.branches["main"] = SECOND
+        return reply
+
+    server.script = script
+    user.loads(single.digests, "hf://org/repo")
+    assert all(FIRST in request.path for request in server.requests[1:])
+
+
+@pytest.mark.parametrize("place", ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HOME", "HOME"])
+def test_the_token_goes_to_the_hub_and_not_to_its_file_host(user, hub, other, single, place):
+    hub.token = TOKEN
+    path = user.write(".cache/huggingface/token" if place == "HOME" else "elsewhere/token", TOKEN + "\n")
+    values = {"HF_TOKEN": TOKEN, "HF_TOKEN_PATH": path, "HF_HOME": "~/elsewhere", "HOME": user.home}
+    user.loads(single.digests, "hf://org/repo", **{place: values[place]})
+    assert other.requests
+    assert not any("Authorization" in request.headers for request in other.requests)
+
+
+def test_the_token_does_not_go_to_a_next_page_on_another_host(user, hub, server, other):
+    server.script = lambda _: Reply(200, b"[]", {"Link": f'<{other.url}/page>; rel="next"'})
+    other.script = lambda _: Reply(200, b"[]")
+    user.fails(f"hf://org/repo@{FIRST}", HF_TOKEN=TOKEN)
+    assert [request.headers["Authorization"] for request in other.requests] == [None]
+
+
+@pytest.mark.parametrize(
+    ("source", "denial", "words"),
+    [
+        ("hf://org/missing", None, "no such repository"),
+        ("hf://org/repo@missing", None, "no such branch"),
+        ("hf://org/repo/missing.safetensors", None, "no such file"),
+        ("hf://org/repo", refusal(403, "GatedRepo"), "Accept its terms"),
+        ("hf://org/repo", Reply(401, headers={"X-Error-Message": "Invalid credentials"}), "does not accept the token"),
+        ("hf://org/repo", Reply(200, b"<html>"), "does not answer as a hub does"),
+        ("hf://repo", None, "hf://ORG/REPO"),
+    ],
+)
+def test_a_refusal_is_explained(user, hub, source, denial, words):
+    if denial:
+        hub.token, hub.denial = "another", denial
+    printed = user.fails(source, HF_TOKEN=TOKEN)
+    assert words in printed
+    assert TOKEN not in printed
+
+
+def test_a_token_cannot_add_a_header(user, hub, server):
+    assert "line break" in user.fails("hf://org/repo", HF_TOKEN="a\r\nX-Injected: 1")
+    assert not server.requests
+
+
+def test_files_in_the_hub_cache_are_used_in_place_and_the_rest_fetched(user, hub, other, sharded):
+    hub.commits[FIRST] = sharded.files
+    fetched, *present = sharded.files
+    put_in_hub_cache(user.home / ".cache/huggingface/hub", {name: sharded.files[name] for name in present})
+    user.loads(sharded.digests, "hf://org/repo")
+    assert {request.path for request in other.requests} == {"/" + fetched}
+
+
+def test_the_hub_cache_serves_when_offline_or_when_the_hub_is_down(user, hub, server, single):
+    assert "HF_HUB_OFFLINE" in user.fails("hf://org/repo", HF_HUB_OFFLINE=1)
+    put_in_hub_cache(user.home / "models", single.files)
+    user.variables["HF_HUB_CACHE"] = user.home / "models"
+    user.loads(single.digests, "hf://org/repo", HF_HUB_OFFLINE=1)
+    user.loads(single.digests, "hf://org/repo", HF_ENDPOINT=f"http://127.0.0.1:{servers.free_ports(1)[0]}")
+    assert not server.requests
+
+
+def test_a_stale_hub_cache_does_not_hide_a_new_commit(user, hub, sharded):
+    put_in_hub_cache(user.home / ".cache/huggingface/hub", model(seed=3).files)
+    hub.branches["main"] = SECOND
+    user.loads(sharded.digests, "hf://org/repo")
+
+
+@pytest.mark.hub
+def test_the_real_hub_gives_what_its_own_client_downloads(user, tmp_path):
+    import huggingface_hub
+    import safetensors.numpy
+
+    repository = "sentence-transformers/all-MiniLM-L6-v2"
+    path = huggingface_hub.hf_hub_download(repository, "model.safetensors", cache_dir=tmp_path)
+    expected = {name: xxhash.xxh3_64_hexdigest(a.tobytes()) for name, a in safetensors.numpy.load_file(path).items()}
+    user.variables = dict(os.environ)
+    assert user.loads(expected, f"hf://{repository}", HF_HUB_CACHE=user.home)["paths"][0]["io"] == "http"
+    user.loads(expected, f"hf://{repository}", HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1)
