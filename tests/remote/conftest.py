@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-
 from remote import servers
 from remote.models import model
 from remote.scripted import ScriptedServer

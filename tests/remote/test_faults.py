@@ -6,7 +6,6 @@ import threading
 import time
 
 import pytest
-
 from remote.models import MIB, model
 from remote.scripted import Reply, file_reply
 

@@ -4,7 +4,6 @@ import base64
 import os
 
 import pytest
-
 from remote import servers
 from remote.models import model
 from remote.scripted import Reply, ScriptedServer, redirect

@@ -6,7 +6,6 @@ import re
 
 import pytest
 import xxhash
-
 from remote import servers
 from remote.models import model
 from remote.scripted import Reply, file_reply, redirect

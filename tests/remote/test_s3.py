@@ -10,7 +10,6 @@ import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
-
 from remote import servers
 from remote.models import model
 from remote.scripted import Reply, ScriptedServer, file_reply, redirect

@@ -1,0 +1,183 @@
+"""Loads over HTTP and S3 from a server that is limited for each connection and in all, beside Run:ai Model Streamer.
+
+    python bench/remote.py FOLDER [--device cpu] [--size 4e9] [--repeats 5] [--link MS,STREAM_MB,LINK_MB]... [--json FILE]
+
+The server is this script's own, on loopback. It checks no signature, so that the processors are left to the clients.
+"""
+
+import argparse
+import contextlib
+import http.client
+import multiprocessing
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+import checkpoints
+import harness
+import loaders
+
+SLICE = 256 << 10
+PEER_SETTINGS = [
+    {},
+    *(
+        {"RUNAI_STREAMER_CONCURRENCY": str(clients), "RUNAI_STREAMER_CHUNK_BYTESIZE": str(mib << 20)}
+        for clients, mib in ((2, 8), (4, 16), (8, 16), (8, 32), (16, 8))
+    ),
+]
+
+
+@dataclass
+class Link:
+    first_byte_ms: float
+    stream_mb: float
+    link_mb: float
+
+    def __str__(self) -> str:
+        return f"{self.first_byte_ms:g}ms {self.stream_mb:g}/{self.link_mb:g}"
+
+
+class Limit:
+    """Gives out turns at a fixed rate. Lateness of up to 5 ms can be made up, since sleeps overshoot."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
+
+    def reserve(self, size: int) -> float:
+        """Returns when those bytes will have passed."""
+        with self._lock:
+            self._free_at = max(self._free_at, time.monotonic() - 0.005) + size / self._rate
+            return self._free_at
+
+
+def make_server(path: Path, link: Link) -> ThreadingHTTPServer:
+    """Answers every request with `path`, or with the range of it that was asked for."""
+    size, total = path.stat().st_size, Limit(link.link_mb * 1e6)
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+        def handle(self) -> None:
+            with contextlib.suppress(OSError):
+                super().handle()
+
+        def send_head(self) -> tuple[int, int]:
+            asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            first, end = (int(asked[1]), min(int(asked[2]) + 1, size)) if asked else (0, size)
+            time.sleep(link.first_byte_ms / 1000)
+            self.send_response(206 if asked else 200)
+            self.send_header("ETag", '"1"')
+            self.send_header("Content-Length", str(end - first))
+            if asked:
+                self.send_header("Content-Range", f"bytes {first}-{end - 1}/{size}")
+            self.end_headers()
+            return first, end
+
+        do_HEAD = send_head
+
+        def do_GET(self) -> None:
+            first, end = self.send_head()
+            stream = Limit(link.stream_mb * 1e6)
+            with path.open("rb") as file:
+                while first < end:
+                    count = min(SLICE, end - first)
+                    time.sleep(max(0, max(stream.reserve(count), total.reserve(count)) - time.monotonic()))
+                    first += os.sendfile(self.connection.fileno(), file.fileno(), first, count)
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 1024
+
+    return Server(("127.0.0.1", 0), Handler)
+
+
+@contextlib.contextmanager
+def serving(path: Path, link: Link) -> Iterator[int]:
+    with make_server(path, link) as server:
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
+        process.start()
+        try:
+            yield server.server_port
+        finally:
+            process.kill()
+            process.join()
+
+
+def link_rate(port: int, size: int, streams: int) -> float:
+    """What bare clients get that share the file out beforehand and throw its bytes away."""
+
+    def fetch(number: int) -> int:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            asked = f"bytes={size * number // streams}-{size * (number + 1) // streams - 1}"
+            connection.request("GET", "/", headers={"Range": asked})
+            reply, buffer = connection.getresponse(), bytearray(SLICE)
+            return sum(iter(lambda: reply.readinto(buffer), 0))
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(streams) as pool:
+        received = sum(pool.map(fetch, range(streams)))
+    return received / (time.perf_counter() - began)
+
+
+def measure(link: Link, port: int, path: Path, options: argparse.Namespace, report: harness.Report) -> None:
+    def rate(loader: loaders.Loader, address: str) -> float:
+        return loaders.trial(loader, address, checkpoints.llama(options.size), options.device).rates[0]
+
+    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+    addresses = {"HTTP": f"http://127.0.0.1:{port}/{path.name}", "S3": f"s3://bucket/{path.name}"}
+    streams = round(2 * link.link_mb / link.stream_mb)
+    ceiling = report.add(str(link), "link", [link_rate(port, path.stat().st_size, streams) for _ in range(3)])
+    for name, address in addresses.items():
+        rates = [rate(loaders.tensorlift(), address) for _ in range(options.repeats)]
+        report.add(str(link), f"tensorlift, {name}", rates, ceiling=ceiling)
+
+    tried = []
+    for settings in PEER_SETTINGS if options.peer_repeats else []:
+        peer = loaders.runai(settings)
+        try:
+            tried.append((rate(peer, addresses["S3"]), peer))
+        except harness.TrialError as error:
+            print(f"{link}: {peer.package} {settings} failed: {str(error).strip().splitlines()[-1]}")
+    if tried:
+        first, best = max(tried, key=lambda pair: pair[0])
+        rates = [first] + [rate(best, addresses["S3"]) for _ in range(options.peer_repeats - 1)]
+        report.add(str(link), f"{best.package}, S3", rates, ceiling=ceiling, note=str(best))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--size", type=float, default=4e9)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--peer-repeats", type=int, default=3)
+    parser.add_argument("--link", action="append", type=lambda text: Link(*map(float, text.split(","))))
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_REGION="us-east-1", AWS_ACCESS_KEY_ID="bench")
+    os.environ.update(AWS_SECRET_ACCESS_KEY="bench", RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
+    os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+
+    path = checkpoints.write(options.folder / "llama.safetensors", checkpoints.llama(options.size))
+    harness.warm(path)
+    report = harness.Report(options.json)
+    for link in options.link or [Link(20, 50, 500), Link(20, 10, 300)]:
+        with serving(path, link) as port:
+            measure(link, port, path, options, report)
+
+
+if __name__ == "__main__":
+    main()
