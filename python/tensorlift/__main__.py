@@ -11,6 +11,7 @@ def main() -> NoReturn:
     # Python ignores these, and the command, and whatever it runs, would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    os.environ.setdefault("TENSORLIFT_PYTHON", sys.executable)  # whose botocore gives AWS roles
     try:
         os.execv(command, [command, *sys.argv[1:]])
     except OSError as error:

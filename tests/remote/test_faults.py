@@ -90,7 +90,7 @@ def test_a_refusal_is_not_tried_again(user, server):
 
 def test_a_server_that_ignores_ranges_is_read_as_one_stream(user, server, single):
     server.script = lambda request: server.serve(request, ranges=False)
-    report = user.loads(single.digests, server.model, TENSORLIFT_CHUNK_SIZE="256KiB")
+    report = user.loads(single.digests, server.model, TENSORLIFT_CHUNK_SIZE="1MiB")
     assert "ignores ranges" in report["paths"][0]["reason"]
     assert [request.range for request in server.requests[1:]] == [(0, 1)]  # the check for a change
 

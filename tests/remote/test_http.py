@@ -1,12 +1,12 @@
 """Plain web servers that work: nginx, redirects, proxies, TLS and secrets."""
 
 import base64
-import os
+import subprocess
 
 import pytest
 from remote import servers
 from remote.models import model
-from remote.scripted import Reply, ScriptedServer, redirect
+from remote.scripted import Reply, ScriptedServer, file_reply, redirect
 
 SECRET = "hunter2secret"
 
@@ -52,7 +52,7 @@ def test_only_what_is_needed_is_fetched_and_a_header_takes_one_request(user, ser
     user.loads({"t000": single.digests["t000"]}, server.model, "--only", "t000")
     assert all(request.range[1] < 2 << 20 for request in server.requests)
     server.requests.clear()
-    assert os.spawnve(os.P_WAIT, user.command, ["tensorlift", "inspect", server.model], user.variables) == 0
+    subprocess.run([user.command, "inspect", server.model], env=user.variables, check=True, capture_output=True)
     assert len(server.requests) == 1
 
 
@@ -60,7 +60,7 @@ def test_gaps_between_chosen_tensors_are_skipped(user, server):
     many = model(tensors=200, size=50_001)
     server.files = many.under("")
     chosen = {name: digest for name, digest in many.digests.items() if name[-1] in "05"}
-    user.loads(chosen, server.model, "--only", "*0", "--only", "*5", TENSORLIFT_CHUNK_SIZE="256KiB")
+    user.loads(chosen, server.model, "--only", "*0", "--only", "*5", TENSORLIFT_CHUNK_SIZE="1MiB")
 
 
 @pytest.mark.parametrize("variable", ["CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
@@ -103,8 +103,8 @@ def test_an_expired_redirect_is_asked_for_again(user, server, other, single):
     other.files = server.files
     server.script = lambda _: redirect(f"{other.url}/model.safetensors?until={len(other.requests) + 3}")
     other.script = lambda r: other.serve(r) if r.number < int(r.query["until"]) else Reply(403)
-    user.loads(single.digests, server.model, TENSORLIFT_REQUESTS=1, TENSORLIFT_CHUNK_SIZE="256KiB")
-    assert 1 < len(server.requests) < len(other.requests) / 2
+    user.loads(single.digests, server.model, TENSORLIFT_REQUESTS=1, TENSORLIFT_CHUNK_SIZE="1MiB")
+    assert 1 < len(server.requests) <= len(other.requests) / 3
 
 
 def test_a_signed_address_that_expires_says_so(user, server):
@@ -129,6 +129,19 @@ def test_no_secret_reaches_a_report_a_trace_or_an_error(user, server, sharded):
     printed.append(user.fails(f"s3://key:{SECRET}@bucket/model.safetensors"))
     printed.append(user.fails(server.model, http_proxy=f"wrong://me:{SECRET}@127.0.0.1:{server.server_port}"))
     assert not [text for text in printed if SECRET in text]
+
+
+def test_the_cache_knows_a_file_by_its_query_but_not_by_its_signature(user, server, single):
+    models = {"1": single, "2": model(seed=2)}
+
+    def load(number, signature):
+        url = f"{server.model}?id={number}&X-Amz-Signature={signature}"
+        return user.loads(models[number].digests, url, "--cache", "cache")["paths"][0]["io"]
+
+    server.script = lambda r: file_reply(r, models[r.query["id"]].content, conditions=False).with_headers(ETag='"0"')
+    assert [load("1", SECRET), load("2", SECRET), load("1", "renewed")] == ["http", "http", "cache"]
+    kept = [path for path in (user.home / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in kept if SECRET.encode() in path.read_bytes()]
 
 
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "ALL_PROXY"])

@@ -130,6 +130,12 @@ def test_a_refusal_is_explained(user, hub, source, denial, words):
     assert TOKEN not in printed
 
 
+def test_a_page_in_place_of_a_range_is_not_taken_for_the_file(user, hub, other, single):
+    page = Reply(200, bytes(len(single.content)), chunked=True)
+    other.script = lambda request: page if request.number else file_reply(request, single.content)
+    assert "changed on the server" in user.fails("hf://org/repo")
+
+
 def test_a_token_cannot_add_a_header(user, hub, server):
     assert "line break" in user.fails("hf://org/repo", HF_TOKEN="a\r\nX-Injected: 1")
     assert not server.requests

@@ -88,6 +88,7 @@ def real_s3(user, start, tmp_path, single, sharded):
     return tmp_path / "root/bucket"
 
 
+@pytest.mark.full
 def test_a_real_server_accepts_the_signatures(user, real_s3, single, sharded):
     user.loads(single.digests, MODEL)
     user.loads(sharded.digests, "s3://bucket/odd +&/é")
@@ -95,6 +96,7 @@ def test_a_real_server_accepts_the_signatures(user, real_s3, single, sharded):
     assert "NoSuchKey" in user.fails("s3://bucket/missing")
 
 
+@pytest.mark.full
 def test_a_real_servers_listing_is_read_past_its_first_page(user, real_s3):
     last = model(names=("zzz.safetensors",))
     last.write(real_s3 / "many")

@@ -25,7 +25,10 @@ tl_status edition_request(const http_edition *self, http_call *call, uint64_t fi
     const http_reply reply = connection_reply(call->connection);
     if (reply.status == 412 || reply.status == 416) return edition_changed(error);
     TRY(reply_extent(&reply, extent, error));
-    const bool same_size = extent->total == self->size || extent->total == UNKNOWN_SIZE || self->size == UNKNOWN_SIZE;
+    /* A body of no stated size, in answer to a range, may be any page at all. */
+    const bool may_omit_size = reply.status == 206 || !end || self->version.proof != PROOF_ADDRESS;
+    const bool same_size =
+        extent->total == self->size || (extent->total == UNKNOWN_SIZE && may_omit_size) || self->size == UNKNOWN_SIZE;
     if (!same_size || !reply_has_version(&reply, &self->version)) return edition_changed(error);
     if (extent->first > first || extent->end <= first)
         return FAIL(error, TL_ERROR_IO,

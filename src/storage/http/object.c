@@ -12,7 +12,7 @@
 #include "storage/http/url.h"
 
 enum {
-    HEAD_BYTES = 128 << 10, /* holds most checkpoints' headers, and takes a few milliseconds */
+    HEAD_BYTES = 256 << 10, /* holds most checkpoints' headers, and takes a few milliseconds */
     LONGEST_SKIP = 8 << 20, /* a wider gap takes longer to download than a new connection takes to make */
 };
 
