@@ -6,6 +6,7 @@
 
 typedef struct os_gds_machine {
     bool wsl;
+    bool module_list;                             /* /proc/modules can be read */
     bool gpu_driver;                              /* NVIDIA's kernel module is loaded */
     char nvidia_fs[32];                           /* that module's version, or "" */
     bool nvidia_fs_device;                        /* its device files are here, which in a container they need not be */
@@ -39,7 +40,7 @@ tl_status os_cufile_open(void **library, tl_error *error);
 /* Runs `run`, and gives the process its standard input back if that closed it. */
 void os_keep_standard_input(void (*run)(void *), void *argument);
 
-/* For a library that takes no other instruction: another thread may be reading the variables. */
-void os_variable_set(const char *name, const char *value);
+/* Sets a variable unless it is set. Unlike setenv, it is safe while other threads read variables. */
+void os_variable_default(const char *name, const char *value);
 
 #endif

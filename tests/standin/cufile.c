@@ -27,7 +27,7 @@ EXPORTED cufile_tally standin_cufile_tally;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t opener;
-static bool has_log_path, counting;
+static bool counting;
 static cufile_counters counted;
 static struct buffer {
     const void *base;
@@ -67,7 +67,7 @@ static struct buffer *buffer_at(const void *base) {
 
 cufile_result cuFileDriverOpen(void) {
     standin_cufile_tally.opens++;
-    if (!has_log_path && !getenv("CUFILE_LOGFILE_PATH")) close(creat("cufile.log", 0644));
+    if (!getenv("CUFILE_LOGFILE_PATH")) close(creat("cufile.log", 0644));
     while (is_set("STANDIN_CUFILE_OPEN", "hang")) pause();
     if (is_set("STANDIN_CUFILE_OPEN", "close-stdin")) close(STDIN_FILENO);
     opener = getpid();
@@ -162,11 +162,6 @@ int64_t cuFileWrite(void *handle, const void *base, size_t size, int64_t offset,
 CUFILE_NEWER_FUNCTIONS(EXPORT)
 
 static int stats_level;
-
-cufile_result cuFileSetParameterString(cufile_parameter parameter, const char *value) {
-    has_log_path |= parameter == CUFILE_LOG_PATH && *value;
-    return (cufile_result){0};
-}
 
 cufile_result cuFileSetStatsLevel(int level) {
     stats_level = level;

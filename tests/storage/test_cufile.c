@@ -62,15 +62,13 @@ CHILD_TEST(test_standard_input_survives_and_no_log_is_left) {
     assert_true(read(STDIN_FILENO, &got, 1) == 1 && got == '?');
     assert_int_equal(open_descriptors(), descriptors);
     assert_int_equal(access("cufile.log", F_OK), -1);
-    assert_null(getenv("CUFILE_LOGFILE_PATH"));
 }
 
-CHILD_TEST(test_an_old_release_leaves_no_log_and_proves_nothing) {
+CHILD_TEST(test_an_old_release_proves_nothing) {
     standin_library("old/libcufile.so.0");
     cufile_ways ways;
     tl_gds_report *report;
     assert_ok(cufile_start(60, &api, &error));
-    assert_int_equal(access("cufile.log", F_OK), -1);
     assert_false(cufile_count(api, false, &ways));
     gds_machine_make();
     assert_ok(tl_gds_examine(NULL, &report, &error));
@@ -114,7 +112,6 @@ static void check_functions(void) {
 #define cufile_result CUfileError_t
 #define cufile_source CUfileDescr_t
 #define cufile_counters CUfileStatsLevel3_t
-#define cufile_parameter CUFileStringConfigParameter_t
 #define COMPARE(result, name, parameters)                                                                              \
     assert_true(__builtin_types_compatible_p(__typeof__(cuFile##name), result parameters));
     CUFILE_FUNCTIONS(COMPARE)
@@ -147,8 +144,7 @@ static void test_the_declarations_are_nvidias(void **state) {
                             {CUFILE_NOT_REGISTERED, CU_FILE_HANDLE_NOT_REGISTERED},
                             {CUFILE_DISABLED, CU_FILE_IO_DISABLED},
                             {CUFILE_PINNING_FAILED, CU_FILE_GPU_MEMORY_PINNING_FAILED},
-                            {CUFILE_DESCRIPTOR, CU_FILE_HANDLE_TYPE_OPAQUE_FD},
-                            {CUFILE_LOG_PATH, CUFILE_PARAM_ENV_LOGFILE_PATH}};
+                            {CUFILE_DESCRIPTOR, CU_FILE_HANDLE_TYPE_OPAQUE_FD}};
     for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) assert_int_equal(pairs[i][0], pairs[i][1]);
 }
 #else
@@ -163,7 +159,7 @@ int main(void) {
         cmocka_unit_test(test_a_driver_that_hangs_is_given_up_on_for_good),
         cmocka_unit_test(test_a_driver_that_fails_is_explained),
         cmocka_unit_test(test_standard_input_survives_and_no_log_is_left),
-        cmocka_unit_test(test_an_old_release_leaves_no_log_and_proves_nothing),
+        cmocka_unit_test(test_an_old_release_proves_nothing),
         cmocka_unit_test(test_a_forked_child_leaves_the_parents_driver_alone),
         cmocka_unit_test(test_the_library_is_found_in_a_python_environment),
         cmocka_unit_test(test_the_declarations_are_nvidias),

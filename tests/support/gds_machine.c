@@ -59,6 +59,7 @@ void gds_machine_make(void) {
     unsetenv("CUFILE_FORCE_COMPAT_MODE");
     unsetenv("CUFILE_USE_PCIP2PDMA");
     gds_machine_write("/proc/sys/kernel/osrelease", "6.8.0-51-generic\n");
+    gds_machine_write("/proc/modules", "nvidia 104071168 0 - Live\n");
     gds_machine_write("/proc/driver/nvidia/params", "RegistryDwords: \"\"\n");
     gds_machine_write("/proc/driver/nvidia-fs/version", "2.26\n");
     gds_machine_write("/dev/nvidia-fs0", "");

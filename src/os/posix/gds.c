@@ -53,6 +53,7 @@ static bool has_static_bar(void) {
 
 void os_gds_machine_now(os_gds_machine *machine) {
     *machine = (os_gds_machine){.wsl = holds(rooted("/proc/sys/kernel/osrelease").text, "microsoft"),
+                                .module_list = access(rooted("/proc/modules").text, R_OK) == 0,
                                 .gpu_driver = exists(rooted("/proc/driver/nvidia").text),
                                 .nvidia_fs_device = exists(rooted("/dev/nvidia-fs0").text),
                                 .static_bar = has_static_bar(),
@@ -154,6 +155,17 @@ void os_keep_standard_input(void (*run)(void *), void *argument) {
     close(spare);
 }
 
-void os_variable_set(const char *name, const char *value) {
-    setenv(name, value, 1);
+/* setenv may free the array that another thread is walking. This leaves the old one as it is. */
+void os_variable_default(const char *name, const char *value) {
+    if (getenv(name)) return;
+    size_t count = 0;
+    while (environ && environ[count]) count++;
+    const size_t entry_size = strlen(name) + strlen(value) + sizeof "=";
+    char **longer = malloc((count + 2) * sizeof *longer + entry_size);
+    if (!longer) return;
+    for (size_t i = 0; i < count; i++) longer[i] = environ[i];
+    longer[count] = (char *)(longer + count + 2);
+    longer[count + 1] = NULL;
+    text_print(longer[count], entry_size, "%s=%s", name, value);
+    __atomic_store_n(&environ, longer, __ATOMIC_RELEASE);
 }

@@ -62,9 +62,21 @@ static void judge_kernel_path(const os_gds_machine *machine, gds_verdict *verdic
                         "nvidia-fs is not loaded, and P2PDMA is off");
 }
 
+bool gds_safe_to_open(const os_gds_machine *machine) {
+    return !machine->wsl && machine->module_list;
+}
+
+/* cuFile aborts under WSL, and without /proc/modules it spins for ever. */
+static void judge_system(const os_gds_machine *machine, gds_verdict *verdict) {
+    if (machine->wsl)
+        gds_verdict_add(verdict, "system", false, "Run on Linux itself.", "cuFile does not run under WSL");
+    else
+        gds_verdict_add(verdict, "system", machine->module_list, "Use a kernel, or a sandbox, that has that file.",
+                        "%s", machine->module_list ? "Linux" : "cuFile cannot start without /proc/modules");
+}
+
 static void judge_machine(const os_gds_machine *machine, gds_verdict *verdict) {
-    gds_verdict_add(verdict, "system", !machine->wsl, "Run on Linux itself.", "%s",
-                    machine->wsl ? "cuFile does not run under WSL" : "Linux");
+    judge_system(machine, verdict);
     gds_verdict_add(verdict, "GPU driver", machine->gpu_driver, "It takes an NVIDIA GPU and its driver.",
                     "NVIDIA's kernel module is %s", machine->gpu_driver ? "loaded" : "not loaded");
     judge_kernel_path(machine, verdict);

@@ -24,6 +24,9 @@ gds_verdict gds_judge(const os_gds_machine *machine, const os_gds_volume *volume
 void gds_verdict_add(gds_verdict *verdict, const char *name, bool met, const char *fix, const char *format, ...)
     PRINTF_LIKE(5);
 
+/* Whether cuFile can run at all, in any mode. If not, the first condition says why. */
+bool gds_safe_to_open(const os_gds_machine *machine);
+
 /* NULL if all are met. */
 const gds_condition *gds_first_unmet(const gds_verdict *verdict);
 

@@ -70,19 +70,12 @@ tl_status cufile_load(const cufile_api **api, tl_error *error) {
     return library.unloaded.code == TL_OK ? TL_OK : FAIL(error, TL_ERROR_UNSUPPORTED, "%s", library.unloaded.message);
 }
 
-/* Left alone, it drops cufile.log in the working folder. */
-static void silence_log(const cufile_api *api) {
-    if (os_variable("CUFILE_LOGFILE_PATH")) return;
-    if (api->SetParameterString)
-        api->SetParameterString(CUFILE_LOG_PATH, "/dev/null");
-    else
-        os_variable_set("CUFILE_LOGFILE_PATH", "/dev/null");
-}
-
 static void open_driver(void *result) {
     const cufile_api *api = &library.api;
     cufile_result *opened = result;
-    silence_log(api);
+
+    /* Left alone it drops cufile.log in the working folder, and it writes there before it heeds its own parameter. */
+    os_variable_default("CUFILE_LOGFILE_PATH", "/dev/null");
     *opened = api->DriverOpen();
     if (opened->code == CUFILE_OPEN_ALREADY) opened->code = 0;
     if (opened->code == 0 && api->SetStatsLevel && api->StatsStart && api->SetStatsLevel(3).code == 0)

@@ -23,11 +23,8 @@ enum {
     CUFILE_PINNING_FAILED = 5036,
 
     CUFILE_DESCRIPTOR = 1, /* cufile_source.type */
-    CUFILE_LOG_PATH = 1,   /* a string parameter */
     CUFILE_MOST_GPUS = 16,
 };
-
-typedef int cufile_parameter;
 
 typedef struct cufile_result {
     int code, cuda_code;
@@ -72,7 +69,6 @@ typedef struct cufile_counters {
 
 /* NULL in older releases. */
 #define CUFILE_NEWER_FUNCTIONS(X)                                                                                      \
-    X(cufile_result, SetParameterString, (cufile_parameter parameter, const char *value))                              \
     X(cufile_result, SetStatsLevel, (int level))                                                                       \
     X(cufile_result, StatsStart, (void))                                                                               \
     X(cufile_result, GetStatsL3, (cufile_counters * counters))

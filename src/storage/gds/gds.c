@@ -70,7 +70,7 @@ static tl_status meet(gds *self, mounted_file *file, tl_error *error) {
     const gds_verdict verdict = judge(self, file->opened.device);
     const gds_condition *unmet = gds_first_unmet(&verdict);
     if (unmet) text_print(state->indirect, sizeof state->indirect, "%s. %s", unmet->finding, unmet->fix);
-    if (self->machine.wsl) memcpy(state->refused, state->indirect, sizeof state->refused); /* it aborts there */
+    if (!gds_safe_to_open(&self->machine)) memcpy(state->refused, state->indirect, sizeof state->refused);
     text_print(state->compatibility_reason, sizeof state->compatibility_reason, COMPATIBILITY ": %s",
                unmet ? unmet->finding : "cuFile chose it");
     return TL_OK;
