@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -445,6 +446,19 @@ static void test_wrong_handles_and_settings_are_named(void **state) {
     tl_memory_free(memory);
 }
 
+static void test_a_forked_child_is_told_to_spawn(void **state) {
+    (void)state;
+    open_ours();
+    const pid_t child = fork();
+    if (child == 0) {
+        tl_error error;
+        tl_device_info *info;
+        _exit(tl_device_find(host.name, &info, &error) == TL_OK || !strstr(error.message, "spawn"));
+    }
+    int status;
+    assert_true(waitpid(child, &status, 0) == child && status == 0);
+}
+
 /* Last, when the layers name every object that was left on the host's device. */
 static void test_nothing_is_left_on_the_callers_device(void **state) {
     (void)state;
@@ -469,6 +483,7 @@ int main(void) {
         TEST(test_the_caller_reads_our_buffers_across_the_limit),
         TEST(test_copies_come_after_the_work_on_the_callers_queue),
         TEST(test_wrong_handles_and_settings_are_named),
+        TEST(test_a_forked_child_is_told_to_spawn),
         TEST(test_nothing_is_left_on_the_callers_device),
     };
     return cmocka_run_group_tests(tests, start_host, NULL);

@@ -147,6 +147,7 @@ static int64_t move(const file *self, bool writes, const void *base, size_t size
     if (!writes && done > 0) memcpy(device, aligned, (size_t)done);
     free(aligned);
     count(self, writes, base, (size_t)at + size);
+    if (size > BLOCK) usleep(2000); /* so that requests overlap, and blur each other's counts */
     return done;
 }
 

@@ -78,7 +78,7 @@ static void test_the_machine_can_rule_it_out(void **state) {
 
 static void test_each_file_system_is_judged_by_its_own_needs(void **state) {
     (void)state;
-    mount_as("ext4 /dev/nvme0n1p2 rw,data=journal");
+    mount_as("ext4 /dev/nvme0n1p2 rw,discard");
     check_unmet("file system", "data=ordered");
     mount_as("overlay overlay rw,lowerdir=/a");
     check_unmet("file system", "overlay has no direct path");

@@ -63,8 +63,9 @@ void gds_machine_make(void) {
     gds_machine_write("/proc/driver/nvidia/params", "RegistryDwords: \"\"\n");
     gds_machine_write("/proc/driver/nvidia-fs/version", "2.26\n");
     gds_machine_write("/dev/nvidia-fs0", "");
-    gds_machine_write("/proc/self/mountinfo", "25 1 4095:9 / /proc rw - proc proc rw\n"
-                                              "29 1 MAJ:MIN / / rw,relatime shared:1 - ext4 /dev/nvme0n1p2 rw\n");
+    gds_machine_write("/proc/self/mountinfo",
+                      "25 1 4095:9 / /proc rw - proc proc rw\n"
+                      "29 1 MAJ:MIN / / rw,relatime shared:1 - ext4 /dev/nvme0n1p2 rw,data=ordered\n");
     gds_machine_link("/sys/dev/block/MAJ:MIN", "/sys/devices/pci0000:00/0000:00:1d.0/nvme/nvme0/nvme0n1/nvme0n1p2");
     gds_machine_write("/run/udev/data/bMAJ:MIN", "E:ID_FS_TYPE=ext4\n");
 }

@@ -110,8 +110,9 @@ static void judge_file_system(const os_gds_volume *volume, gds_verdict *verdict)
         const bool rdma = has_option(volume, "proto=rdma") || has_option(volume, "proto=rdma6");
         gds_verdict_add(verdict, name, rdma, "Mount it with proto=rdma.", "NFS is mounted %s RDMA",
                         rdma ? "over" : "without");
-    } else if (is_local(volume) && (has_option(volume, "data=journal") || has_option(volume, "data=writeback"))) {
-        gds_verdict_add(verdict, name, false, "Mount it with data=ordered.", "ext4 is not in ordered mode");
+    } else if (strcmp(volume->type, "ext4") == 0 && !has_option(volume, "data=ordered")) {
+        /* It is the default, but cuFile looks for the words in the mount table. */
+        gds_verdict_add(verdict, name, false, "Mount it with data=ordered.", "ext4 was not mounted with data=ordered");
     } else {
         const bool known = is_local(volume) || is_cluster(volume);
         gds_verdict_add(verdict, name, known,
