@@ -1,0 +1,203 @@
+"""Loads a Llama-shaped checkpoint with Tensorlift and with its peers, beside the ceiling of each case.
+
+    python bench/load.py FOLDER [CASE...] [--device cuda:0] [--size 8e9] [--repeats 5] [--json FILE]
+
+FOLDER must be on the disk to be measured. Checkpoints are written there and left for the next run. The cases `cpu`,
+`volume` and `far-volume` need no GPU.
+"""
+
+import argparse
+import json
+import math
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import checkpoints
+import harness
+import loaders
+
+
+class Cases:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.folder, self.device, self.size = options.folder, options.device, options.size
+        self.repeats, self.peer_repeats = options.repeats, options.peer_repeats
+        self.report = harness.Report(options.json)
+        self.shapes = checkpoints.llama(self.size)
+        self.path = checkpoints.write(self.folder / "llama.safetensors", self.shapes)
+
+    def link(self, case: str) -> float | None:
+        return None if self.device == "cpu" else self.report.add(case, "link", harness.fresh(harness.link_rates))
+
+    def peers(
+        self,
+        case: str,
+        path: Path,
+        ceiling: float | None,
+        *,
+        cold: bool = False,
+        among: Sequence[list[loaders.Loader]] = loaders.PEERS,
+        device: str | None = None,
+    ) -> None:
+        """Tries each of a peer's settings once, and repeats the best."""
+
+        def run(loader: loaders.Loader) -> loaders.Outcome:
+            if cold:
+                harness.evict(self.path)
+            return loaders.trial(loader, path, self.shapes, device or self.device)
+
+        for candidates in among if self.peer_repeats else []:
+            tried = []
+            for loader in candidates:
+                try:
+                    if loader.reads in ("any", "cold" if cold else "cached"):
+                        tried.append((run(loader), loader))
+                except harness.TrialError as error:
+                    print(f"{case}: {loader.package} {loader.options} failed: {str(error).strip().splitlines()[-1]}")
+            if tried:
+                first, best = max(tried, key=lambda pair: pair[0].rates[0])
+                rates = first.rates + [run(best).rates[0] for _ in range(self.peer_repeats - 1)]
+                note = f"{best}; {first.host_added >> 20} MiB of host memory"
+                self.report.add(case, best.package, rates, ceiling=ceiling, note=note)
+
+    def from_memory(self, case: str, path: Path) -> None:
+        harness.warm(path)
+        link = self.link(case)
+        runs = [
+            loaders.trial(loaders.tensorlift(), path, self.shapes, self.device, loads=3) for _ in range(self.repeats)
+        ]
+        self.report.add(case, "tensorlift", [run.rates[0] for run in runs], ceiling=link)
+        self.report.add(case, "tensorlift, later", [rate for run in runs for rate in run.rates[1:]], ceiling=link)
+        self.report.add(case, "host memory added", [run.host_added for run in runs], unit="MiB")
+        self.report.add(case, "GPU memory added", [run.gpu_added for run in runs], unit="MiB")
+        self.peers(case, path, link)
+
+    def cached(self) -> None:
+        self.from_memory("cached", self.path)
+
+    def tmpfs(self) -> None:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            self.from_memory("tmpfs", Path(shutil.copy(self.path, folder)))
+
+    def large(self) -> None:
+        """Host memory must not grow with the model."""
+        shapes = checkpoints.llama(self.size * 30 / 8)
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            path = checkpoints.write(Path(folder) / "large.safetensors", shapes)
+            runs = [loaders.trial(loaders.tensorlift(), path, shapes, self.device) for _ in range(3)]
+        self.report.add("large", "tensorlift", [run.rates[0] for run in runs], ceiling=self.link("large"))
+        self.report.add("large", "host memory added", [run.host_added for run in runs], unit="MiB")
+        self.report.add("large", "GPU memory added", [run.gpu_added for run in runs], unit="MiB")
+
+    def many(self) -> None:
+        """The same bytes as 30,000 tensors, from C."""
+        elements = math.ceil(checkpoints.bytes_in(self.shapes) / 2 / 30_000)
+        path = checkpoints.write(self.folder / "many.safetensors", {f"t.{i}": (elements,) for i in range(30_000)})
+        harness.warm(path)
+        command = [harness.BUILD / "bench" / "many", path, self.device, str(2 * self.repeats)]
+        rates = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        self.report.add("many", "tensorlift", rates, ceiling=self.link("many"))
+
+    def gguf(self) -> None:
+        path = checkpoints.write(self.folder / "llama.gguf", self.shapes)
+        harness.warm(path)
+        harness.warm(self.path)
+        rates: dict[Path, list[float]] = {self.path: [], path: []}
+        for _ in range(self.repeats):
+            for file, found in rates.items():
+                found += loaders.trial(loaders.tensorlift(), file, self.shapes, self.device).rates
+        same = self.report.add("gguf", "as safetensors", rates[self.path])
+        self.report.add("gguf", "as GGUF", rates[path], ceiling=same)
+
+    def convert(self) -> None:
+        """An F32 file to BF16 tensors, counted in the file's bytes."""
+        shapes = checkpoints.llama(self.size, torch.float32)
+        path = checkpoints.write(self.folder / "f32.safetensors", shapes, torch.float32)
+        harness.warm(path)
+        link, loader = self.link("convert"), loaders.tensorlift(dtype=torch.bfloat16)
+        runs = [
+            loaders.trial(loader, path, shapes, self.device, stored=torch.float32, loads=2) for _ in range(self.repeats)
+        ]
+        self.report.add("convert", "tensorlift", [run.rates[0] for run in runs], ceiling=link)
+        self.report.add("convert", "tensorlift, later", [run.rates[1] for run in runs], ceiling=link)
+
+    def cold(self) -> None:
+        """A disk's rate drifts, so the ceiling and the loads take turns."""
+
+        def load(io: str) -> float:
+            return loaders.trial(loaders.tensorlift(io=io), self.path, self.shapes, self.device).rates[0]
+
+        harness.evict(self.path)
+        tries = [(4, 16), (16, 4), (32, 1)]
+        first = {
+            (threads, mib): harness.read_rate(self.path, threads, mib << 20, direct=True) for threads, mib in tries
+        }
+        threads, mib = max(first, key=first.__getitem__)
+        bare, direct, auto, again = [], [], [], []
+        for _ in range(min(self.repeats, 3)):
+            harness.evict(self.path)
+            bare.append(harness.read_rate(self.path, threads, mib << 20, direct=True))
+            direct.append(load("direct"))
+            auto.append(load("auto"))
+            again.append(load("auto"))
+        best = self.report.add("cold", "direct reads", bare, note=f"{threads} threads of {mib} MiB")
+        self.report.add("cold", "tensorlift, direct", direct, ceiling=best)
+        self.report.add("cold", "tensorlift", auto, ceiling=best)
+        self.report.add("cold", "its next start", again)
+        self.peers("cold", self.path, best, cold=True)
+
+    def cpu(self) -> None:
+        """On two processors. The peer's tensors are copied out of its mapping."""
+        allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
+        os.sched_setaffinity(0, sorted(allowed)[:2])
+        torch.set_num_threads(2)
+        harness.warm(self.path)
+        runs = [loaders.trial(loaders.tensorlift(), self.path, self.shapes, "cpu") for _ in range(self.repeats)]
+        ours = self.report.add("cpu", "tensorlift", [run.rates[0] for run in runs])
+        self.peers("cpu", self.path, ours, among=loaders.PEERS[:1], device="cpu")
+        os.sched_setaffinity(0, allowed)
+        torch.set_num_threads(threads)
+
+    def on_volume(self, case: str, round_trip_ms: float, stream_mb: float, link_mb: float, *, with_peers: bool) -> None:
+        harness.warm(self.path)
+        rates = []
+        for _ in range(self.repeats):
+            with harness.volume(self.folder, round_trip_ms, stream_mb, link_mb) as point:
+                rates += loaders.trial(loaders.tensorlift(), point / self.path.name, self.shapes, self.device).rates
+        self.report.add(case, "tensorlift", rates, ceiling=link_mb * 1e6)
+        if with_peers:
+            with harness.volume(self.folder, round_trip_ms, stream_mb, link_mb) as point:
+                usable = [peer for peer in loaders.PEERS if self.device != "cpu" or peer[0].package != "instanttensor"]
+                suited = [[loader for loader in peer if loader.reads == "any"] for peer in usable]
+                self.peers(case, point / self.path.name, link_mb * 1e6, among=suited)
+
+    def volume(self) -> None:
+        self.on_volume("volume", 2, 200, 1000, with_peers=True)
+
+    def far_volume(self) -> None:
+        self.on_volume("far-volume", 20, 50, 500, with_peers=False)
+
+
+def main() -> None:
+    usual = ["cached", "many", "gguf", "convert", "cpu", "tmpfs", "large", "cold"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", default=usual, help=", ".join([*usual, "volume", "far-volume"]))
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--size", type=float, default=8e9)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--peer-repeats", type=int, default=3, help="0 leaves the peers out")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    cases = Cases(options)
+    for name in options.cases:
+        getattr(cases, name.replace("-", "_"))()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+/* The ceilings of a checkpoint's storage. */
+#include <stdlib.h>
+
+#include <tensorlift/measure.h>
+#include <tensorlift/transfer.h>
+
+#include "base/arithmetic.h"
+#include "checkpoint/checkpoint.h"
+#include "engine/engine.h"
+#include "os/thread.h"
+
+static const double STEP_SECONDS = 0.01;
+
+static tl_status read_everything(tl_transfer *transfer, const tl_checkpoint *checkpoint, tl_error *error) {
+    const size_t count = tl_checkpoint_describe(checkpoint)->file_count;
+    span *spans = calloc(count + 1, sizeof *spans);
+    if (!spans) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < count; i++)
+        spans[i] = (span){.file = checkpoint_file(checkpoint, i), .size = checkpoint_file(checkpoint, i)->size};
+    return transfer_add(transfer, TO_NOWHERE, spans, count, error);
+}
+
+/* The rate is taken when bytes were last seen to arrive, so that requests still in flight do not dilute it. */
+static tl_status watch_rate(tl_transfer *transfer, double seconds, const tl_interrupt *interrupt, double *rate,
+                            tl_error *error) {
+    const double deadline = os_now() + seconds;
+    uint64_t seen = 0;
+    *rate = 0;
+    for (tl_status status = TL_PENDING; status == TL_PENDING && (os_now() < deadline || !seen);) {
+        TRY(interrupt_check(interrupt, error));
+        status = tl_transfer_wait(transfer, STEP_SECONDS, error);
+        if (status != TL_PENDING) TRY(status);
+        tl_stats *stats;
+        TRY(tl_transfer_stats(transfer, &stats, error));
+        if (stats->bytes > seen && stats->seconds > 0) *rate = (double)stats->bytes / stats->seconds;
+        seen = stats->bytes;
+        tl_free(stats);
+    }
+    return TL_OK;
+}
+
+static tl_status measure_with(tl_checkpoint *checkpoint, tl_io io, double seconds, const tl_interrupt *interrupt,
+                              double *rate, tl_error *error) {
+    const tl_transfer_options options = {.size = sizeof options, .io = io};
+    tl_transfer *transfer;
+    TRY(tl_transfer_create(checkpoint_engine(checkpoint), &options, &transfer, error));
+    transfer_hide(transfer);
+    tl_status status = read_everything(transfer, checkpoint, error);
+    if (status == TL_OK) status = watch_rate(transfer, seconds, interrupt, rate, error);
+    tl_transfer_destroy(transfer);
+    return status;
+}
+
+tl_status tl_measure_storage(tl_checkpoint *checkpoint, double seconds, const tl_interrupt *interrupt, double *rate,
+                             tl_error *error) {
+    const tl_status status = measure_with(checkpoint, TL_IO_DIRECT, seconds, interrupt, rate, error);
+    if (status != TL_ERROR_UNSUPPORTED) return status;
+    return measure_with(checkpoint, TL_IO_BUFFERED, seconds, interrupt, rate, error);
+}
+
+tl_status tl_measure_cached(tl_checkpoint *checkpoint, const tl_interrupt *interrupt, double *share, tl_error *error) {
+    TRY(engine_check(checkpoint_engine(checkpoint), error));
+    double cached = 0, total = 0;
+    for (size_t i = 0; i < tl_checkpoint_describe(checkpoint)->file_count; i++) {
+        TRY(interrupt_check(interrupt, error));
+        storage_file *file = checkpoint_file(checkpoint, i);
+        const double at_hand = file->kind == VOLUME_RAM ? 1 : storage_at_hand(file, 0, file->size);
+        if (at_hand < 0)
+            return FAIL(error, TL_ERROR_UNSUPPORTED, "the system will not say how much of %s is cached", file->name);
+        cached += at_hand * (double)file->size;
+        total += (double)file->size;
+    }
+    *share = total > 0 ? cached / total : 1;
+    return TL_OK;
+}

@@ -1,0 +1,144 @@
+/* Storage that fails, or never answers. */
+#include "engine/rig.h"
+#include "os/thread.h"
+
+static void test_a_dead_volume_times_out_by_name_and_never_touches_memory_later(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cpu", (tl_engine_options){.timeout = 0.3, .requests = 4});
+    script dead = {.bytes = self.bytes, .blocked = true}, healthy = {.bytes = self.bytes};
+    storage_file *file = scripted_file(&dead, RIG_BYTES, VOLUME_OBJECT, "/mnt/dead/model");
+    storage_file *other = scripted_file(&healthy, RIG_BYTES, VOLUME_DISK, "healthy");
+
+    /* The second and third find the volume's places taken, and strand no more workers. */
+    for (int round = 0; round < 3; round++) {
+        tl_transfer *transfer = rig_start(&self, file, 0, 20 * MIB, PLAIN);
+        assert_fails(tl_transfer_wait(transfer, 60, &error), TL_ERROR_TIMEOUT,
+                     "/mnt/dead/model has not answered for 0.3 seconds");
+        tl_transfer_destroy(transfer);
+    }
+    assert_int_equal(dead.inside, 4);
+    rig_finish(&self, rig_start(&self, other, 20 * MIB, 4 * MIB, PLAIN), 20 * MIB, 4 * MIB);
+
+    dead.blocked = false;
+    await_that(!dead.open_runs && !dead.inside);
+    assert_true(all_zero(rig_view(&self), 20 * MIB));
+    rig_finish(&self, rig_start(&self, file, 0, 20 * MIB, PLAIN), 0, 20 * MIB);
+    storage_release(file);
+    storage_release(other);
+    rig_close(&self);
+}
+
+static void test_cancelling_closing_and_destroying_do_not_wait_for_a_dead_volume(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cuda:0", (tl_engine_options){.timeout = 3600});
+    script dead = {.bytes = self.bytes, .blocked = true}, unread = {.blocked = true};
+    storage_file *file = scripted_file(&dead, RIG_BYTES, VOLUME_NETWORK, "dead");
+    tl_transfer *transfer = rig_start(&self, file, 0, RIG_BYTES, PLAIN);
+    await_that(dead.inside == 16);
+    tl_transfer_cancel(transfer);
+    assert_fails(tl_transfer_wait(transfer, 60, &error), TL_ERROR_CANCELLED, "cancelled");
+    tl_transfer_destroy(transfer);
+    engine_release_file(self.engine, file);
+    engine_release_file(self.engine, scripted_file(&unread, 1, VOLUME_NETWORK, "dead"));
+    tl_memory_free(self.memory);
+    tl_engine_destroy(self.engine);
+    assert_int_equal(dead.inside, 16);
+
+    /* The last worker to come back frees what was left. */
+    dead.blocked = unread.blocked = false;
+    await_that(dead.closed && unread.closed && self.driver->count("live") == 0);
+    assert_int_equal(self.driver->count("copies"), 0);
+    free(self.bytes);
+}
+
+static void test_a_failed_read_ends_the_transfer_and_drops_what_was_queued(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cuda:0", (tl_engine_options){.threads = 1});
+    script disk = {.bytes = self.bytes, .at_hand = true, .fail_from = 3 * MIB};
+    storage_file *file = scripted_file(&disk, RIG_BYTES, VOLUME_DISK, "disk");
+    tl_transfer *transfer = rig_start(&self, file, 0, RIG_BYTES, PLAIN);
+    assert_fails(tl_transfer_wait(transfer, 60, &error), TL_ERROR_IO, "the script failed a read");
+    assert_int_equal(disk.reads, 4);
+    assert_int_equal(self.driver->count("pending"), 0);
+    tl_transfer_destroy(transfer);
+    storage_release(file);
+    rig_close(&self);
+}
+
+typedef struct chore {
+    atomic_bool *blocked;
+    const char *complaint;
+    atomic_int ran, discarded;
+} chore;
+
+static tl_status run_chore(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    (void)store, (void)watch;
+    chore *self = item;
+    self->ran++;
+    while (self->blocked && *self->blocked) os_sleep(0.001);
+    return self->complaint ? FAIL(error, TL_ERROR_FORMAT, "%s", self->complaint) : TL_OK;
+}
+
+static void discard_chore(void *item) {
+    ((chore *)item)->discarded++;
+}
+
+static const errand_type chores = {.run = run_chore, .discard = discard_chore};
+
+/* Unblocks the first chore once the last has run. */
+static bool release_first(void *context) {
+    chore *items = context;
+    if (items[2].ran) *items[0].blocked = false;
+    return false;
+}
+
+static void test_errands_run_at_once_and_the_first_failure_in_order_is_reported(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cpu", (tl_engine_options){.threads = 1});
+    atomic_bool blocked = true;
+    chore items[] = {{.blocked = &blocked, .complaint = "the slow one"}, {0}, {.complaint = "the quick one"}};
+    const errand errands[] = {{&items[0], "a"}, {&items[1], "b"}, {&items[2], "c"}};
+    assert_fails(engine_run_errands(self.engine, &chores, errands, 3, &(tl_interrupt){release_first, items}, &error),
+                 TL_ERROR_FORMAT, "the slow one");
+    for (size_t i = 0; i < 3; i++) await_that(items[i].discarded == 1);
+    assert_ok(engine_run_errands(self.engine, &chores, &errands[1], 1, NULL, &error));
+    assert_int_equal(items[1].discarded, 1);
+    rig_close(&self);
+}
+
+static bool once_it_runs(void *context) {
+    return ((chore *)context)->ran;
+}
+
+static void test_a_stuck_errand_keeps_its_item_until_it_returns(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cpu", (tl_engine_options){.timeout = 0.2});
+    atomic_bool blocked = true;
+    chore stalled = {.blocked = &blocked}, interrupted = {.blocked = &blocked};
+    const errand_type patient = {.run = run_chore, .discard = discard_chore, .patient = true};
+    assert_fails(engine_run_errands(self.engine, &chores, &(errand){&stalled, "/mnt/dead"}, 1, NULL, &error),
+                 TL_ERROR_TIMEOUT, "/mnt/dead");
+    assert_fails(engine_run_errands(self.engine, &patient, &(errand){&interrupted, "x"}, 1,
+                                    &(tl_interrupt){once_it_runs, &interrupted}, &error),
+                 TL_ERROR_CANCELLED, "interrupted");
+    assert_int_equal(stalled.discarded + interrupted.discarded, 0);
+    blocked = false;
+    await_that(stalled.discarded == 1 && interrupted.discarded == 1);
+    rig_close(&self);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_dead_volume_times_out_by_name_and_never_touches_memory_later),
+        cmocka_unit_test(test_cancelling_closing_and_destroying_do_not_wait_for_a_dead_volume),
+        cmocka_unit_test(test_a_failed_read_ends_the_transfer_and_drops_what_was_queued),
+        cmocka_unit_test(test_errands_run_at_once_and_the_first_failure_in_order_is_reported),
+        cmocka_unit_test(test_a_stuck_errand_keeps_its_item_until_it_returns),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
