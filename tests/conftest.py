@@ -32,7 +32,15 @@ def pytest_configure():
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
         os.environ[name] = os.devnull
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
+    prefer_developer_build()
+
+
+def prefer_developer_build():
+    """Where -DTENSORLIFT_PYTHON=ON has put the extension beside the sources, they are what is tested."""
+    sources = ROOT / "python"
+    if any(sources.glob("tensorlift/_native.*.so")):
+        sys.path.insert(0, str(sources))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(sources), os.environ.get("PYTHONPATH")]))
 
 
 @functools.cache

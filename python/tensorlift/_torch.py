@@ -10,6 +10,7 @@ from ._framework import Place
 from ._types import Device
 
 _DTYPES = {name: getattr(torch, theirs) for name, theirs in _dtypes.FRAMEWORK_NAMES.items() if hasattr(torch, theirs)}
+_F4 = _DTYPES.get("F4")
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 # The engine's API for each type of device that it reaches by itself. ROCm builds call their devices "cuda".
@@ -23,7 +24,7 @@ def dtypes() -> Mapping[str, torch.dtype]:
 def resolve(device: Device) -> torch.device:
     """PyTorch's name for a device that is given in any form, with the index that a GPU has now."""
     if isinstance(device, int):
-        device = torch.device("cuda", device) if torch.backends.cuda.is_built() else torch.device(device)  # type: ignore[no-untyped-call]
+        device = torch.device("cuda", device) if torch.version.cuda or torch.version.hip else torch.device(device)
     elif isinstance(device, str):
         device = _best() if device == "auto" else _parse(device)
     elif not isinstance(device, torch.device):
@@ -82,9 +83,9 @@ def place(engine: _native.Engine, device: Device) -> Place:
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if dtype.itemsize == 1:  # deterministic mode fills new tensors, and cannot fill every 8-bit type
+    if dtype is _F4:  # deterministic mode fills new tensors, and fails on this type
         return torch.empty(shape, dtype=torch.uint8, device=device).view(dtype)
-    return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty(size=shape, dtype=dtype, device=device)
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
