@@ -54,7 +54,9 @@ def test_save_waits_for_the_work_that_makes_the_values(ones, stream):
     tensorlift.save({"w": tensor}, ones)
     torch.cuda._sleep(BUSY_CYCLES)
     tensorlift.save({"w": tensor.fill_(7), "odd": tensor[1::2]}, ones)
-    assert_same(safetensors.torch.load_file(ones), {"w": torch.full((COUNT,), 7.0), "odd": torch.full((COUNT // 2,), 7.0)})
+    assert_same(
+        safetensors.torch.load_file(ones), {"w": torch.full((COUNT,), 7.0), "odd": torch.full((COUNT // 2,), 7.0)}
+    )
 
 
 @pytest.mark.parametrize("setting", ["backend:cudaMallocAsync", "expandable_segments:True"])
@@ -72,7 +74,9 @@ def test_other_allocators(write, python, tmp_path, setting):
         print(torch.cuda.get_allocator_backend())
     """
     # The large one spans several of the 20 MiB mappings that an expandable segment is made of.
-    path = write({"large": noise((50 << 20,), torch.uint8), **{f"t{i}": noise((1000 + i,), seed=i) for i in range(200)}})
+    path = write(
+        {"large": noise((50 << 20,), torch.uint8), **{f"t{i}": noise((1000 + i,), seed=i) for i in range(200)}}
+    )
     done = python(script, path, tmp_path / "copy", env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": setting})
     assert done.stdout.split() == ["cudaMallocAsync" if "Async" in setting else "native"]
 

@@ -211,7 +211,9 @@ def test_only_takes_names_and_patterns(write, parts):
 
 def test_rename_replaces_the_longest_prefix(write, parts):
     loaded = tensorlift.load(write(parts), rename={"text_encoder": "te", "unet.": "", "unet.out": "head", "vae": "v"})
-    assert_same(loaded, dict(zip(["te.a", "text_encoder_2.a", "in.weight", "head.weight", "v"], parts.values(), strict=True)))
+    assert_same(
+        loaded, dict(zip(["te.a", "text_encoder_2.a", "in.weight", "head.weight", "v"], parts.values(), strict=True))
+    )
 
 
 def test_rename_function_can_leave_tensors_out(write, parts):

@@ -90,7 +90,9 @@ def test_tie_that_the_checkpoint_contradicts_is_undone_with_a_warning(write, wei
 def test_one_module_cannot_take_two_values(write):
     layer = nn.Linear(2, 2, bias=False)
     with pytest.raises(tensorlift.Error, match="its own module"):
-        tensorlift.load_into(nn.Sequential(layer, layer), write({"0.weight": torch.ones(2, 2), "1.weight": torch.eye(2)}))
+        tensorlift.load_into(
+            nn.Sequential(layer, layer), write({"0.weight": torch.ones(2, 2), "1.weight": torch.eye(2)})
+        )
 
 
 @pytest.mark.parametrize("meta", [False, True])

@@ -27,7 +27,12 @@ def test_closed_checkpoint_says_so(write):
 
 def test_array_is_filled_whatever_its_strides_and_type(write):
     values = torch.arange(12, dtype=torch.int32).reshape(3, 4)
-    targets = [np.zeros((3, 4), "i4"), np.zeros((4, 3), "i4").T, np.zeros((3, 4), ">i4"), np.zeros((3, 8), "f8")[:, ::2]]
+    targets = [
+        np.zeros((3, 4), "i4"),
+        np.zeros((4, 3), "i4").T,
+        np.zeros((3, 4), ">i4"),
+        np.zeros((3, 8), "f8")[:, ::2],
+    ]
     with Checkpoint(write({"a": values})) as checkpoint:
         read(checkpoint, [Request("a", into=target) for target in targets], "np")
         with pytest.raises(ValueError, match="read-only"):

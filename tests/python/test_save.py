@@ -25,7 +25,7 @@ def reference(tensors, metadata=None):
     return safetensors.torch.save({name: tensor.clone() for name, tensor in packed.items()}, metadata)
 
 
-@pytest.mark.parametrize("metadata", [None, {}, {"step": "9 \"é\"\n"}], ids=str)
+@pytest.mark.parametrize("metadata", [None, {}, {"step": '9 "é"\n'}], ids=str)
 def test_file_is_the_safetensors_packages_byte_for_byte(path, device, metadata):
     tensors = every_dtype() | {"scalar": torch.tensor(1.0), "empty": torch.ones(0, 2), "large": noise((3_000_001,))}
     tensorlift.save({name: tensor.to(device) for name, tensor in tensors.items()}, path, metadata)
@@ -104,7 +104,9 @@ def test_saving_over_the_file_that_was_loaded(write, device):
 def test_raw_types_make_the_round_trip(path, tmp_path):
     source = write_raw(tmp_path / "six", {"w": ("F6_E3M2", [2, 4], b"abcdef")})
     tensorlift.save(tensorlift.load(source), path)
-    assert safetensors.deserialize(path.read_bytes()) == [("w", {"dtype": "F6_E3M2", "shape": [2, 4], "data": b"abcdef"})]
+    assert safetensors.deserialize(path.read_bytes()) == [
+        ("w", {"dtype": "F6_E3M2", "shape": [2, 4], "data": b"abcdef"})
+    ]
 
 
 @pytest.mark.parametrize(
