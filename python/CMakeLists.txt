@@ -16,6 +16,17 @@ if(SKBUILD)
     # pyproject.toml sends the library to tensorlift/lib, and the command to tensorlift/bin.
     set_target_properties(tensorlift_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
     install(TARGETS tensorlift_python LIBRARY DESTINATION tensorlift COMPONENT runtime)
+
+    # The wheel carries these libraries, so it carries their terms: from the pinned release, Debian or Fedora.
+    foreach(name jansson xxHash)
+        string(TOLOWER ${name} lower)
+        find_file(${name}_terms NAMES LICENSE copyright NO_DEFAULT_PATH PATHS ${PROJECT_BINARY_DIR}/deps/${name}-*
+                  /usr/share/doc/lib${lower}-dev /usr/share/licenses/${lower}*)
+        if(${name}_terms)
+            file(REAL_PATH ${${name}_terms} terms)
+            install(FILES ${terms} DESTINATION tensorlift/lib RENAME ${name}.LICENSE COMPONENT runtime)
+        endif()
+    endforeach()
 else()
     # Beside the sources, so that PYTHONPATH=python works. The paths are relative, so that the checkout can move.
     set(package ${CMAKE_CURRENT_SOURCE_DIR}/tensorlift)

@@ -78,7 +78,7 @@ PyObject *string_from(const char *text);
 
 /* A list of make(items, 0), make(items, 1)... */
 PyObject *list_from(const void *items, size_t count, PyObject *(*make)(const void *items, size_t index));
-PyObject *strings_from(const char *const *strings, size_t count);
+PyObject *strings_from(const char *const *items, size_t count);
 PyObject *stats_from(const tl_stats *stats);
 
 /* The strings of a list, which stay valid until strings_free. Call that even after a failure. */

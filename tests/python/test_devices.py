@@ -24,7 +24,8 @@ def cards(stand_in):
 def test_devices_are_those_that_the_command_lists(python, cards, command):
     script = """
         import json, subprocess, sys, tensorlift
-        print(json.dumps([tensorlift.devices(), json.loads(subprocess.check_output([sys.argv[1], "devices", "--json"]))]))
+        report = json.loads(subprocess.check_output([sys.argv[1], "devices", "--json"]))
+        print(json.dumps([tensorlift.devices(), report]))
     """
     listed, report = json.loads(python(script, command, env=cards("gtx1650,h100")).stdout)
     gpus = {gpu["as"][0]: (gpu["name"], gpu["pci"], gpu["kind"]) for gpu in listed}
@@ -37,7 +38,8 @@ def test_devices_are_those_that_the_command_lists(python, cards, command):
 def test_each_form_of_a_name_becomes_pytorchs_device(python, cards):
     script = """
         from tensorlift import _torch
-        for api, names in (("cuda", ["GPU-5d1c", "0000:3b:00.0", "gtx", "cuda", "radeon"]), ("hip", ["radeon", "hip:0", "h100"])):
+        builds = {"cuda": ["GPU-5d1c", "0000:3b:00.0", "gtx", "cuda", "RX 7600"], "hip": ["RX 7600", "hip:0", "h100"]}
+        for api, names in builds.items():
             _torch.APIS["cuda"] = api
             for name in names:
                 try:
@@ -72,7 +74,8 @@ def test_copies_wait_for_the_callers_stream_and_a_refused_pinning_warns(python, 
         expected = safetensors.numpy.load_file(sys.argv[1])["w"].tobytes()
         context, memory = c.c_void_p(), c.c_void_p()
         assert not driver.cuInit(0) and not driver.cuDevicePrimaryCtxRetain(c.byref(context), 0)
-        assert not driver.cuCtxPushCurrent_v2(context) and not driver.cuMemAlloc_v2(c.byref(memory), c.c_size_t(len(expected)))
+        assert not driver.cuCtxPushCurrent_v2(context)
+        assert not driver.cuMemAlloc_v2(c.byref(memory), c.c_size_t(len(expected)))
         stream = create_stream(0)
         hold(stream, True)
         _numpy.place = lambda engine, device: Place(device, engine.open_device(device), stream)

@@ -151,7 +151,7 @@ def test_ctrl_c_ends_a_stalled_load_and_nothing_is_written_later(stalling, serve
 
 def test_silent_storage_is_timeouterror(stalling, monkeypatch):
     monkeypatch.setenv("TENSORLIFT_TIMEOUT", "0.3")
-    with pytest.raises(TimeoutError, match="model.safetensors"):
+    with pytest.raises(TimeoutError, match=r"model\.safetensors"):
         tensorlift.load(stalling.url)
 
 

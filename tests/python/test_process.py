@@ -21,7 +21,8 @@ def test_import_brings_no_framework_driver_or_thread(python):
     script = """
         import os, sys, tensorlift
         print(*{"torch", "numpy", "tqdm", "safetensors"} & sys.modules.keys())
-        print(*(name for name in ("libcuda", "libamdhip", "libvulkan", "libcurl") if name in open("/proc/self/maps").read()))
+        maps = open("/proc/self/maps").read()
+        print(*(name for name in ("libcuda", "libamdhip", "libvulkan", "libcurl") if name in maps))
         print(len(os.listdir("/proc/self/task")))
     """
     assert python(script).stdout == "\n\n1\n"
