@@ -126,6 +126,8 @@ def _request(weight: Weight, entry: Entry, home: torch.device) -> Request:
 def _install(weight: Weight, values: torch.Tensor) -> None:
     first = weight.slots[0].tensor
     if values is first:
+        for slot in weight.slots[1:]:
+            _torch.writable(slot.tensor)  # another object over the same memory has a version of its own
         return
     replacement = values
     if isinstance(first, torch.nn.Parameter):

@@ -286,6 +286,7 @@ static tl_status write_heads(const tl_writer *self, tl_error *error) {
     const tl_transfer_options options = {.size = sizeof options, .io = TL_IO_BUFFERED};
     tl_transfer *transfer;
     TRY(tl_transfer_create(self->engine, &options, &transfer, error));
+    transfer_hide(transfer);
     tl_status status = add_heads(self, transfer, error);
     if (status == TL_OK) status = transfer_finish(transfer, &self->interrupt, error);
     tl_transfer_destroy(transfer);

@@ -270,12 +270,12 @@ def test_variant_chooses_among_a_folders_files(tmp_path):
 def test_pytorchs_global_modes_do_not_change_the_result(write, device):
     tensors = every_dtype() | {"large": noise((3_000_000,))}
     path = write(tensors)
-    torch.use_deterministic_algorithms(True)
+    torch._C._set_deterministic_algorithms(True)  # the public switch spends seconds importing the compiler
     try:
         with torch.device("meta"), torch.inference_mode():
             loaded = tensorlift.load(path, device)
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch._C._set_deterministic_algorithms(False)
     assert_same(loaded, tensors, device)
 
 

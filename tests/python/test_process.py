@@ -55,13 +55,13 @@ def test_repeated_loads_leave_no_object_or_descriptor(write, python):
                     tensorlift.load(sys.argv[1], only="absent")
                 except ValueError:
                     pass
-            gc.collect()
+            gc.collect(), sys._clear_type_cache()
             return sys.getallocatedblocks(), len(os.listdir("/proc/self/fd"))
 
         print(*(late - early for early, late in zip(after(100), after(400))))
     """
     objects, descriptors = map(int, python(script, write({"w": noise((4, 4))}, {"key": "value"})).stdout.split())
-    assert objects < 200  # a leak would cost at least one a round
+    assert objects < 100  # a leak would cost at least one a round
     assert descriptors == 0
 
 
