@@ -14,6 +14,9 @@ foreach(source IN LISTS test_sources)
     set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 
+file(GLOB conformance_sources CONFIGURE_DEPENDS device/conformance/*.c)
+target_sources(device_conformance PRIVATE ${conformance_sources})
+
 # The stand-in CUDA and HIP drivers, under the real ones' names, in a folder that LD_LIBRARY_PATH can name.
 function(add_standin_driver name library version is_hip)
     add_library(${name} SHARED standin/api.c standin/cards.c standin/controls.c standin/memory.c standin/streams.c)

@@ -71,6 +71,7 @@ objection objection_in_settings(const char *settings) {
 static bool word_names(const char *word, size_t length, const char *program) {
     size_t start = length;
     while (start && word[start - 1] != '/') start--;
+    if (!start && text_starts_with(word, "-m")) start = strlen("-m");
     const size_t end = start + strlen(program);
     return end <= length && text_starts_with(word + start, program) && (end == length || word[end] == '.');
 }

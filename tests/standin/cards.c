@@ -9,6 +9,7 @@ static const card cards[] = {
     {"h100", "NVIDIA H100 80GB HBM3", 81008, 0x3b, "GPU-5d1c8a4e-7b2f-49c0-a3e6-d90817f4b2c5", false, true},
     {"h100-b", "NVIDIA H100 80GB HBM3", 81008, 0x5e, "GPU-5d77e019-c3a4-4f6b-8e21-6b0d9a7c3f18", false, true},
     {"gtx1650", "NVIDIA GeForce GTX 1650", 3904, 0x01, "GPU-a90b33f2-1e6d-4c57-b8f4-02c7e5d1a6b9", false, true},
+    {"gtx1630", "NVIDIA GeForce GTX 1630", 3904, 0x04, "GPU-36b8d1c5-08fa-4e92-a7d3-59c0f2e4b81d", false, true},
     {"gtx970", "NVIDIA GeForce GTX 970", 4036, 0x02, "GPU-c4e1f7a0-95b3-4d28-a16c-7f3e8b20d954", false, false},
     {"orin", "Orin", 30696, 0x00, "GPU-e82d60b7-4af1-5c93-9d05-b1a6c48f27e3", true, true},
     {"mig-a", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968, 0x07, "MIG-1f9a4c62-d07e-5b38-8c41-e5f2a09b7d16", false, true},

@@ -1,0 +1,22 @@
+/* What every device must do. test_conformance.c runs these groups once for each device. */
+#ifndef TESTS_DEVICE_CONFORMANCE_H
+#define TESTS_DEVICE_CONFORMANCE_H
+
+#include "device/device.h"
+#include "support/standin.h"
+#include "support/support.h"
+
+/* The device under test, and its driver's controls if that is a stand-in. */
+extern const char *subject;
+extern const standin *subject_standin;
+
+/* Each returns the number of failures. */
+int run_operations(void);
+int run_transfers(void);
+
+/* A caller's stream that stays busy until it is released. Skips the test on a device without streams. */
+void *busy_stream_create(tl_device *device);
+void busy_stream_release(void *stream);
+void busy_stream_destroy(tl_device *device, void *stream);
+
+#endif
