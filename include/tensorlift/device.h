@@ -29,12 +29,14 @@ typedef struct tl_device_list {
     size_t warning_count;
 } tl_device_list;
 
-/* Lists each visible GPU once, best first, and creates no context. Release the list with tl_free. */
+/* Lists each visible GPU once, best first, and creates no context. It asks the drivers from child processes, so one
+ * that hangs or crashes is only a warning, and the caller can still fork. Release the list with tl_free. */
 TL_API tl_status tl_devices(tl_device_list **list, tl_error *error);
 
 /* Finds the device that `name` selects, without opening it. `name` is "auto" (or NULL), "cpu", "cuda[:N]", "hip[:N]",
  * "vulkan[:N]", a stable ID or UUID or a prefix of one, a PCI address, or a part of the device's name. as[0] is what
- * tl_device_open would use. A name with an API in it loads only that API's driver. Release `info` with tl_free. */
+ * tl_device_open would use. A name with an API in it loads only that API's driver; for any other name the drivers
+ * are asked as by tl_devices. Release `info` with tl_free. */
 TL_API tl_status tl_device_find(const char *name, tl_device_info **info, tl_error *error);
 
 /* Opens the device that `name` selects, and initialises no other. The engine owns it, and gives the same handle

@@ -92,7 +92,8 @@ static tl_status weigh(verdict *self, const tl_allocator_options *options, tl_er
         text_print(self->reason, sizeof self->reason, "%s", against.text);
         return TL_OK;
     }
-    if (against.text[0]) text_print(self->warning, sizeof self->warning, ASYNC_BACKEND " is forced, but %s", against.text);
+    if (against.text[0])
+        text_print(self->warning, sizeof self->warning, ASYNC_BACKEND " is forced, but %s", against.text);
     text_print(self->reason, sizeof self->reason, "%s",
                forced ? "it was asked for" : "every visible CUDA GPU supports " ASYNC_BACKEND);
     self->set = self->enabled = true;

@@ -95,9 +95,12 @@ objection objection_in_command(const char *const *command) {
     static const struct {
         const char *program, *why;
     } conflicts[] = {
-        {"vllm", pools},         {"sglang", pools},
-        {"torchrun", sharing},   {"torch.distributed", sharing},
-        {"deepspeed", sharing},  {"accelerate", sharing},
+        {"vllm", pools},
+        {"sglang", pools},
+        {"torchrun", sharing},
+        {"torch.distributed", sharing},
+        {"deepspeed", sharing},
+        {"accelerate", sharing},
         {"--disable-cuda-malloc", "is on the program's command line"},
     };
     objection found = {""};

@@ -21,7 +21,8 @@ const tl_error *catalog_problem_of(const catalog *self, const device_ops *api) {
 
 const tl_error *catalog_fault(const catalog *self) {
     for (size_t i = 0; i < self->problem_count; i++)
-        if (self->problems[i].api && self->problems[i].error.code != TL_ERROR_NOT_FOUND) return &self->problems[i].error;
+        if (self->problems[i].api && self->problems[i].error.code != TL_ERROR_NOT_FOUND)
+            return &self->problems[i].error;
     return NULL;
 }
 
@@ -119,7 +120,8 @@ void catalog_prefer(catalog *self, const char *number, bool named) {
     for (size_t i = 0; i < self->views.count && end != number; i++) {
         const device_identity *view = &self->views.items[i];
         if (view->ops != &vulkan_ops) continue;
-        const bool usual = view->kind != TL_DEVICE_SOFTWARE && view == catalog_view(self, self->card_of[i], &vulkan_ops);
+        const bool usual =
+            view->kind != TL_DEVICE_SOFTWARE && view == catalog_view(self, self->card_of[i], &vulkan_ops);
         if ((named || usual) && left-- == 0) {
             self->preferred = view;
             return;

@@ -1,5 +1,5 @@
-/* What the drivers show, sorted into physical cards; and which card a name means. But for the two functions that
- * gather facts, all of this is pure. */
+/* What the drivers show, sorted into physical cards; and which card a name means. Only identity_of_cpu,
+ * catalog_gather and catalog_find look at the machine. */
 #ifndef TL_DEVICE_CATALOG_H
 #define TL_DEVICE_CATALOG_H
 
@@ -25,11 +25,11 @@ typedef struct catalog_problem {
 
 /* Zeroed, it is empty. A view is a card as one API shows it. */
 typedef struct catalog {
-    device_list views;                      /* by API, best first; within an API, by label */
-    size_t card_of[DEVICE_LIST_CAPACITY];   /* for each view, the first view of the same card, which stands for it */
-    size_t cards[DEVICE_LIST_CAPACITY];     /* those first views, best card first */
+    device_list views;                    /* by API, best first; within an API, by label */
+    size_t card_of[DEVICE_LIST_CAPACITY]; /* for each view, the first view of the same card, which stands for it */
+    size_t cards[DEVICE_LIST_CAPACITY];   /* those first views, best card first */
     size_t card_count;
-    const device_identity *preferred;       /* the view that SD_VK_DEVICE names, or NULL */
+    const device_identity *preferred; /* the view that SD_VK_DEVICE names, or NULL */
     catalog_problem problems[CATALOG_PROBLEMS];
     size_t problem_count;
 } catalog;

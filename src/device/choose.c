@@ -115,8 +115,7 @@ static tl_status no_such_device(const catalog *self, const char *name, const tl_
 static const device_identity *best_under(const catalog *self, const device_ops *api) {
     if (self->preferred && self->preferred->ops == api) return self->preferred;
     const device_identity *view = NULL;
-    for (size_t rank = 0; rank < self->card_count && !view; rank++)
-        view = catalog_view(self, self->cards[rank], api);
+    for (size_t rank = 0; rank < self->card_count && !view; rank++) view = catalog_view(self, self->cards[rank], api);
     return view;
 }
 

@@ -71,8 +71,7 @@ static bool one_driver_decides(catalog *self, const char *name, const device_ide
     return api || (automatic ? (*view)->kind == TL_DEVICE_DISCRETE : text_equal_any_case(name, (*view)->id));
 }
 
-static tl_status choose(catalog *self, const char *name, bool thorough, device_identity *choice,
-                        tl_error *error) {
+static tl_status choose(catalog *self, const char *name, bool thorough, device_identity *choice, tl_error *error) {
     const device_identity *view = NULL;
     const bool cpu = text_equal_any_case(name, "cpu");
     if (!cpu && (thorough || !one_driver_decides(self, name, &view))) {
@@ -88,8 +87,7 @@ static tl_status choose(catalog *self, const char *name, bool thorough, device_i
     return TL_OK;
 }
 
-tl_status catalog_find(const char *name, bool thorough, catalog **found, device_identity *choice,
-                       tl_error *error) {
+tl_status catalog_find(const char *name, bool thorough, catalog **found, device_identity *choice, tl_error *error) {
     const char *variable = os_variable("TENSORLIFT_DEVICE");
     if (!name) name = "auto";
     const bool redirected = variable && *variable && text_equal_any_case(name, "auto");

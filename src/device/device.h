@@ -78,7 +78,8 @@ struct device_ops {
     bool host_memory; /* `base` is an address that the processor can read and write */
 
     /* Adds every device that the driver shows, in its order, and creates no context. It leaves ggml's variables to the
-     * caller. TL_ERROR_NOT_FOUND says that there is no driver or no device; any other error, that the driver is broken. */
+     * caller. TL_ERROR_NOT_FOUND says that there is no driver or no device; any other error, that the driver is broken.
+     */
     tl_status (*list)(device_list *list, tl_error *error);
 
     tl_status (*open)(const device_identity *identity, tl_device **device, tl_error *error);
@@ -111,7 +112,8 @@ struct device_ops {
     tl_status (*enter)(tl_device *device, tl_error *error);
     void (*leave)(tl_device *device);
 
-    /* Comes with those: copies a little of an `on_device` slot to any host memory, and blocks. The device is current. */
+    /* Comes with those: copies a little of an `on_device` slot to any host memory, and blocks. The device is current.
+     */
     tl_status (*slot_read)(device_slot *slot, size_t at, size_t size, void *out, tl_error *error);
 };
 

@@ -9,14 +9,20 @@
 #include "base/text.h"
 #include "os/system.h"
 
+/* PyTorch brings a HIP of its own, and a second one beside it would know neither its memory nor its streams. */
+static tl_status open_library(const gpu_driver *driver, const char *const *names, void **library, tl_error *error) {
+    for (const char *const *name = names; *name; name++)
+        if (os_library_is_open(*name)) return os_library_open(*name, library, error);
+    for (const char *const *name = names; *name; name++)
+        if (os_library_open(*name, library, name == names ? error : NULL) == TL_OK) return TL_OK;
+    error_prefix(error, "no %s driver is installed: ", driver->title);
+    return TL_ERROR_NOT_FOUND;
+}
+
 static tl_status load_symbols(const gpu_driver *driver, const char *const *libraries, const gpu_symbol *symbols,
                               size_t count, tl_error *error) {
-    void *library = NULL;
-    tl_status status = os_library_open(libraries[0], &library, error);
-    for (size_t i = 1; status != TL_OK && libraries[i]; i++) status = os_library_open(libraries[i], &library, NULL);
-    if (status != TL_OK)
-        return FAIL(error, TL_ERROR_NOT_FOUND, "no %s driver is installed (%s)", driver->title, error->message);
-
+    void *library;
+    TRY(open_library(driver, libraries, &library, error));
     for (size_t i = 0; i < count; i++) {
         if (os_library_symbol(library, symbols[i].name, symbols[i].function) || symbols[i].optional) continue;
         return FAIL(error, TL_ERROR_UNSUPPORTED, "the %s driver is too old: it lacks %s. Update it.", driver->title,

@@ -83,7 +83,7 @@ struct gpu_device {
     gpu_lanes uploads, downloads;
 };
 
-/* Opens the first of `libraries`, which end in NULL, that exists, and records the outcome in `load_error`. */
+/* Opens one of `libraries`, which end in NULL, and records the outcome in `load_error`. */
 void gpu_load(gpu_driver *driver, const char *const *libraries, const gpu_symbol *symbols, size_t count);
 
 tl_status gpu_list(gpu_driver *driver, device_list *list, tl_error *error);

@@ -12,8 +12,12 @@ static void hip_load(void) {
 #define SHARED(field, cuda, symbol, ...) {#symbol, (void *)&driver.call.field, false},
 #define OWN(field, symbol, ...) {#symbol, (void *)&hip.field, false},
     static const gpu_symbol symbols[] = {GPU_SHARED_CALLS(SHARED) HIP_CALLS(OWN) OWN(error_text, hipGetErrorString, )};
-    static const char *const libraries[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
-                                            "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so", NULL};
+    static const char *const libraries[] = {"libamdhip64.so.7",
+                                            "libamdhip64.so.6",
+                                            "libamdhip64.so.5",
+                                            "libamdhip64.so",
+                                            "/opt/rocm/lib/libamdhip64.so",
+                                            NULL};
     gpu_load(&driver, libraries, symbols, COUNT_OF(symbols));
 }
 

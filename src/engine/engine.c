@@ -162,6 +162,11 @@ tl_status tl_device_open(tl_engine *engine, const char *name, tl_device **device
     device_identity wanted;
     TRY(engine_check(engine, error));
     TRY(device_select(name, &wanted, error));
+    if (wanted.fallback[0]) {
+        os_lock(&engine->lock);
+        text_print(engine->fallback, sizeof engine->fallback, "%s", wanted.fallback);
+        os_unlock(&engine->lock);
+    }
     os_lock(&engine->opening);
     const tl_status status = open_once(engine, &wanted, device, error);
     os_unlock(&engine->opening);

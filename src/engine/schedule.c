@@ -116,6 +116,7 @@ tl_status schedule_batch(batch *added, tl_error *error) {
         }
         next->lane->users++;
     }
+    if (engine->fallback[0]) transfer_warn(transfer, engine->fallback);
     added->number = transfer->batches++;
     added->added_at = os_now();
     added->holds = 1;

@@ -190,6 +190,7 @@ struct tl_engine {
     size_t wanting[PRIORITIES]; /* queued parts and running requests */
     staging staging;
     ledger ledger;
+    char fallback[256]; /* why `auto` settled for a lesser device, which every transfer is told; or "" */
 
     worker *workers, *idle;
     unsigned worker_count, stuck;

@@ -41,6 +41,7 @@ void os_pages_will_fill(void *memory, size_t size);
 
 /* Opens a library for the life of the process. The error is TL_ERROR_NOT_FOUND, with the loader's words. */
 tl_status os_library_open(const char *name, void **library, tl_error *error);
+bool os_library_is_open(const char *name);
 
 /* Stores a function's address in the function pointer at `function`; NULL, and false, if the library lacks it. */
 bool os_library_symbol(void *library, const char *name, void *function);

@@ -1,4 +1,5 @@
-/* Compares device/gpu_calls.h with a vendor's header. The including file gives the gpu_* types the vendor's meanings. */
+/* Compares device/gpu_calls.h with a vendor's header. The including file gives the gpu_* types the vendor's meanings.
+ */
 #ifndef TESTS_DEVICE_DECLARATIONS_H
 #define TESTS_DEVICE_DECLARATIONS_H
 

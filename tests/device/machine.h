@@ -15,12 +15,20 @@
 #define VEGA_ID "PCI-0000:0a:00.0"
 
 static inline void machine_with(const char *cuda, const char *hip, const char *vulkan) {
-    static const char *const variables[] = {
-        "CUDA_VISIBLE_DEVICES",    "HIP_VISIBLE_DEVICES",      "ROCR_VISIBLE_DEVICES",
-        "GGML_VK_VISIBLE_DEVICES", "SD_VK_DEVICE",             "TENSORLIFT_DEVICE",
-        "TENSORLIFT_ALLOCATOR",    "TENSORLIFT_DRIVER_TIMEOUT", "PYTORCH_CUDA_ALLOC_CONF",
-        "PYTORCH_HIP_ALLOC_CONF",  "PYTORCH_ALLOC_CONF",       "TORCHELASTIC_RUN_ID",
-        "TORCHINDUCTOR_CUDAGRAPHS", "PYTORCH_NO_CUDA_MEMORY_CACHING"};
+    static const char *const variables[] = {"CUDA_VISIBLE_DEVICES",
+                                            "HIP_VISIBLE_DEVICES",
+                                            "ROCR_VISIBLE_DEVICES",
+                                            "GGML_VK_VISIBLE_DEVICES",
+                                            "SD_VK_DEVICE",
+                                            "TENSORLIFT_DEVICE",
+                                            "TENSORLIFT_ALLOCATOR",
+                                            "TENSORLIFT_DRIVER_TIMEOUT",
+                                            "PYTORCH_CUDA_ALLOC_CONF",
+                                            "PYTORCH_HIP_ALLOC_CONF",
+                                            "PYTORCH_ALLOC_CONF",
+                                            "TORCHELASTIC_RUN_ID",
+                                            "TORCHINDUCTOR_CUDAGRAPHS",
+                                            "PYTORCH_NO_CUDA_MEMORY_CACHING"};
     for (size_t i = 0; i < COUNT_OF(variables); i++) unsetenv(variables[i]);
     standin_cuda()->reset();
     standin_cuda()->set("DEVICES", cuda);

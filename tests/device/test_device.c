@@ -43,7 +43,8 @@ static void test_without_a_gpu_the_list_is_empty_and_auto_is_the_cpu(void **stat
 static void test_each_card_is_listed_once_best_first(void **state) {
     (void)state;
     machine_with("h100", "vega11,rx7600xt", "vega11,rx7600xt-amdvlk,h100,rx7600xt");
-    assert_string_equal(listed(), H100_ID "=cuda:0,vulkan:2 " RX_ID "=hip:1,vulkan:1,vulkan:3 " VEGA_ID "=hip:0,vulkan:0");
+    assert_string_equal(listed(),
+                        H100_ID "=cuda:0,vulkan:2 " RX_ID "=hip:1,vulkan:1,vulkan:3 " VEGA_ID "=hip:0,vulkan:0");
 
     tl_device_info *info;
     assert_ok(tl_device_find("h100", &info, &error));
@@ -74,7 +75,7 @@ static void test_mig_instances_stay_apart(void **state) {
 static void test_every_form_of_name_selects(void **state) {
     (void)state;
     machine_with("h100-b,h100", "vega11,rx7600xt", "llvmpipe,vega11,h100,rx7600xt");
-    static const char *const h100[] = {"cuda:1",   "CUDA:1",       H100_ID,    "gpu-5D1C",         "5d1c8a4e7b2f",
+    static const char *const h100[] = {"cuda:1",      "CUDA:1",       H100_ID,   "gpu-5D1C",        "5d1c8a4e7b2f",
                                        "5d1c8a4e-7b", "0000:3b:00.0", "3B:00.0", "00000000:3B:00.0"};
     for (size_t i = 0; i < COUNT_OF(h100); i++) assert_selects(h100[i], "cuda:1", H100_ID);
     static const char *const radeon[] = {"hip", "hip:1", RX_ID, "7600", "rx 7600 xt", "NAVI33", "GPU-9f3c2b7e41d0a865"};
@@ -89,11 +90,11 @@ static void test_every_form_of_name_selects(void **state) {
 static void test_unknown_and_ambiguous_names_list_the_choices(void **state) {
     (void)state;
     machine_with("h100", "vega11,rx7600xt", "h100");
-    static const char all[] = "The choices are: cuda:0 or vulkan:0 (NVIDIA H100 80GB HBM3, " H100_ID
-                              "); hip:1 (AMD Radeon RX 7600 XT, " RX_ID "); hip:0 (AMD Radeon Vega 11 Graphics, " VEGA_ID
-                              "); cpu.";
-    static const char *const unknown[] = {"cuda:1", "cuda:", "cuda:-1", "hip:0x", "vulkan:99999999999999999999", "mps",
-                                          "0001:3b:00.0", "---"};
+    static const char all[] =
+        "The choices are: cuda:0 or vulkan:0 (NVIDIA H100 80GB HBM3, " H100_ID "); hip:1 (AMD Radeon RX 7600 XT, " RX_ID
+        "); hip:0 (AMD Radeon Vega 11 Graphics, " VEGA_ID "); cpu.";
+    static const char *const unknown[] = {"cuda:1", "cuda:",        "cuda:-1", "hip:0x", "vulkan:99999999999999999999",
+                                          "mps",    "0001:3b:00.0", "---"};
     for (size_t i = 0; i < COUNT_OF(unknown); i++) assert_fails(select_device(unknown[i]), TL_ERROR_NOT_FOUND, all);
     assert_fails(select_device("0"), TL_ERROR_ARGUMENT, all);
     assert_fails(select_device(""), TL_ERROR_ARGUMENT, all);
@@ -192,7 +193,7 @@ static void test_selection_creates_no_context_and_starts_only_the_drivers_it_nee
     static const struct {
         const char *name;
         bool cuda, hip;
-    } cases[] = {{"cpu", false, false}, {"cuda:0", true, false}, {"auto", true, false}, {H100_ID, true, false},
+    } cases[] = {{"cpu", false, false}, {"cuda:0", true, false},  {"auto", true, false}, {H100_ID, true, false},
                  {"hip", false, true},  {"vulkan", false, false}, {"radeon", true, true}};
     machine_with("h100", "rx7600xt", "h100");
     for (size_t i = 0; i < COUNT_OF(cases); i++) {

@@ -29,8 +29,11 @@ static void mixed_machine(void) {
 static void test_each_card_becomes_the_only_one_under_every_api(void **state) {
     (void)state;
     static const char *const cases[][2] = {
-        {H100_ID, H100_ID "=cuda:0,vulkan:0"}, {"cuda:0", H100_B_ID "=cuda:0"}, {"7600", RX_ID "=hip:0,vulkan:0"},
-        {"vulkan:1", VEGA_ID "=hip:0,vulkan:0"}, {"cpu", ""},
+        {H100_ID, H100_ID "=cuda:0,vulkan:0"},
+        {"cuda:0", H100_B_ID "=cuda:0"},
+        {"7600", RX_ID "=hip:0,vulkan:0"},
+        {"vulkan:1", VEGA_ID "=hip:0,vulkan:0"},
+        {"cpu", ""},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         mixed_machine();
@@ -44,8 +47,9 @@ static void test_each_card_becomes_the_only_one_under_every_api(void **state) {
 static void test_the_values_are_what_each_owner_reads(void **state) {
     (void)state;
     mixed_machine();
-    assert_string_equal(isolate("cuda:1"), "CUDA_VISIBLE_DEVICES=" H100_ID " HIP_VISIBLE_DEVICES=-1 "
-                                           "GGML_VK_VISIBLE_DEVICES=2 SD_VK_DEVICE=0 TENSORLIFT_DEVICE=cuda:0 for " H100_ID);
+    assert_string_equal(isolate("cuda:1"),
+                        "CUDA_VISIBLE_DEVICES=" H100_ID " HIP_VISIBLE_DEVICES=-1 "
+                        "GGML_VK_VISIBLE_DEVICES=2 SD_VK_DEVICE=0 TENSORLIFT_DEVICE=cuda:0 for " H100_ID);
     mixed_machine();
     setenv("SD_VK_DEVICE", "1", 1);
     assert_string_equal(isolate("cpu"), "CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1 GGML_VK_VISIBLE_DEVICES= "
@@ -55,8 +59,8 @@ static void test_the_values_are_what_each_owner_reads(void **state) {
 static void test_variables_that_the_user_set_are_narrowed(void **state) {
     (void)state;
     static const char *const cases[][2] = {
-        {"HIP_VISIBLE_DEVICES", "1,0"},  {"CUDA_VISIBLE_DEVICES", "1"},      {"ROCR_VISIBLE_DEVICES", "1,0"},
-        {"ROCR_VISIBLE_DEVICES", "1"},   {"GGML_VK_VISIBLE_DEVICES", "3,1"}, {"SD_VK_DEVICE", "2"},
+        {"HIP_VISIBLE_DEVICES", "1,0"}, {"CUDA_VISIBLE_DEVICES", "1"},      {"ROCR_VISIBLE_DEVICES", "1,0"},
+        {"ROCR_VISIBLE_DEVICES", "1"},  {"GGML_VK_VISIBLE_DEVICES", "3,1"}, {"SD_VK_DEVICE", "2"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         mixed_machine();
@@ -72,7 +76,8 @@ static void test_the_variable_of_an_absent_driver_never_contradicts_the_other(vo
     assert_string_equal(isolate(NULL), "CUDA_VISIBLE_DEVICES=" H100_ID " TENSORLIFT_DEVICE=cuda:0 for " H100_ID);
     machine_with("", "vega11,rx7600xt", "");
     setenv("CUDA_VISIBLE_DEVICES", "0,1", 1);
-    assert_string_equal(isolate(NULL), "CUDA_VISIBLE_DEVICES=1 HIP_VISIBLE_DEVICES=1 TENSORLIFT_DEVICE=hip:0 for " RX_ID);
+    assert_string_equal(isolate(NULL),
+                        "CUDA_VISIBLE_DEVICES=1 HIP_VISIBLE_DEVICES=1 TENSORLIFT_DEVICE=hip:0 for " RX_ID);
 }
 
 static void test_an_unknown_name_lists_the_choices_and_no_driver_starts_in_the_caller(void **state) {

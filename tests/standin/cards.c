@@ -12,8 +12,10 @@ static const card cards[] = {
     {"gtx1630", "NVIDIA GeForce GTX 1630", 3904, 0x04, "GPU-36b8d1c5-08fa-4e92-a7d3-59c0f2e4b81d", false, true},
     {"gtx970", "NVIDIA GeForce GTX 970", 4036, 0x02, "GPU-c4e1f7a0-95b3-4d28-a16c-7f3e8b20d954", false, false},
     {"orin", "Orin", 30696, 0x00, "GPU-e82d60b7-4af1-5c93-9d05-b1a6c48f27e3", true, true},
-    {"mig-a", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968, 0x07, "MIG-1f9a4c62-d07e-5b38-8c41-e5f2a09b7d16", false, true},
-    {"mig-b", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968, 0x07, "MIG-7b3e05d9-62c8-5fa1-b97d-30c4e816f2a5", false, true},
+    {"mig-a", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968, 0x07, "MIG-1f9a4c62-d07e-5b38-8c41-e5f2a09b7d16", false,
+     true},
+    {"mig-b", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968, 0x07, "MIG-7b3e05d9-62c8-5fa1-b97d-30c4e816f2a5", false,
+     true},
     {"vega11", "AMD Radeon Vega 11 Graphics", 2048, 0x0a, "GPU-XX", true, true},
     {"rx7600xt", "AMD Radeon RX 7600 XT", 16368, 0x03, "GPU-9f3c2b7e41d0a865", false, true},
 };

@@ -85,7 +85,8 @@ static tl_status collect(const os_probe *probe, const mailbox *box, pid_t child,
     }
     if (!ended)
         return FAIL(error, TL_ERROR_TIMEOUT, "%s did not answer within %g seconds", probe->subject, probe->seconds);
-    if (WIFSIGNALED(how)) return FAIL(error, TL_ERROR_DEVICE, "%s crashed with signal %d", probe->subject, WTERMSIG(how));
+    if (WIFSIGNALED(how))
+        return FAIL(error, TL_ERROR_DEVICE, "%s crashed with signal %d", probe->subject, WTERMSIG(how));
     return FAIL(error, TL_ERROR_DEVICE, "%s ended its process without an answer", probe->subject);
 }
 

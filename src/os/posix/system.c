@@ -44,6 +44,12 @@ tl_status os_library_open(const char *name, void **library, tl_error *error) {
     return *library ? TL_OK : FAIL(error, TL_ERROR_NOT_FOUND, "%s", dlerror());
 }
 
+bool os_library_is_open(const char *name) {
+    void *library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
+    if (library) dlclose(library);
+    return library != NULL;
+}
+
 bool os_library_symbol(void *library, const char *name, void *function) {
     void *address = dlsym(library, name);
     memcpy(function, &address, sizeof address);
