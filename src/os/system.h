@@ -43,6 +43,10 @@ void os_pages_will_fill(void *memory, size_t size);
 tl_status os_library_open(const char *name, void **library, tl_error *error);
 bool os_library_is_open(const char *name);
 
+/* Keeps for the life of the process, too, the libraries that were loaded after os_library_count gave `count`. */
+size_t os_library_count(void);
+void os_libraries_keep(size_t count);
+
 /* Stores a function's address in the function pointer at `function`; NULL, and false, if the library lacks it. */
 bool os_library_symbol(void *library, const char *name, void *function);
 

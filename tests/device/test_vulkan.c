@@ -35,6 +35,12 @@ static bool validating;
 static int layer_log[2];
 static tl_engine *engine;
 
+/* The layer keeps some of its records of each submission. */
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void);
+const char *__lsan_default_suppressions(void) {
+    return "leak:libVkLayer_khronos_validation";
+}
+
 static bool has_validation_layer(void) {
     VkLayerProperties layers[64];
     uint32_t count = COUNT_OF(layers);

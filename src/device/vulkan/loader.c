@@ -81,7 +81,11 @@ tl_status vulkan_start(vulkan_api *vk, tl_error *error) {
     const VkInstanceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
                                        .pApplicationInfo = &application};
     VkInstance instance;
+    const size_t libraries = os_library_count();
     TRY(vulkan_check(create(&info, NULL, &instance), "start", error));
+
+    /* The loader would unload the drivers with each instance. They are slow to load again, and leak each time. */
+    os_libraries_keep(libraries);
     vk->own_instance = true;
     return vulkan_bind_instance(vk, find, instance, error);
 }

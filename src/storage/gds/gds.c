@@ -154,15 +154,15 @@ static void run(const mounted_file *file, gds_call *call) {
 }
 
 /* Moves at least `needed` bytes, or stops with `done` short of that at the end of the file. */
-static void run_until(const mounted_file *file, gds_call *whole, size_t needed) {
+static void run_until(const mounted_file *file, gds_call *whole, size_t needed, size_t block) {
     for (whole->done = 0;;) {
         gds_call rest = *whole;
         rest.at += whole->done, rest.offset += whole->done, rest.size -= whole->done;
         run(file, &rest);
         whole->way |= rest.way;
         whole->cause = rest.cause;
-        const bool finished = whole->done + rest.done >= needed || rest.done < file->base.alignment;
-        whole->done += finished ? rest.done : round_down(rest.done, file->base.alignment);
+        const bool finished = whole->done + rest.done >= needed || rest.done < block;
+        whole->done += finished ? rest.done : round_down(rest.done, block);
         if (finished) return;
     }
 }
@@ -199,14 +199,15 @@ static tl_status report_way(const mounted_file *file, gds_way way, storage_io *i
 static tl_status move_blocks(mounted_file *file, storage_io *io, bool writes, uint64_t offset, size_t needed,
                              tl_error *error) {
     storage_gpu_buffer *buffer = io->gpu_buffer;
+    const size_t block = file->base.alignment;
     gds_call call = {.writes = writes,
                      .base = buffer->bytes,
                      .at = (size_t)(io->buffer - buffer->bytes) + offset - io->offset,
-                     .size = round_up(needed, file->base.alignment),
+                     .size = round_up(needed, block),
                      .offset = offset};
     TRY(begin(file, io->mode, &call, error));
     register_buffer(call.api, buffer);
-    run_until(file, &call, needed);
+    run_until(file, &call, needed, block);
     end(file);
 
     TRY(file_verify(file, error)); /* first, since a change explains most failures */

@@ -1,0 +1,32 @@
+/* Libraries that another library opened. */
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+
+#include "base/text.h"
+#include "os/system.h"
+
+typedef struct search {
+    size_t wanted, passed;
+    char path[PATH_MAX];
+} search;
+
+static int visit(struct dl_phdr_info *library, size_t size, void *context) {
+    (void)size;
+    search *self = context;
+    if (self->passed++ != self->wanted) return 0;
+    text_print(self->path, sizeof self->path, "%s", library->dlpi_name);
+    return 1;
+}
+
+size_t os_library_count(void) {
+    search all = {.wanted = SIZE_MAX};
+    dl_iterate_phdr(visit, &all);
+    return all.passed;
+}
+
+/* One walk for each, since calling dlopen during a walk can deadlock. */
+void os_libraries_keep(size_t count) {
+    for (search next = {.wanted = count}; dl_iterate_phdr(visit, &next); next.wanted++, next.passed = 0)
+        dlopen(next.path, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
