@@ -53,6 +53,13 @@ add_executable(tensorlift_command ${command_sources})
 target_link_libraries(tensorlift_command PRIVATE tensorlift m)
 set_target_properties(tensorlift_command PROPERTIES OUTPUT_NAME tensorlift)
 
+# `tensorlift run` finds Python's start-up hook from the command's own folder, so that either tree can be moved.
+set(autopatch_source ${PROJECT_SOURCE_DIR}/python/tensorlift/_autopatch)
+set(autopatch_installed tensorlift/python/_autopatch)
+file(RELATIVE_PATH from_build ${PROJECT_BINARY_DIR} ${autopatch_source})
+file(RELATIVE_PATH from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/${autopatch_installed})
+target_compile_definitions(tensorlift_command PRIVATE BUILT_AUTOPATCH="${from_build}" INSTALLED_AUTOPATCH="${from_bin}")
+
 include(cmake/install.cmake)
 
 if(TENSORLIFT_PYTHON)

@@ -1,6 +1,5 @@
 #include "flags.h"
 
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,8 +46,8 @@ tl_status read_size(char *text, void *out, tl_error *error) {
 tl_status read_seconds(char *text, void *out, tl_error *error) {
     char *end;
     const double seconds = strtod(text, &end);
-    if ((*end && strcmp(end, "s") != 0) || !isfinite(seconds) || seconds <= 0)
-        return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is not a number of seconds above zero", text);
+    if ((*end && strcmp(end, "s") != 0) || !(seconds >= 0.001 && seconds <= 1e9))
+        return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is not a number of seconds, from 0.001 up", text);
     *(double *)out = seconds;
     return TL_OK;
 }

@@ -15,6 +15,9 @@ static const struct command {
     {"inspect", inspect_command, "list a checkpoint's tensors and metadata, from its headers alone"},
     {"cache", cache_command, "fill, list or empty the local cache of remote models"},
     {"devices", devices_command, "list the GPUs, each once, with a stable ID"},
+    {"doctor", doctor_command, "say what this machine can do, what holds a load back, and the fix"},
+    {"bench", bench_command, "measure this machine's ceilings, and a load's share of them"},
+    {"run", run_command, "run an unchanged program with the device, allocator and loader set up"},
 };
 
 static void print_help(FILE *out) {

@@ -1,6 +1,7 @@
 #include "system.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -75,4 +76,37 @@ tl_status make_scratch_folder(char *path, size_t capacity, tl_error *error) {
     if (mkdtemp(path)) return TL_OK;
     return FAIL(error, TL_ERROR_IO, "cannot make a folder in %s: %s. Set TMPDIR to another place.", parent,
                 strerror(errno));
+}
+
+const char *absolute_path(const char *path, char *out, size_t capacity) {
+    if (*path == '/' || !getcwd(out, capacity)) return path;
+    const size_t used = strlen(out);
+    return (size_t)snprintf(out + used, capacity - used, "/%s", path) < capacity - used ? out : path;
+}
+
+char *find_beside_program(const char *relative) {
+    char program[PATH_MAX], path[PATH_MAX];
+    if (!realpath("/proc/self/exe", program)) return NULL;
+    const int folder_length = (int)(strrchr(program, '/') - program);
+    const size_t length = (size_t)snprintf(path, sizeof path, "%.*s/%s", folder_length, program, relative);
+    return length < sizeof path ? realpath(path, NULL) : NULL;
+}
+
+tl_status set_variable(const char *name, const char *value, tl_error *error) {
+    return (value ? setenv(name, value, 1) : unsetenv(name)) == 0 ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+tl_status prepend_to_search_path(const char *variable, const char *folder, tl_error *error) {
+    const char *rest = getenv(variable);
+    if (!rest || !*rest) return set_variable(variable, folder, error); /* an empty entry means the working folder */
+    char *joined;
+    if (asprintf(&joined, "%s:%s", folder, rest) < 0) return OUT_OF_MEMORY(error);
+    const tl_status status = set_variable(variable, joined, error);
+    free(joined);
+    return status;
+}
+
+int replace_process(char **command) {
+    execvp(command[0], command);
+    return errno;
 }

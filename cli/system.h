@@ -24,4 +24,19 @@ void stop_if_asked(void);
 /* Makes a private folder for temporary files, on a disk unless TMPDIR says otherwise. remove() takes it away. */
 tl_status make_scratch_folder(char *path, size_t capacity, tl_error *error);
 
+/* Writes `path`, as seen from any folder, to `out`. It returns `path` itself if that needs no change, or allows none.
+ */
+const char *absolute_path(const char *path, char *out, size_t capacity);
+
+/* The absolute form of a path that starts in this program's folder, for the caller to free; NULL if nothing is there.
+ */
+char *find_beside_program(const char *relative);
+
+/* A NULL value removes the variable. */
+tl_status set_variable(const char *name, const char *value, tl_error *error);
+tl_status prepend_to_search_path(const char *variable, const char *folder, tl_error *error);
+
+/* Runs a program, found through PATH, in this process's place. It returns only an errno value. */
+int replace_process(char **command);
+
 #endif

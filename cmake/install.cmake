@@ -7,6 +7,10 @@ set_target_properties(tensorlift_command PROPERTIES INSTALL_RPATH "$ORIGIN/${bin
 
 install(TARGETS tensorlift EXPORT tensorlift LIBRARY COMPONENT runtime NAMELINK_COMPONENT development)
 install(TARGETS tensorlift_command RUNTIME COMPONENT runtime)
+if(NOT SKBUILD) # a wheel has it in the package
+    install(FILES ${autopatch_source}/sitecustomize.py DESTINATION ${CMAKE_INSTALL_DATADIR}/${autopatch_installed}
+            COMPONENT runtime)
+endif()
 
 # A distribution's static libraries are not built to go inside a shared one, so its shared ones travel beside ours,
 # under the names that the loader asks for. A pinned release is already inside.

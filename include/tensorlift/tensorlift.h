@@ -14,6 +14,7 @@
 #include <tensorlift/cache.h>
 #include <tensorlift/checkpoint.h>
 #include <tensorlift/device.h>
+#include <tensorlift/doctor.h>
 #include <tensorlift/dtype.h>
 #include <tensorlift/engine.h>
 #include <tensorlift/gds.h>

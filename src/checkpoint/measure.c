@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/measure.h"
 #include "engine/engine.h"
 #include "os/thread.h"
 
@@ -20,42 +21,45 @@ static tl_status read_everything(tl_transfer *transfer, const tl_checkpoint *che
     return transfer_add(transfer, TO_NOWHERE, spans, count, error);
 }
 
-/* The rate is taken when bytes were last seen to arrive, so that requests still in flight do not dilute it. */
-static tl_status watch_rate(tl_transfer *transfer, double seconds, const tl_interrupt *interrupt, double *rate,
-                            tl_error *error) {
+/* The time is taken when bytes were last seen to arrive, so that requests still in flight do not dilute it. */
+static tl_status watch_reads(tl_transfer *transfer, double seconds, const tl_interrupt *interrupt, read_timing *timing,
+                             tl_error *error) {
     const double deadline = os_now() + seconds;
-    uint64_t seen = 0;
-    *rate = 0;
-    for (tl_status status = TL_PENDING; status == TL_PENDING && (os_now() < deadline || !seen);) {
+    *timing = (read_timing){0};
+    for (tl_status status = TL_PENDING; status == TL_PENDING && (os_now() < deadline || timing->all.bytes == 0);) {
         TRY(interrupt_check(interrupt, error));
         status = tl_transfer_wait(transfer, STEP_SECONDS, error);
         if (status != TL_PENDING) TRY(status);
         tl_stats *stats;
         TRY(tl_transfer_stats(transfer, &stats, error));
-        if (stats->bytes > seen && stats->seconds > 0) *rate = (double)stats->bytes / stats->seconds;
-        seen = stats->bytes;
+        const timed_bytes seen = {(double)stats->bytes, stats->seconds};
+        if (seen.bytes > timing->all.bytes) timing->all = seen;
+        if (seen.seconds <= seconds / 3) timing->early = timing->all;
         tl_free(stats);
     }
     return TL_OK;
 }
 
-static tl_status measure_with(tl_checkpoint *checkpoint, tl_io io, double seconds, const tl_interrupt *interrupt,
-                              double *rate, tl_error *error) {
+tl_status checkpoint_time_reads(tl_checkpoint *checkpoint, tl_io io, double seconds, const tl_interrupt *interrupt,
+                                read_timing *timing, tl_error *error) {
     const tl_transfer_options options = {.size = sizeof options, .io = io};
     tl_transfer *transfer;
     TRY(tl_transfer_create(checkpoint_engine(checkpoint), &options, &transfer, error));
     transfer_hide(transfer);
     tl_status status = read_everything(transfer, checkpoint, error);
-    if (status == TL_OK) status = watch_rate(transfer, seconds, interrupt, rate, error);
+    if (status == TL_OK) status = watch_reads(transfer, seconds, interrupt, timing, error);
     tl_transfer_destroy(transfer);
     return status;
 }
 
 tl_status tl_measure_storage(tl_checkpoint *checkpoint, double seconds, const tl_interrupt *interrupt, double *rate,
                              tl_error *error) {
-    const tl_status status = measure_with(checkpoint, TL_IO_DIRECT, seconds, interrupt, rate, error);
-    if (status != TL_ERROR_UNSUPPORTED) return status;
-    return measure_with(checkpoint, TL_IO_BUFFERED, seconds, interrupt, rate, error);
+    read_timing timing;
+    tl_status status = checkpoint_time_reads(checkpoint, TL_IO_DIRECT, seconds, interrupt, &timing, error);
+    if (status == TL_ERROR_UNSUPPORTED)
+        status = checkpoint_time_reads(checkpoint, TL_IO_BUFFERED, seconds, interrupt, &timing, error);
+    if (status == TL_OK) *rate = timing.all.seconds > 0 ? timing.all.bytes / timing.all.seconds : 0;
+    return status;
 }
 
 tl_status tl_measure_cached(tl_checkpoint *checkpoint, const tl_interrupt *interrupt, double *share, tl_error *error) {

@@ -18,4 +18,10 @@ typedef struct os_probe {
  * TL_ERROR_TIMEOUT; one that crashes or exits is TL_ERROR_DEVICE. Any thread may call this, several at once. */
 tl_status os_probe_run(const os_probe *probe, void *result, tl_error *error);
 
+/* The same in two steps, for several children at once. Unlike os_probe_run, a failure too brings back what the child
+ * had written of the result. */
+typedef struct os_running_probe os_running_probe;
+tl_status os_probe_start(const os_probe *probe, const void *result, os_running_probe **running, tl_error *error);
+tl_status os_probe_finish(os_running_probe *running, void *result, tl_error *error);
+
 #endif

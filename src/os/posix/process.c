@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -23,6 +24,14 @@ typedef struct mailbox {
     tl_error error;
     _Alignas(max_align_t) char result[];
 } mailbox;
+
+struct os_running_probe {
+    os_probe probe;
+    mailbox *box;
+    double deadline;
+    pid_t child;
+    int lifeline;
+};
 
 enum { LIFELINE = 3 }; /* the child's end of a pipe, whose closing wakes the parent */
 
@@ -71,13 +80,15 @@ static bool await_end(pid_t child, int lifeline, double deadline, int *how) {
     return true;
 }
 
-static tl_status collect(const os_probe *probe, const mailbox *box, pid_t child, int lifeline, tl_error *error) {
+static tl_status collect(const os_running_probe *self, tl_error *error) {
+    const os_probe *probe = &self->probe;
+    const mailbox *box = self->box;
     int how = 0;
-    const bool ended = await_end(child, lifeline, os_now() + probe->seconds, &how);
+    const bool ended = await_end(self->child, self->lifeline, self->deadline, &how);
     if (!ended) {
         /* One that is stuck inside the kernel does not die at once, and is left behind. */
-        kill(child, SIGKILL);
-        await_end(child, lifeline, os_now() + 0.25, &how);
+        kill(self->child, SIGKILL);
+        await_end(self->child, self->lifeline, os_now() + 0.25, &how);
     }
     if (box->delivered) {
         if (box->status != TL_OK) error_copy(error, &box->error);
@@ -94,32 +105,60 @@ static tl_status cannot_start(const os_probe *probe, tl_error *error) {
     return FAIL(error, TL_ERROR_MEMORY, "cannot start a process to ask %s: %s", probe->subject, strerror(errno));
 }
 
-static tl_status run_in_child(const os_probe *probe, mailbox *box, tl_error *error) {
+static tl_status start_child(os_running_probe *self, tl_error *error) {
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0) return cannot_start(probe, error);
+    if (pipe2(ends, O_CLOEXEC) != 0) return cannot_start(&self->probe, error);
 
     /* No handler of the host's may run in the child before it has dropped them. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    const pid_t child = fork();
-    if (child == 0) run_child(probe, box, ends[1]);
-    tl_status status = child < 0 ? cannot_start(probe, error) : TL_OK;
+    self->child = fork();
+    if (self->child == 0) run_child(&self->probe, self->box, ends[1]);
+    const tl_status status = self->child < 0 ? cannot_start(&self->probe, error) : TL_OK;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 
     close(ends[1]);
-    if (status == TL_OK) status = collect(probe, box, child, ends[0], error);
-    close(ends[0]);
+    self->lifeline = ends[0];
     return status;
 }
 
-tl_status os_probe_run(const os_probe *probe, void *result, tl_error *error) {
-    const size_t size = sizeof(mailbox) + probe->result_size;
-    mailbox *box = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (box == MAP_FAILED) return OUT_OF_MEMORY(error);
-    if (probe->result_size) memcpy(box->result, result, probe->result_size);
-    const tl_status status = run_in_child(probe, box, error);
-    if (status == TL_OK && probe->result_size) memcpy(result, box->result, probe->result_size);
-    munmap(box, size);
+static void release(os_running_probe *self) {
+    if (self->lifeline >= 0) close(self->lifeline);
+    if (self->box != MAP_FAILED) munmap(self->box, sizeof(mailbox) + self->probe.result_size);
+    free(self);
+}
+
+tl_status os_probe_start(const os_probe *probe, const void *result, os_running_probe **running, tl_error *error) {
+    os_running_probe *self = malloc(sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    *self = (os_running_probe){.probe = *probe, .deadline = os_now() + probe->seconds, .lifeline = -1};
+    self->box =
+        mmap(NULL, sizeof(mailbox) + probe->result_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (self->box != MAP_FAILED && probe->result_size) memcpy(self->box->result, result, probe->result_size);
+
+    const tl_status status = self->box == MAP_FAILED ? OUT_OF_MEMORY(error) : start_child(self, error);
+    if (status == TL_OK)
+        *running = self;
+    else
+        release(self);
     return status;
+}
+
+static tl_status finish(os_running_probe *self, void *result, bool even_on_failure, tl_error *error) {
+    const tl_status status = collect(self, error);
+    if ((status == TL_OK || even_on_failure) && self->probe.result_size)
+        memcpy(result, self->box->result, self->probe.result_size);
+    release(self);
+    return status;
+}
+
+tl_status os_probe_finish(os_running_probe *running, void *result, tl_error *error) {
+    return finish(running, result, true, error);
+}
+
+tl_status os_probe_run(const os_probe *probe, void *result, tl_error *error) {
+    os_running_probe *running;
+    TRY(os_probe_start(probe, result, &running, error));
+    return finish(running, result, false, error);
 }

@@ -1,0 +1,42 @@
+/* Why is a load slow? */
+#ifndef TENSORLIFT_DOCTOR_H
+#define TENSORLIFT_DOCTOR_H
+
+#include <tensorlift/engine.h>
+
+typedef struct tl_diagnosis_options {
+    size_t size;
+    const char *source;                /* as in tl_checkpoint_open; NULL examines the machine alone */
+    const char *variant;               /* likewise */
+    const char *device;                /* as in tl_device_find */
+    const tl_engine_options *settings; /* of the load in question */
+} tl_diagnosis_options;
+
+/* All of a diagnosis's text is for people, may be worded otherwise in a later version, and is safe on a terminal. */
+typedef struct tl_finding {
+    const char *topic; /* "file system", "link", "GDS disk" */
+    const char *text;
+    const char *fix; /* "" if there is nothing to mend */
+} tl_finding;
+
+typedef struct tl_diagnosis {
+    const tl_finding *const *findings;
+    size_t finding_count;
+
+    /* Each of these is negative if it is not known. */
+    double cached;       /* the checkpoint's share in the page cache, from 0 to 1 */
+    double storage_rate; /* bytes a second */
+    double link_rate;
+    double expected_seconds; /* from opening the checkpoint to its last byte on a device that is already open */
+
+    /* The topic is one of "storage", "network", "headers", "processors", "link", "memory" and "driver". */
+    const tl_finding *bottleneck;
+} tl_diagnosis;
+
+/* Measures the storage, the device and a short sample of the load, and blocks for five seconds at most. All of that
+ * happens in child processes, so a driver or a mount that hangs or crashes is a finding; only a source or a device that
+ * does not exist, or cannot be loaded at all, is an error. It brings no tensor into the page cache, and drops none.
+ * Call it before this process uses a GPU, whose driver would not work in a child. Release the result with tl_free. */
+TL_API tl_status tl_diagnose(const tl_diagnosis_options *options, tl_diagnosis **diagnosis, tl_error *error);
+
+#endif

@@ -1,0 +1,153 @@
+/* Runs the probes within the time limit, and hands over what they found. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arena.h"
+#include "base/arithmetic.h"
+#include "base/options.h"
+#include "doctor/findings.h"
+#include "doctor/probes.h"
+#include "doctor/verdict.h"
+#include "os/process.h"
+#include "os/thread.h"
+
+/* The first round asks everything at once, so that one hang leaves time for the rest. The second times a load, alone.
+ * A probe aims to end a little before it would be killed, which takes a quarter of a second more if it is stuck in the
+ * kernel. */
+static const double FIRST_ROUND_SECONDS = 3.0, ALL_SECONDS = 4.6, MARGIN_SECONDS = 0.15;
+
+enum { JOB_SOURCE, JOB_DEVICE, JOB_GPUS, JOB_ALLOCATOR, JOB_GDS, JOB_COUNT };
+
+typedef struct job {
+    const char *subject;
+    tl_status (*run)(const void *argument, void *result, tl_error *error);
+    void *result;
+    size_t result_size;
+} job;
+
+typedef struct examination {
+    visit call;
+    job jobs[JOB_COUNT];
+    tl_error failures[JOB_COUNT]; /* the code is TL_OK where there was none */
+    facts known;
+    notes gpus, allocator, gds;
+
+    notes findings;
+    verdict outcome;
+} examination;
+
+static void list_jobs(examination *self) {
+    facts *known = &self->known;
+    self->jobs[JOB_SOURCE] = (job){"the model's storage", probe_source, &known->source, sizeof known->source};
+    self->jobs[JOB_DEVICE] = (job){"the device's driver", probe_device, &known->device, sizeof known->device};
+    self->jobs[JOB_GPUS] = (job){"a GPU's driver", probe_gpus, &self->gpus, sizeof(notes)};
+    self->jobs[JOB_ALLOCATOR] = (job){"a GPU's driver", probe_allocator, &self->allocator, sizeof(notes)};
+    self->jobs[JOB_GDS] = (job){"the cuFile library or the storage", probe_gds, &self->gds, sizeof(notes)};
+}
+
+/* Runs the jobs from `first` to `last` at once, until the clock reads `end`. */
+static void run_round(examination *self, size_t first, size_t last, double end) {
+    self->call.deadline = end - MARGIN_SECONDS;
+    os_running_probe *running[JOB_COUNT] = {0};
+    for (size_t i = first; i <= last; i++) {
+        const job *next = &self->jobs[i];
+        const double seconds = round((end - os_now()) * 10) / 10; /* a message may quote it */
+        const os_probe probe = {next->subject, next->run, &self->call, next->result_size, seconds};
+        os_probe_start(&probe, next->result, &running[i], &self->failures[i]);
+    }
+    for (size_t i = first; i <= last; i++)
+        if (running[i]) os_probe_finish(running[i], self->jobs[i].result, &self->failures[i]);
+}
+
+/* What the doctor is there to explain becomes a fact; a wrong request stays an error. */
+static tl_status keep_failure(const tl_error *failure, tl_error *kept, tl_error *error) {
+    const tl_status code = failure->code;
+    if (code == TL_OK) return TL_OK;
+    if (code != TL_ERROR_TIMEOUT && code != TL_ERROR_DEVICE && code != TL_ERROR_DEVICE_FULL)
+        return error_copy(error, failure);
+    *kept = *failure;
+    return TL_OK;
+}
+
+static void add_notes(examination *self, size_t done, const char *topic) {
+    if (self->failures[done].code == TL_OK)
+        notes_append(&self->findings, self->jobs[done].result);
+    else
+        notes_add(&self->findings, topic, "", "not known: %s", self->failures[done].message);
+}
+
+static void conclude(examination *self) {
+    describe_facts(&self->known, &self->findings);
+    if (self->call.sampled && self->failures[JOB_DEVICE].code != TL_OK)
+        notes_add(&self->findings, "sample", "", "cut short, so the expected time may be far too short: %s",
+                  self->failures[JOB_DEVICE].message);
+    add_notes(self, JOB_GPUS, "GPU");
+    add_notes(self, JOB_ALLOCATOR, "allocator");
+    add_notes(self, JOB_GDS, "GDS");
+    self->outcome = verdict_for(&self->known);
+}
+
+static tl_status examine(examination *self, const tl_diagnosis_options *request, tl_error *error) {
+    const double start = os_now();
+    visit *call = &self->call;
+    call->request = request;
+    TRY(options_read(&call->settings, sizeof call->settings, request->settings, "tl_engine_options", error));
+    call->settings.size = sizeof call->settings;
+    call->settings.trace = ""; /* or each child would overwrite that of the load in question */
+
+    self->known = (facts){
+        .has_source = request->source != NULL,
+        .source = {.remote = request->source && strstr(request->source, "://"), .cached = -1},
+        .device = {.numa_node = -1},
+        .machine = {os_processors(), os_topology_now(), os_ram_now()},
+    };
+    list_jobs(self);
+    run_round(self, request->source ? JOB_SOURCE : JOB_DEVICE, JOB_COUNT - 1, start + FIRST_ROUND_SECONDS);
+    TRY(keep_failure(&self->failures[JOB_SOURCE], &self->known.source.failure, error));
+    TRY(keep_failure(&self->failures[JOB_DEVICE], &self->known.device.failure, error));
+
+    if (self->known.source.bytes && !self->known.source.failure.code && !self->known.device.failure.code) {
+        call->sampled = &self->known.source;
+        run_round(self, JOB_DEVICE, JOB_DEVICE, start + ALL_SECONDS);
+    }
+    conclude(self);
+    return TL_OK;
+}
+
+static const tl_finding *pack_finding(parcel *out, const note *from) {
+    const tl_finding finding = {parcel_text(out, from->topic), parcel_text(out, from->text),
+                                parcel_text(out, from->fix)};
+    return parcel_add(out, &finding, sizeof finding);
+}
+
+static void pack_diagnosis(parcel *out, const void *from) {
+    const examination *self = from;
+    tl_diagnosis *packed = parcel_add(out, NULL, sizeof *packed);
+    const tl_finding *findings[COUNT_OF(self->findings.items)];
+    for (size_t i = 0; i < self->findings.count; i++) findings[i] = pack_finding(out, &self->findings.items[i]);
+
+    tl_diagnosis diagnosis = {
+        .finding_count = self->findings.count,
+        .cached = self->known.source.cached,
+        .storage_rate = self->known.source.rate > 0 ? self->known.source.rate : -1,
+        .link_rate = self->known.device.rate > 0 ? self->known.device.rate : -1,
+        .expected_seconds = self->outcome.expected_seconds,
+    };
+    diagnosis.findings = parcel_add(out, findings, self->findings.count * sizeof *findings);
+    diagnosis.bottleneck = pack_finding(out, &self->outcome.bottleneck);
+    if (packed) *packed = diagnosis;
+}
+
+tl_status tl_diagnose(const tl_diagnosis_options *options, tl_diagnosis **diagnosis, tl_error *error) {
+    tl_diagnosis_options request;
+    TRY(options_read(&request, sizeof request, options, "tl_diagnosis_options", error));
+    examination *self = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+
+    tl_status status = examine(self, &request, error);
+    if (status == TL_OK) *diagnosis = parcel_pack(pack_diagnosis, self);
+    if (status == TL_OK && !*diagnosis) status = OUT_OF_MEMORY(error);
+    free(self);
+    return status;
+}

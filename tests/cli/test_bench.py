@@ -1,0 +1,32 @@
+import re
+
+import pytest
+from support.command import drop_from_page_cache, write_hollow
+
+
+def test_each_load_is_held_against_the_ceiling_that_applies(gpu, large_model):
+    drop_from_page_cache(large_model.path)
+    report = gpu.json("bench", large_model.path, "--rounds", "2")
+    first, second = report["loads"]
+    assert (report["device"], report["bytes"]) == ("cuda:0", large_model.bytes)
+    assert (second["cached"], second["limit"]) == (1, "link")
+    assert second["rate"] == pytest.approx(large_model.bytes / second["seconds"])
+    assert second["share"] == pytest.approx(second["rate"] / report["link_rate"])
+    assert first["share"] >= first["rate"] / report["link_rate"]
+    assert report["storage_rate"] > 0
+
+
+def test_without_a_source_it_writes_one_and_leaves_nothing(cli, tmp_path):
+    text = cli.having(TMPDIR=tmp_path)("bench", "--device", "cpu", "--size", "32MB").stdout
+    assert "32.0 MB, onto cpu" in text
+    assert re.search(r"link +[\d.]+ [MG]B/s.*\n +storage +[\d.]+ [kMG]B/s", text)
+    assert len(re.findall(r"load \d +[\d.]+ [kMG]B/s +\d+% of the (link|storage) ceiling", text)) == 3
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_that_cannot_take_the_checkpoint_names_the_way_out(cli, tmp_path):
+    assert "TMPDIR" in cli.having(TMPDIR=tmp_path / "gone").error("bench", "--device", "cpu")
+
+
+def test_a_checkpoint_without_bytes_is_refused(cli, tmp_path):
+    assert "no bytes" in cli.error("bench", write_hollow(tmp_path / "none.safetensors", {}), "--device", "cpu")

@@ -1,0 +1,110 @@
+import os
+import re
+import socket
+import subprocess
+import time
+
+import pytest
+from support.command import drop_from_page_cache
+
+
+def findings(report):
+    return {finding["topic"]: finding["text"] for finding in report["findings"]}
+
+
+def in_time(cli, *words):
+    start = time.monotonic()
+    report = cli.json("doctor", *words)
+    assert time.monotonic() - start < 6.5  # five seconds, and room for a busy machine
+    return report
+
+
+def cached_bytes(path):
+    try:
+        return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output", "RES", path]))
+    except FileNotFoundError:
+        pytest.skip("fincore is not installed")
+
+
+def test_it_covers_every_topic_and_ends_with_the_verdict(gpu, large_model):
+    large_model.path.read_bytes()
+    text = gpu("doctor", large_model.path).stdout
+    topics = {line.split("  ")[0] for line in text.splitlines()}
+    assert {"file system", "page cache", "storage", "link", "PCIe", "NUMA", "processors", "memory"} <= topics
+    assert {"GDS kernel path", "GDS file system", "GDS library", "allocator", "sample"} <= topics
+    assert re.search(r"device +cuda:0 is NVIDIA H100", text)
+    assert re.search(r"\nBottleneck: \w+: .+\nExpected load time: [\d.]+ m?s\nFix: .+\n$", text)
+
+
+def test_it_names_the_mount_as_findmnt_does(cli, model):
+    line = ["findmnt", "--first-only", "--noheadings", "--output", "FSTYPE", "--target", model.path]
+    kind = subprocess.check_output(line, text=True).strip()
+    assert findings(cli.json("doctor", model.path, "--device", "cpu"))["file system"].startswith(kind)
+
+
+def test_it_sees_what_is_cached_and_leaves_it_so(cli, large_model):
+    drop_from_page_cache(large_model.path)
+    if cached_bytes(large_model.path):
+        pytest.skip("this file system keeps its files in RAM")
+    with open(large_model.path, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        file.read(large_model.bytes // 2)
+    before = cached_bytes(large_model.path)
+
+    report = cli.json("doctor", large_model.path, "--device", "cpu")
+    assert report["cached"] == pytest.approx(before / large_model.bytes, abs=0.05)
+    assert "from the page cache" in findings(report)["sample"]
+    assert cached_bytes(large_model.path) == pytest.approx(before, abs=1 << 20)
+    assert min(report["storage_rate"], report["link_rate"], report["expected_seconds"]) > 0
+
+
+def test_a_model_that_is_not_cached_stays_so(cli, large_model):
+    drop_from_page_cache(large_model.path)
+    before = cached_bytes(large_model.path)
+    assert cli.json("doctor", large_model.path, "--device", "cpu")["expected_seconds"] > 0
+    assert cached_bytes(large_model.path) == pytest.approx(before, abs=1 << 20)
+
+
+def test_without_a_source_it_examines_the_machine(gpu):
+    report = gpu.having(STANDIN_CUDA_DEVICES="").json("doctor")
+    assert (report["expected_seconds"], report["storage_rate"], report["cached"]) == (None, None, None)
+    assert findings(report)["device"].startswith("cpu")
+    assert "doctor SOURCE" in report["fix"]
+
+
+def test_a_narrow_affinity_is_found(cli):
+    one = cli.inside("taskset", "--cpu-list", min(os.sched_getaffinity(0)))
+    assert f"1 of the machine's {os.cpu_count()}" in findings(one.json("doctor", "--device", "cpu"))["processors"]
+
+
+def test_a_model_that_cannot_fit_is_the_verdict(gpu, large_model):
+    report = gpu.having(STANDIN_CUDA_MEMORY=90_000_000).json("doctor", large_model.path)
+    assert (report["bottleneck"], report["expected_seconds"]) == ("memory", None)
+
+
+def test_a_wrong_source_or_device_is_an_error(gpu, tmp_path):
+    assert "gone.gguf" in gpu.error("doctor", tmp_path / "gone.gguf")
+    assert "H100" in gpu.error("doctor", "--device", "voodoo")
+
+
+@pytest.mark.parametrize(("fault", "said"), [("hang", "did not answer"), ("crash", "driver")])
+def test_a_driver_that_hangs_or_crashes_is_the_verdict(gpu, model, fault, said):
+    report = in_time(gpu.having(STANDIN_CUDA_FAIL=f"cuInit:0:{fault}"), model.path, "--device", "cuda")
+    assert report["bottleneck"] == "driver"
+    assert said in report["reason"]
+    assert report["storage_rate"] > 0
+
+
+def test_a_dead_mount_is_the_verdict(cli, tmp_path):
+    """A FUSE mount whose server never answers."""
+    script = 'exec 9<>/dev/fuse && mount -i -t fuse -o fd=9,rootmode=40000,user_id=0,group_id=0 dead "$0" && exec "$@"'
+    report = in_time(cli.inside("unshare", "-m", "sh", "-c", script, tmp_path), tmp_path / "model", "--device", "cpu")
+    assert (report["bottleneck"], report["expected_seconds"]) == ("storage", None)
+    assert "processors" in findings(report)
+
+
+def test_a_silent_server_is_the_verdict(cli):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"http://127.0.0.1:{server.getsockname()[1]}/model.safetensors"
+        report = in_time(cli.having(no_proxy="127.0.0.1"), address, "--device", "cpu")
+    assert (report["bottleneck"], report["expected_seconds"]) == ("network", None)

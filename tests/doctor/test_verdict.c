@@ -1,0 +1,122 @@
+#include "doctor/verdict.h"
+#include "support/support.h"
+
+/* An 8 GB model on a 2 GB/s disk, beside a GPU with a 50 GB/s link that cached bytes reach at 40. */
+static facts server(double cached) {
+    return (facts){
+        .has_source = true,
+        .source = {.opened = true, .bytes = 8000000000, .cached = cached, .first_reads = {1e9, 0.5}, .rate = 2e9},
+        .device = {.label = "cuda:0",
+                   .kind = TL_DEVICE_DISCRETE,
+                   .memory = 80000000000,
+                   .pci = {16, 16, 32, 32},
+                   .rate = 50e9,
+                   .sample = {.all = {2e9, 0.07}, .rate = 40e9}},
+        .machine = {.processors = 16, .topology = {16, 1}, .ram = {128000000000, 100000000000}},
+    };
+}
+
+static void assert_verdict(const facts *known, const char *topic, double seconds, const char *fix) {
+    const verdict got = verdict_for(known);
+    assert_string_equal(got.bottleneck.topic, topic);
+    assert_float_equal(got.expected_seconds, seconds, 0.001);
+    if (!strstr(got.bottleneck.fix, fix)) fail_msg("\"%s\" is not in \"%s\"", fix, got.bottleneck.fix);
+}
+
+static void test_a_cached_load_pays_its_set_up_once(void **state) {
+    (void)state;
+    const facts known = server(1);
+    assert_verdict(&known, "link", 0.07 + 6.0 / 40, "None is needed");
+}
+
+static void test_a_cold_load_waits_for_the_disk_and_the_page_cache(void **state) {
+    (void)state;
+    const facts cold = server(0), unknown = server(-1), half = server(0.5);
+    assert_verdict(&cold, "storage", 4 / 0.85, "next load");
+    assert_verdict(&unknown, "storage", 4 / 0.85, "next load");
+    assert_verdict(&half, "storage", 0.07 + 2.0 / 40 + 2 / 0.85, "next load");
+}
+
+static void test_a_burst_counts_only_for_the_bytes_that_it_lasted(void **state) {
+    (void)state;
+    facts known = server(1);
+    known.source.past_cache = true;
+    known.source.first_reads = (timed_bytes){4e9, 0.5};
+    assert_verdict(&known, "storage", 0.5 + 2, "--io");
+    known.source.bytes = 2000000000;
+    assert_verdict(&known, "storage", 0.25, "--io");
+}
+
+static void test_a_container_too_small_to_cache_the_model_is_named(void **state) {
+    (void)state;
+    facts known = server(0);
+    known.machine.ram = (os_ram){4000000000, 3000000000, true};
+    assert_verdict(&known, "storage", 4, "container's memory limit");
+}
+
+static void test_a_remote_model_wants_a_local_cache(void **state) {
+    (void)state;
+    facts known = server(0);
+    known.source.remote = true;
+    known.source.header_seconds = 0.3;
+    assert_verdict(&known, "network", 4.3, "--cache");
+    known.source.header_seconds = 5;
+    assert_verdict(&known, "headers", 9, "Fewer files");
+}
+
+static void test_few_processors_are_blamed_on_their_limit(void **state) {
+    (void)state;
+    facts known = server(1);
+    known.device.sample = (load_sample){.all = {2e9, 0.2}, .rate = 10e9};
+    known.machine.processors = 2;
+    assert_verdict(&known, "processors", 0.8, "CPU limit");
+    strcpy(known.device.slower, "pinning was refused");
+    assert_verdict(&known, "link", 0.8, "pinning");
+}
+
+static void test_a_narrow_slot_can_be_slower_than_the_disk(void **state) {
+    (void)state;
+    facts known = server(0);
+    known.device.pci.lanes = 1;
+    known.device.rate = 1e9;
+    known.device.sample = (load_sample){0};
+    assert_verdict(&known, "link", 8, "slot");
+}
+
+static void test_storage_that_could_not_be_timed_gives_no_time_unless_all_is_cached(void **state) {
+    (void)state;
+    facts known = server(0.5);
+    known.source.rate = 0;
+    known.source.first_reads = (timed_bytes){0};
+    assert_verdict(&known, "storage", -1, "tensorlift bench");
+    known.source.cached = 1;
+    assert_verdict(&known, "link", 0.22, "None is needed");
+}
+
+static void test_a_load_that_cannot_finish_has_no_time(void **state) {
+    (void)state;
+    facts known = server(1);
+    known.device.memory = 4000000000;
+    assert_verdict(&known, "memory", -1, "--place");
+    known.device.failure.code = TL_ERROR_TIMEOUT;
+    assert_verdict(&known, "driver", -1, "--device cpu");
+    known.device.kind = TL_DEVICE_CPU;
+    assert_verdict(&known, "processors", -1, "less other work");
+    known.source.failure.code = TL_ERROR_TIMEOUT;
+    assert_verdict(&known, "storage", -1, "mount");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_cached_load_pays_its_set_up_once),
+        cmocka_unit_test(test_a_cold_load_waits_for_the_disk_and_the_page_cache),
+        cmocka_unit_test(test_a_burst_counts_only_for_the_bytes_that_it_lasted),
+        cmocka_unit_test(test_a_container_too_small_to_cache_the_model_is_named),
+        cmocka_unit_test(test_a_remote_model_wants_a_local_cache),
+        cmocka_unit_test(test_few_processors_are_blamed_on_their_limit),
+        cmocka_unit_test(test_a_narrow_slot_can_be_slower_than_the_disk),
+        cmocka_unit_test(test_storage_that_could_not_be_timed_gives_no_time_unless_all_is_cached),
+        cmocka_unit_test(test_a_load_that_cannot_finish_has_no_time),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
