@@ -76,7 +76,9 @@ static void print_entry(const tl_cache_entry *entry) {
     const time_t when = (time_t)entry->used;
     const struct tm *local = localtime(&when);
     if (local) strftime(used, sizeof used, "%Y-%m-%d %H:%M", local);
-    const unsigned percent = entry->size ? (unsigned)(100 * (double)entry->bytes / (double)entry->size) : 100;
+    const unsigned percent = entry->size      ? (unsigned)(100 * (double)entry->bytes / (double)entry->size)
+                             : *entry->source ? 100
+                                              : 0;
     printf("%8s  %3u%%  %-16s  ", tl_size_format(entry->size).text, percent, entry->in_use ? "in use" : used);
     print_text(stdout, *entry->source ? entry->source : "(damaged)");
     putchar('\n');

@@ -54,7 +54,8 @@ TL_API tl_status tl_save(tl_transfer *transfer, tl_writer *writer, const tl_sour
                          tl_error *error);
 
 /* Syncs the files and puts them in place: after a crash at any moment, a reader finds the old checkpoint or the new
- * one, never a mixture. It refuses unless every declared byte has been written. Blocks. */
+ * one, never a mixture. (On a file system without hard links, neither is there while shards replace their namesakes.)
+ * It refuses unless every declared byte has been written. Blocks. */
 TL_API tl_status tl_writer_commit(tl_writer *writer, tl_error *error);
 
 /* Discards the files unless they were committed. Accepts NULL. */

@@ -28,7 +28,8 @@ tl_status save_names_make(const char *path, size_t shard_count, save_names *name
     *names = (save_names){.shard_count = shard_count};
     arena *memory = &names->memory;
     const char *single = names->single = keep(memory, storage_base_name(path));
-    names->index = single ? keep(memory, text_format("%s.index.json", single)) : NULL;
+    if (!single) return OUT_OF_MEMORY(error);
+    names->index = keep(memory, text_format("%s.index.json", single));
     names->shards = arena_allocate(memory, shard_count, sizeof *names->shards);
     names->interim = arena_allocate(memory, shard_count, sizeof *names->interim);
     if (!names->index || !names->shards || !names->interim) return OUT_OF_MEMORY(error);

@@ -337,6 +337,7 @@ static void test_a_save_with_no_shard_size_touches_no_other_file(void **state) {
 #define TEST(name) cmocka_unit_test_setup(name, set_up)
 
 int main(void) {
+    if (access("/dev/shm", W_OK) == 0) setenv("TMPDIR", "/dev/shm", 0); /* ext4 flushes at every replacing rename */
     const struct CMUnitTest tests[] = {
         TEST(test_a_kill_at_any_step_leaves_one_whole_version),
         TEST(test_an_error_at_any_step_leaves_one_whole_version),

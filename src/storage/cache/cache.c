@@ -9,7 +9,7 @@
 #include "storage/cache/notes.h"
 
 enum { RESOLVED_AS, RESOLVED_TYPE, RESOLVED_FIELDS };
-enum { FILE_NAME, FILE_IDENTITY, FILE_SIZE, FILE_VOLUME, FILE_FIELDS };
+enum { FILE_NAME, FILE_IDENTITY, FILE_SIZE, FILE_VOLUME, FILE_ACCESS, FILE_FIELDS };
 
 static bool recall(storage *store, const char *folder, const char *question, const char *location, text_list *answer) {
     if (!folder || !*folder || !notes_commit_of(location)) return false;
@@ -67,7 +67,8 @@ static tl_status open_as_noted(storage *store, const char *location, const char 
                          .identity = note->items[FILE_IDENTITY],
                          .size = strtoull(note->items[FILE_SIZE], NULL, 10),
                          .alignment = 1,
-                         .kind = VOLUME_OBJECT};
+                         .kind =
+                             text_starts_with(note->items[FILE_ACCESS], "ranges") ? VOLUME_OBJECT : VOLUME_SEQUENTIAL};
     text_print(like.volume, sizeof like.volume, "%s", note->items[FILE_VOLUME]);
     return cached_file_open(store, location, folder, &like, NULL, watch, file, error);
 }
@@ -85,7 +86,8 @@ static tl_status open_at_source(storage *store, const char *location, const char
     const char *const answer[] = {[FILE_NAME] = source->name,
                                   [FILE_IDENTITY] = source->identity,
                                   [FILE_SIZE] = size,
-                                  [FILE_VOLUME] = source->volume};
+                                  [FILE_VOLUME] = source->volume,
+                                  [FILE_ACCESS] = source->kind == VOLUME_SEQUENTIAL ? "stream" : "ranges"};
     if (source->identity && !source->has_modes) remember(store, folder, "open", location, answer, FILE_FIELDS);
     return cached_file_open(store, location, folder, source, source, watch, file, error);
 }

@@ -269,16 +269,17 @@ static tl_status prepare(cached_file *self, const char *location, const char *fo
     file->has_modes = like->has_modes;
     file->alignment = like->alignment;
     memcpy(file->volume, like->volume, sizeof file->volume);
-    if (!like->identity) {
+    const char *identity = like->size ? like->identity : like->name; /* an empty file has one version */
+    if (!identity) {
         error_set(&self->trouble, TL_ERROR_UNSUPPORTED,
-                  "a file is not cached, since its server sends no ETag or time by which to tell its versions apart");
+                  "a server sends no ETag or date that tells a file's versions apart, so that file is not cached");
         return TL_OK;
     }
     self->location = text_copy(location);
-    file->identity = text_copy(like->identity);
+    file->identity = text_copy(identity);
     char *source = self->location && file->identity ? cache_source_name(location) : NULL;
     if (!source) return OUT_OF_MEMORY(error);
-    if (entry_open(self->store, folder, like, source, watch, &self->entry, &self->trouble) == TL_OK)
+    if (entry_open(self->store, folder, file, source, watch, &self->entry, &self->trouble) == TL_OK)
         file->alignment = CACHE_BLOCK;
     free(source);
     return TL_OK;

@@ -77,7 +77,8 @@ tl_status listing_of_all(const char *folder, const tl_engine_options *settings, 
 
 /* `names` are the ways in which entries may spell the source; with none, all match. */
 static tl_status remove_matching(listing *self, char *const *names, size_t name_count, tl_error *error) {
-    bool emptied = self->chosen != NULL;
+    if (!self->chosen) return TL_OK; /* there is no cache yet */
+    bool emptied = true;
     for (size_t i = self->survey.count; i-- > 0;) {
         bool matches = !name_count;
         for (size_t n = 0; n < name_count; n++) matches |= listing_covers(names[n], self->survey.items[i].source);

@@ -215,7 +215,7 @@ static tl_status evict_from(const shelf *self, shelf_survey *survey, cache_tenan
                     self->path, tl_size_format(survey->limits.capacity).text,
                     tl_size_format(survey->limits.least_free).text, tl_size_format(survey->disk_free).text);
     *again = false;
-    for (size_t i = 0; i < evict; i++) {
+    for (size_t i = 0; i < smaller(evict, survey->count); i++) {
         if (tenants[i].in_use) continue;
         if (shelf_remove(self, survey, i) == 0) {
             survey->disk_free += tenants[i].taken;

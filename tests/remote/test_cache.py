@@ -1,0 +1,385 @@
+"""The local cache as users meet it: the command and Python, with servers on loopback and a FUSE volume."""
+
+import json
+import os
+import re
+import shutil
+import struct
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import xxhash
+from remote import servers
+from remote.models import MIB, model
+from remote.test_hub import FIRST, SECOND, Hub, put_in_hub_cache
+
+BLOCK = 256 << 10
+PICKLE = b"\x80\x02" + bytes(range(256)) * 5000
+
+
+@pytest.fixture
+def cache(user, tmp_path):
+    user.variables["TENSORLIFT_CACHE"] = tmp_path / "cache"
+    return tmp_path / "cache"
+
+
+def cache_command(user, *words, status=0):
+    environment = {name: str(value) for name, value in user.variables.items()}
+    done = subprocess.run([user.command, "cache", *words], env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else json.loads(done.stdout) if "--json" in words else done.stdout
+
+
+def entries(user):
+    return {entry["source"]: entry for entry in cache_command(user, "list", "--json")["entries"]}
+
+
+def paths(report):
+    return {path["io"] for path in report["paths"]}
+
+
+def copy_of(cache, name="model.safetensors"):
+    (path,) = cache.glob(f"v1/*/{name}")
+    return path
+
+
+def flip(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def bytes_asked(server):
+    """Past the 128 KiB with which every process learns the file's version."""
+    return sum(request.range[1] - request.first for request in server.requests if request.first)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def volume(build, tmp_path):
+    """A folder, and where it shows as a network volume."""
+    program, folder, point = build / "bench/slowfs", tmp_path / "export", tmp_path / "volume"
+    if not program.exists():
+        pytest.skip(f"{program} is not built: it needs libfuse3")
+    folder.mkdir()
+    point.mkdir()
+    with subprocess.Popen([program, folder, point, "0.2"], stderr=subprocess.PIPE, text=True) as process:
+        wait_for(lambda: process.poll() is not None or f" {point} " in Path("/proc/self/mounts").read_text())
+        if process.poll() is not None:
+            pytest.skip(f"cannot mount a FUSE file system: {process.stderr.read().strip()}")
+        yield folder, point
+        process.terminate()
+
+
+def in_private_mounts(user, tmp_path, setup, *line):
+    """Makes `user` run the command after a shell script, in a mount namespace that ends with it."""
+    if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    script = tmp_path / "wrapper"
+    script.write_text(f'#!/bin/sh\nexec unshare -m sh -ec \'{setup}; exec {" ".join(map(str, line))} "$@"\' - "$@"\n')
+    script.chmod(0o755)
+    user.command = script
+
+
+def test_the_second_start_is_local_and_the_format_is_as_documented(user, cache, server, single):
+    assert not user.loads(single.digests, server.model)["warnings"]
+    server.requests.clear()
+    assert paths(user.loads(single.digests, server.model)) == {"cache"}
+    assert bytes_asked(server) == 0
+
+    copy = copy_of(cache)
+    index = copy.with_name(".index").read_bytes()
+    assert copy.read_bytes() == single.content
+    magic, size, source, checksum = struct.unpack_from("<8sQ4072sQ", index)
+    assert (magic, size, source.rstrip(b"\0").decode()) == (b"TLCACHE1", len(single.content), server.model)
+    assert checksum == xxhash.xxh3_64_intdigest(index[:4088])
+    high, low = divmod(int(copy.parent.name, 16), 1 << 64)
+    blocks = [xxhash.xxh3_64_intdigest(single.content[at : at + BLOCK]) for at in range(0, size, BLOCK)]
+    sums = [xxhash.xxh3_64_intdigest(struct.pack("<4Q", high, low, number, each)) for number, each in enumerate(blocks)]
+    assert index[4096:] == struct.pack(f"<{len(sums)}Q", *sums)
+
+
+def test_a_replaced_source_is_never_served_from_its_old_copy(user, cache, server, single):
+    user.loads(single.digests, server.model)
+    newer = model(seed=5)
+    server.files = newer.under("")
+    user.loads(newer.digests, server.model)
+
+
+def test_a_server_that_ignores_ranges_is_cached_with_no_further_request(user, cache, server, single):
+    server.script = lambda request: server.serve(request, ranges=False)
+    user.loads(single.digests, server.model, TENSORLIFT_CACHE="")
+    without = len(server.requests)
+    user.loads(single.digests, server.model)
+    assert len(server.requests) == 2 * without
+    assert paths(user.loads(single.digests, server.model)) == {"cache"}
+
+
+def test_a_server_that_names_no_version_is_not_cached(user, cache, server, single):
+    server.script = lambda request: server.serve(request).with_headers(ETag=None)
+    assert "not cached" in user.loads(single.digests, server.model)["warnings"][0]
+    assert "not cached" in cache_command(user, "add", server.model, status=1)
+
+
+def test_a_signed_address_hits_under_a_new_signature_and_leaves_no_secret(user, cache, server, single):
+    user.loads(single.digests, server.model + "?X-Amz-Signature=first-secret")
+    assert paths(user.loads(single.digests, server.model + "?X-Amz-Signature=second-secret")) == {"cache"}
+    assert not [file for file in cache.rglob("*") if file.is_file() and b"-secret" in file.read_bytes()]
+
+
+def test_a_volume_is_cached_until_its_file_changes(user, cache, volume, sharded):
+    folder, point = volume
+    sharded.write(folder)
+    user.loads(sharded.digests, point)
+    for mode in ("auto", "buffered", "direct"):
+        assert paths(user.loads(sharded.digests, point, "--io", mode)) == {"cache"}
+
+    newer = model(seed=6, names=tuple(sharded.files)[:2])
+    times = {file: file.stat() for file in folder.iterdir()}
+    newer.write(folder)
+    for file, old in times.items():  # as `cp -p` or rsync would
+        os.utime(file, ns=(old.st_atime_ns, old.st_mtime_ns))
+    time.sleep(1.1)  # the kernel keeps a FUSE file's attributes for a second
+    user.loads(newer.digests, point)
+    assert len(cache_command(user, "remove", point, "--json")["removed"]) == 6
+
+
+def test_processes_that_start_together_fetch_it_once(user, cache, start, tmp_path):
+    large = model(tensors=24)
+    large.write(tmp_path / "root")
+    nginx = start(servers.nginx(tmp_path / "root", tmp_path, "limit_rate 30m;"))
+    for process in [user.start(f"{nginx.url}/model.safetensors") for _ in range(5)]:
+        output, errors = process.communicate(timeout=120)
+        assert process.returncode == 0, errors
+        assert {tensor["name"]: tensor["xxh3"] for tensor in json.loads(output)["tensors"]} == large.digests
+    sent = sum(int(line.split()[2]) for line in nginx.log.read_text().splitlines())
+    assert sent < 1.1 * len(large.content)
+
+
+def test_a_killed_load_is_resumed(user, cache, server):
+    large = model(tensors=16)
+    server.files = large.under("")
+
+    def first_half_only(request):
+        reply = server.serve(request)
+        return reply.cut(max(0, 8 * MIB - request.first), "stall") if request.range[1] > 8 * MIB else reply
+
+    server.script = first_half_only
+    with user.start(server.model, "--chunk-size", "1MiB") as process:
+        wait_for(lambda: sum(entry["bytes"] for entry in entries(user).values()) >= 4 * MIB)
+        assert "has open" in cache_command(user, "remove", "--all", status=1)
+        process.kill()
+    kept = entries(user)[server.model]["bytes"]
+    server.script, server.requests = server.serve, []
+    added = cache_command(user, "add", server.model, "--json")
+    assert added["bytes"] == entries(user)[server.model]["bytes"] == len(large.content)
+    assert bytes_asked(server) == len(large.content) - kept
+    assert paths(user.loads(large.digests, server.model)) == {"cache"}
+
+
+def test_damage_is_refetched_with_a_warning(user, cache, server, single):
+    cache_command(user, "add", server.model)
+    flip(copy_of(cache), 20)
+    flip(copy_of(cache), 5 * MIB)
+    server.requests.clear()
+    assert "damaged" in user.loads(single.digests, server.model)["warnings"][0]
+    assert bytes_asked(server) <= 2 * BLOCK
+    assert copy_of(cache).read_bytes() == single.content
+
+
+def test_add_keeps_more_than_any_queue_holds_and_other_kinds_of_file(user, cache, server):
+    large = model(tensors=5, size=16 * MIB)
+    server.files = large.under("") | {"/old.ckpt": PICKLE, "/cut.safetensors": large.content[:MIB]}
+    assert "fetched" in cache_command(user, "add", server.model, f"{server.url}/old.ckpt")
+    assert copy_of(cache).read_bytes() == large.content
+    assert copy_of(cache, "old.ckpt").read_bytes() == PICKLE
+    assert cache_command(user, "add", server.model, "--json")["fetched"] == 0
+    assert "cut short" in cache_command(user, "add", f"{server.url}/cut.safetensors", status=1)
+    assert "no room" in cache_command(user, "add", server.model + "?v=2", "--cache-size", "20MB", status=1)
+
+
+def test_list_and_remove_spare_other_versions_of_the_format(user, cache, server, single, tmp_path):
+    assert cache_command(user, "list") == "0 files, 0 B\n"
+    assert not cache.exists()
+    foreign = cache / "v2" / ("0" * 32) / ".index"
+    foreign.parent.mkdir(parents=True)
+    foreign.write_bytes(bytes(8 * MIB))
+    server.files |= single.under("/other")
+    for source in (server.model, f"{server.url}/other/model.safetensors"):
+        cache_command(user, "add", source, "--cache-size", "8MB")
+    assert re.search(r"6.29 MB +100% .*/other/model.safetensors\n1 file", cache_command(user, "list"))
+    assert "nothing of that source" in cache_command(user, "remove", server.model, status=1)
+    assert cache_command(user, "remove", "--all") == "Removed 1 file, 6.29 MB\n"
+    assert foreign.stat().st_size == 8 * MIB
+
+    single.write(tmp_path)
+    assert "local storage" in cache_command(user, "add", tmp_path / "model.safetensors")
+    assert not entries(user)
+
+
+@pytest.mark.parametrize("words", [["add"], ["list", "x"], ["remove"], ["remove", "x", "--all"], ["purge"]])
+def test_wrong_usage_has_its_own_status(user, cache, words):
+    assert "cache" in cache_command(user, *words, status=2)
+
+
+def test_without_a_folder_the_command_says_how_to_name_one(user):
+    assert "--cache DIR" in cache_command(user, "list", status=2)
+
+
+@pytest.fixture
+def hub(user, server, other, single, sharded):
+    user.variables["HF_ENDPOINT"] = server.url
+    return Hub(server, other, {FIRST: single.files | sharded.under("parts"), SECOND: sharded.files})
+
+
+@pytest.mark.parametrize("rest", ["", "/model.safetensors", "/parts"])
+def test_a_pinned_commit_loads_with_no_network(user, cache, hub, server, other, single, sharded, rest):
+    digests = (sharded if rest == "/parts" else single).digests
+    cache_command(user, "add", f"hf://org/repo@main{rest}")
+    server.requests.clear()
+    other.requests.clear()
+    assert paths(user.loads(digests, f"hf://org/repo@{FIRST}{rest}")) == {"cache"}
+    user.loads(digests, f"hf://org/repo@{FIRST}{rest}", HF_HUB_OFFLINE=1)
+    assert not server.requests + other.requests
+
+
+def test_a_branch_is_asked_about_each_time(user, cache, hub, single, sharded):
+    user.loads(single.digests, "hf://org/repo")
+    hub.branches["main"] = SECOND
+    user.loads(sharded.digests, "hf://org/repo")
+    cache_command(user, "remove", f"hf://org/repo@{FIRST}")
+    assert {note.name[:40] for note in (cache / "v1/notes").iterdir()} == {SECOND}
+
+
+def test_damaged_notes_and_blocks_of_a_commit_are_fetched_again(user, cache, hub, single):
+    pinned = f"hf://org/repo@{FIRST}"
+    cache_command(user, "add", pinned)
+    flip(copy_of(cache), MIB)
+    user.loads(single.digests, pinned)
+    for note in (cache / "v1/notes").iterdir():
+        flip(note, note.stat().st_size - 2)
+    user.loads(single.digests, pinned)
+    user.loads(single.digests, pinned, HF_HUB_OFFLINE=1)
+
+
+def test_a_listing_from_a_partial_hub_cache_is_not_taken_for_the_commits(user, cache, hub, single):
+    put_in_hub_cache(user.home / ".cache/huggingface/hub", {"README.md": b""})
+    user.fails(f"hf://org/repo@{FIRST}", HF_HUB_OFFLINE=1)
+    user.loads(single.digests, f"hf://org/repo@{FIRST}")
+
+
+@pytest.mark.hub
+def test_a_commit_of_the_real_hub_loads_offline(user, cache, tmp_path):
+    import huggingface_hub
+    import safetensors.numpy
+
+    repository = "sentence-transformers/all-MiniLM-L6-v2"
+    path = Path(huggingface_hub.hf_hub_download(repository, "model.safetensors", cache_dir=tmp_path / "theirs"))
+    expected = {name: xxhash.xxh3_64_hexdigest(a.tobytes()) for name, a in safetensors.numpy.load_file(path).items()}
+    user.variables = os.environ | {"TENSORLIFT_CACHE": cache, "HF_HUB_CACHE": user.home}
+    cache_command(user, "add", f"hf://{repository}")
+    assert paths(user.loads(expected, f"hf://{repository}@{path.parent.name}", HF_HUB_OFFLINE=1)) == {"cache"}
+
+
+@pytest.mark.parametrize("size", ["4k", "3m"])
+def test_a_full_disk_costs_a_warning(user, cache, server, single, tmp_path, size):
+    cache.mkdir()
+    in_private_mounts(user, tmp_path, f"mount -t tmpfs -o size={size} none {cache}", user.command)
+    assert "no room" in user.loads(single.digests, server.model)["warnings"][0]
+    assert "no room" in cache_command(user, "add", server.model, status=1)
+
+
+@pytest.fixture
+def pod(user, cache, tmp_path):
+    """Makes `user` a container: a user with no name, a read-only root, and the node's cache at /mnt/cache."""
+    if os.geteuid() or not shutil.which("setpriv"):
+        pytest.skip("changing users needs root and setpriv")
+    command = user.command
+    (tmp_path / "image").mkdir()
+    for file in (command, *command.parent.glob("libtensorlift.so*")):
+        shutil.copy(file, tmp_path / "image")
+    cache.mkdir()
+    os.chown(cache, 0, 4000)
+    user.variables["TENSORLIFT_CACHE"] = "/mnt/cache"
+
+    def run_as(number, access="rw"):
+        setup = "mount -t tmpfs -o mode=755 none /mnt; mkdir /mnt/cache /mnt/image; "
+        setup += f"mount --bind {tmp_path}/image /mnt/image; mount -o bind,{access} {cache} /mnt/cache; "
+        setup += "mount -o remount,bind,ro /; cd /"
+        switch = f"setpriv --reuid {number} --regid {number} --groups 4000"
+        in_private_mounts(user, tmp_path, setup, switch, "/mnt/image/tensorlift")
+
+    return run_as
+
+
+def test_pods_of_different_users_share_what_an_init_container_added(user, cache, pod, hub, single, sharded):
+    cache.chmod(0o2770)
+    pod(1001)
+    cache_command(user, "add", f"hf://org/repo@{FIRST}")
+    pod(1002, "ro")
+    report = user.loads(single.digests, f"hf://org/repo@{FIRST}", HF_HUB_OFFLINE=1)
+    assert (paths(report), report["warnings"]) == ({"cache"}, [])
+    assert "Read-only" in user.loads(sharded.digests, f"hf://org/repo@{SECOND}")["warnings"][0]
+    flip(copy_of(cache), MIB)
+    assert user.loads(single.digests, f"hf://org/repo@{FIRST}")["warnings"]
+    pod(1002)
+    cache_command(user, "add", f"hf://org/repo@{SECOND}", "--cache-size", "8MB")
+    assert not [source for source in entries(user) if FIRST in source]
+
+
+def test_another_users_private_cache_is_neither_read_nor_trusted(user, cache, pod, server, single):
+    cache.chmod(0o1777)
+    pod(1001)
+    cache_command(user, "add", server.model)
+    pod(1002)
+    report = user.loads(single.digests, server.model)
+    assert paths(report) == {"http"}
+    assert "another user" in report["warnings"][0]
+
+
+@pytest.fixture
+def tensorlift():
+    return pytest.importorskip("tensorlift", exc_type=ImportError)
+
+
+def test_python_leaves_a_whole_entry_when_it_exits_at_once(user, cache, server, single, python, tensorlift):
+    script = "import sys, tensorlift; tensorlift.load(sys.argv[1], framework='np', cache=sys.argv[2])"
+    python(script, server.model, cache)
+    assert copy_of(cache).read_bytes() == single.content
+
+
+def test_cached_path_gives_a_whole_copy_and_mends_it_each_time(cache, server, tensorlift):
+    server.files = {"/my model.ckpt": PICKLE, "/empty.pth": b""}
+    path = Path(tensorlift.cached_path(f"{server.url}/my%20model.ckpt", cache))
+    assert (path.name, path.read_bytes()) == ("my model.ckpt", PICKLE)
+    flip(path, MIB)
+    with path.open("ab") as file:
+        file.write(b"more")
+    assert Path(tensorlift.cached_path(f"{server.url}/my%20model.ckpt", cache)).read_bytes() == PICKLE
+    assert Path(tensorlift.cached_path(f"{server.url}/empty.pth", cache)).read_bytes() == b""
+    with pytest.raises(ValueError, match="TENSORLIFT_CACHE"):
+        tensorlift.cached_path(f"{server.url}/empty.pth")
+    with pytest.raises(FileNotFoundError):
+        tensorlift.cached_path(f"{server.url}/missing.pth", cache)
+
+
+def test_cached_path_falls_back_on_the_volume_and_leaves_local_files_alone(cache, volume, tensorlift):
+    torch = pytest.importorskip("torch")
+    folder, point = volume
+    torch.save({"w": torch.arange(100_000)}, folder / "a.pth")
+    copy = tensorlift.cached_path(point / "a.pth", cache)
+    assert Path(copy).is_relative_to(cache)
+    assert torch.equal(torch.load(copy)["w"], torch.arange(100_000))
+    assert tensorlift.cached_path(folder / "a.pth", cache) == str(folder / "a.pth")
+    assert tensorlift.cached_path(point / "a.pth") == str(point / "a.pth")
+    with pytest.warns(UserWarning, match="cannot cache"):
+        assert tensorlift.cached_path(point / "a.pth", folder / "a.pth") == str(point / "a.pth")
+    with pytest.raises(ValueError, match="folder"):
+        tensorlift.cached_path(point, cache)
