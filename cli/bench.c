@@ -1,5 +1,7 @@
 /* tensorlift bench */
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "json.h"
 #include "loader.h"
@@ -29,10 +31,19 @@ typedef struct bench_job {
     } * results;
 } bench_job;
 
+/* The share of a load that had to come from the storage. */
+static double cold_share(const struct round *result) {
+    double past_cache = 0;
+    for (size_t i = 0; i < result->stats->path_count; i++) {
+        const tl_path *path = result->stats->paths[i];
+        if (strcmp(path->io, "buffered") != 0 && strcmp(path->io, "cache") != 0) past_cache += (double)path->bytes;
+    }
+    return fmax(past_cache / (double)result->stats->bytes, 1 - fmax(result->cached, 0));
+}
+
 /* Reads and copies overlap, so the slower of them sets the pace; and only what is not cached is read. */
 static void find_ceiling(const bench_job *job, struct round *result) {
-    const bool past_cache = job->from.settings.io >= TL_IO_DIRECT;
-    const double cold = past_cache || result->cached < 0 ? 1 : 1 - result->cached;
+    const double cold = cold_share(result);
     const bool storage_limits = job->storage < job->link * cold;
     result->ceiling = storage_limits ? job->storage / cold : job->link;
     result->limit = storage_limits ? "storage" : "link";

@@ -82,7 +82,9 @@ static tl_status choose_targets(loader *self, const load_request *request, const
 
 static tl_status check_fit(const destination *to, tl_error *error) {
     const tl_device_info *device = tl_device_describe(to->device);
-    if (!device->memory || to->bytes <= device->memory) return TL_OK;
+    /* The others borrow from the host's RAM beyond what they report, so only an allocation can tell. */
+    const bool bounded = device->kind == TL_DEVICE_DISCRETE || device->kind == TL_DEVICE_CPU;
+    if (!bounded || !device->memory || to->bytes <= device->memory) return TL_OK;
     return FAIL(error, TL_ERROR_DEVICE_FULL, "the tensors do not fit: they need %s on %s (%s), which has %s. %s.",
                 tl_size_format(to->bytes).text, device->as[0], device->name, tl_size_format(device->memory).text,
                 WAY_OUT);

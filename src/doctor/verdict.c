@@ -104,6 +104,7 @@ static void blame_link(const facts *known, note *out) {
 static bool find_obstacle(const facts *known, note *out) {
     const source_facts *source = &known->source;
     const device_facts *device = &known->device;
+    const uint64_t room = device->kind == TL_DEVICE_DISCRETE ? device->memory : known->machine.ram.total;
     if (source->failure.code != TL_OK)
         note_set(out, source->remote ? "network" : "storage",
                  "Check the server or the mount behind it, or load a local copy.", "%s", source->failure.message);
@@ -112,10 +113,10 @@ static bool find_obstacle(const facts *known, note *out) {
     else if (device->failure.code != TL_OK)
         note_set(out, "driver", "Repair the driver, or choose another device, such as --device cpu.", "%s",
                  device->failure.message);
-    else if (device->memory && source->bytes > device->memory)
+    else if (source->bytes > room)
         note_set(out, "memory", "Use a smaller variant, a narrower --dtype, or several devices with --place.",
                  "the model needs %s, and %s has %s", tl_size_format(source->bytes).text, device->label,
-                 tl_size_format(device->memory).text);
+                 tl_size_format(room).text);
     else
         return false;
     return true;

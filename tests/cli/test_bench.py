@@ -16,6 +16,12 @@ def test_each_load_is_held_against_the_ceiling_that_applies(gpu, large_model):
     assert report["storage_rate"] > 0
 
 
+def test_a_direct_load_is_held_against_the_storage_even_if_it_is_cached(cli, model):
+    report = cli.having(TENSORLIFT_IO="direct").json("bench", model.path, "--device", "cpu", "--rounds", "1")
+    [load] = report["loads"]
+    assert load["share"] == pytest.approx(load["rate"] / min(report["link_rate"], report["storage_rate"]))
+
+
 def test_without_a_source_it_writes_one_and_leaves_nothing(cli, tmp_path):
     text = cli.having(TMPDIR=tmp_path)("bench", "--device", "cpu", "--size", "32MB").stdout
     assert "32.0 MB, onto cpu" in text
