@@ -43,7 +43,8 @@ static route choose_on_host(const route_facts *facts) {
     if (facts->kind == VOLUME_RAM) return buffered("the file system is in RAM");
     if (facts->way == TO_STORAGE) return direct("a direct write takes no RAM and leaves nothing to sync");
     if (facts->cached) return buffered("already in the page cache");
-    if (volume_is_remote(facts->kind)) return direct("buffered reads cannot keep up with a network volume");
+    if (facts->kind == VOLUME_NETWORK) return direct("buffered reads cannot keep up with a network volume");
+    if (volume_is_remote(facts->kind)) return direct("a bucket mount is fastest with long, direct runs");
     if (facts->way == TO_NOWHERE) return direct("the bytes are not kept");
 
     /* The program needs some of what is available for itself. */
