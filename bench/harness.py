@@ -129,11 +129,11 @@ class HostMemory:
 
 @contextlib.contextmanager
 def volume(
-    folder: Path, round_trip_ms: float = 2, stream_mb: float = 200, link_mb: float = 1000, kind: str = "slowfs"
+    folder: Path, round_trip_ms: float = 2, stream_mb: float = 200, link_mb: float = 1000, max_background: int = 0
 ) -> Iterator[Path]:
     """Mounts a folder as a modelled network volume (slowfs.c), and yields the mount point."""
     point = Path(tempfile.mkdtemp(prefix="volume-"))
-    settings = map(str, (round_trip_ms, stream_mb, link_mb, kind))
+    settings = map(str, (round_trip_ms, stream_mb, link_mb, "slowfs", max_background))
     server = subprocess.Popen([BUILD / "bench" / "slowfs", folder, point, *settings], stderr=subprocess.PIPE, text=True)
     try:
         while f" {point} " not in Path("/proc/self/mounts").read_text():

@@ -163,24 +163,29 @@ class Cases:
         os.sched_setaffinity(0, allowed)
         torch.set_num_threads(threads)
 
-    def on_volume(self, case: str, round_trip_ms: float, stream_mb: float, link_mb: float, *, with_peers: bool) -> None:
+    def on_volume(
+        self, case: str, round_trip_ms: float, stream_mb: float, link_mb: float, max_background: int = 0
+    ) -> None:
         harness.warm(self.path)
-        rates = []
-        for _ in range(self.repeats):
-            with harness.volume(self.folder, round_trip_ms, stream_mb, link_mb) as point:
+        bare, rates = [], []
+        with harness.volume(self.folder, round_trip_ms, stream_mb, link_mb, max_background) as point:
+            for _ in range(self.repeats):
                 rates += loaders.trial(loaders.tensorlift(), point / self.path.name, self.shapes, self.device).rates
+            bare.append(harness.read_rate(point / self.path.name, 64, harness.MIB, direct=True))
+        self.report.add(case, "direct reads", bare, ceiling=link_mb * 1e6, note="64 threads of 1 MiB")
         self.report.add(case, "tensorlift", rates, ceiling=link_mb * 1e6)
-        if with_peers:
-            with harness.volume(self.folder, round_trip_ms, stream_mb, link_mb) as point:
-                usable = [peer for peer in loaders.PEERS if self.device != "cpu" or peer[0].package != "instanttensor"]
-                suited = [[loader for loader in peer if loader.reads == "any"] for peer in usable]
-                self.peers(case, point / self.path.name, link_mb * 1e6, among=suited)
 
     def volume(self) -> None:
-        self.on_volume("volume", 2, 200, 1000, with_peers=True)
+        self.on_volume("volume", 2, 200, 1000)
+        usable = [peer for peer in loaders.PEERS if self.device != "cpu" or peer[0].package != "instanttensor"]
+        suited = [[loader for loader in peer if loader.reads == "any"] for peer in usable]
+        with harness.volume(self.folder, 2, 200, 1000) as point:
+            self.peers("volume", point / self.path.name, 1e9, among=suited)
 
     def far_volume(self) -> None:
-        self.on_volume("far-volume", 20, 50, 500, with_peers=False)
+        """As FUSE mounts it by default, which no reader can get past, and then with that limit lifted."""
+        self.on_volume("far-volume", 20, 50, 500)
+        self.on_volume("far, lifted", 20, 50, 500, max_background=64)
 
 
 def main() -> None:

@@ -1,10 +1,13 @@
 /* Shows a folder, read-only, as a network volume would. Every call waits one round trip, and a read then flows at one
  * stream's rate; all streams share one link, whose rate is the ceiling.
  *
- *     slowfs FOLDER MOUNTPOINT [ROUND_TRIP_MS=2] [STREAM_MB_S=200] [LINK_MB_S=1000] [TYPE=slowfs]
+ *     slowfs FOLDER MOUNTPOINT [ROUND_TRIP_MS=2] [STREAM_MB_S=200] [LINK_MB_S=1000] [TYPE=slowfs] [MAX_BACKGROUND]
  *
  * It runs until it is unmounted or gets SIGTERM. Pages are dropped at each open, so every run is cold. Read-ahead is
- * the kernel's 128 KiB, as on NFS. For tests, two files in FOLDER cause faults for as long as they exist: with
+ * the kernel's 128 KiB, as on NFS. Unlike NFS, FUSE passes on 12 reads of 1 MiB at a time, unless MAX_BACKGROUND
+ * says otherwise.
+ *
+ * For tests, two files in FOLDER cause faults for as long as they exist: with
  * `.stall` nothing is answered, as on a hard mount without its server, and with `.flaky` one read in 16 fails. */
 #define FUSE_USE_VERSION 312
 #include <dirent.h>
@@ -24,6 +27,7 @@ static int root;
 static double round_trip = 2e-3, stream_rate = 200e6, link_rate = 1000e6, link_free_at;
 static os_mutex link_lock;
 static atomic_uint reads;
+static unsigned max_background;
 
 static bool fault(const char *name) {
     return faccessat(root, name, F_OK, 0) == 0;
@@ -44,6 +48,12 @@ static double arrival(size_t bytes) {
 
 static const char *relative(const char *path) {
     return path[1] ? path + 1 : ".";
+}
+
+static void *on_init(struct fuse_conn_info *connection, struct fuse_config *config) {
+    (void)config;
+    if (max_background) connection->max_background = max_background;
+    return NULL;
 }
 
 static int on_getattr(const char *path, struct stat *facts, struct fuse_file_info *file) {
@@ -87,16 +97,23 @@ static int on_release(const char *path, struct fuse_file_info *file) {
 int main(int count, char **words) {
     root = count > 2 ? open(words[1], O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
     if (root < 0) {
-        (void)fputs("usage: slowfs FOLDER MOUNTPOINT [ROUND_TRIP_MS] [STREAM_MB_S] [LINK_MB_S] [TYPE]\n", stderr);
+        (void)fputs(
+            "usage: slowfs FOLDER MOUNTPOINT [ROUND_TRIP_MS] [STREAM_MB_S] [LINK_MB_S] [TYPE] [MAX_BACKGROUND]\n",
+            stderr);
         return 2;
     }
     if (count > 3) round_trip = strtod(words[3], NULL) * 1e-3;
     if (count > 4) stream_rate = strtod(words[4], NULL) * 1e6;
     if (count > 5) link_rate = strtod(words[5], NULL) * 1e6;
+    if (count > 7) max_background = (unsigned)strtoul(words[7], NULL, 10);
     os_mutex_init(&link_lock);
 
-    static const struct fuse_operations operations = {
-        .getattr = on_getattr, .readdir = on_readdir, .open = on_open, .read = on_read, .release = on_release};
+    static const struct fuse_operations operations = {.init = on_init,
+                                                      .getattr = on_getattr,
+                                                      .readdir = on_readdir,
+                                                      .open = on_open,
+                                                      .read = on_read,
+                                                      .release = on_release};
     char options[128];
     text_print(options, sizeof options, "-oro,max_threads=128,subtype=%s", count > 6 ? words[6] : "slowfs");
     char *arguments[] = {words[0], words[2], "-f", options};
