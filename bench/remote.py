@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ import harness
 import loaders
 
 SLICE = 256 << 10
+PEER = next(candidates[0] for candidates in loaders.PEERS if candidates[0].package == "runai-model-streamer")
 PEER_SETTINGS = [
     {},
     *(
@@ -143,7 +144,7 @@ def measure(link: Link, port: int, path: Path, options: argparse.Namespace, repo
 
     tried = []
     for settings in PEER_SETTINGS if options.peer_repeats else []:
-        peer = loaders.runai(settings)
+        peer = replace(PEER, env=settings)
         try:
             tried.append((rate(peer, addresses["S3"]), peer))
         except harness.TrialError as error:

@@ -68,6 +68,15 @@ def test_tls_works_with_the_authority_that_a_variable_names(user, nginx, single,
     user.loads(single.digests, f"{nginx.secure_url}/model.safetensors", **{variable: nginx.certificate})
 
 
+def test_tls_takes_an_authority_from_the_folder_or_else_from_the_bundle(user, nginx, single, certificate):
+    url, folder = f"{nginx.secure_url}/model.safetensors", user.home / "authorities"
+    folder.mkdir()
+    user.loads(single.digests, url, SSL_CERT_DIR=folder, SSL_CERT_FILE=nginx.certificate)
+    (folder / "own.pem").symlink_to(nginx.certificate)
+    subprocess.run(["openssl", "rehash", folder], check=True)
+    user.loads(single.digests, url, SSL_CERT_DIR=folder, SSL_CERT_FILE=certificate[0])
+
+
 def test_tls_refuses_an_unknown_authority_and_a_wrong_name(user, nginx):
     url = f"{nginx.secure_url}/model.safetensors"
     assert "cannot verify the certificate" in user.fails(url)

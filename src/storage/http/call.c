@@ -90,6 +90,7 @@ static tl_status send_with(http_call *self, const question *asked, text_list *he
         .url = self->url,
         .headers = headers,
         .ca_file = target->ca_file,
+        .needs_bundle = &target->client->needs_bundle,
         .literal_path = self->is_home && target->service->literal_paths,
     };
     TRY(connection_send(self->connection, &request, &self->wait, error));

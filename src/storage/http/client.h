@@ -11,6 +11,7 @@ enum { MOST_IDLE_CONNECTIONS = 128 };
 typedef struct http_client {
     double timeout;
     aws_role role;
+    atomic_bool needs_bundle; /* see http_request */
 
     os_mutex lock;                                /* for all that follows */
     http_connection *idle[MOST_IDLE_CONNECTIONS]; /* the longest idle first */

@@ -27,6 +27,7 @@ struct http_connection {
     url_origin_text origin;
     char detail[CURL_ERROR_SIZE];
 
+    bool without_bundle; /* only the folder of authorities is in use */
     bool running;
     CURLcode result; /* once it has stopped running */
     uint64_t arrivals;
@@ -151,13 +152,19 @@ static tl_status set_headers(http_connection *self, const text_list *headers, tl
 
 /* libcurl reads the proxy variables itself, but leaves those for certificates to the program. */
 static bool set_route(http_connection *self, const http_request *request) {
+    self->without_bundle = false;
     if (!url_is_https(request->url)) {
         const char *proxy = environment_overlooked_proxy();
         return !proxy || SET(PROXY, proxy);
     }
     const char *file = request->ca_file ? request->ca_file : environment_ca_file();
     const char *folder = environment_value("SSL_CERT_DIR");
-    if (folder) (void)SET(CAPATH, folder); /* not every TLS library has folders */
+    const bool has_folder = folder && SET(CAPATH, folder); /* not every TLS library has folders */
+
+    /* OpenSSL 3.0 spends 100 ms on a system's bundle for each connection, but takes from a folder only what it needs.
+     */
+    self->without_bundle = !*request->needs_bundle && (has_folder || !file);
+    if (self->without_bundle) return SET(CAINFO, (const char *)NULL);
     return !file || SET(CAINFO, file);
 }
 
@@ -245,11 +252,12 @@ static tl_status pump(http_connection *self, http_wait *wait, tl_error *error) {
     return TL_OK;
 }
 
-tl_status connection_send(http_connection *self, const http_request *request, http_wait *wait, tl_error *error) {
+static tl_status send_request(http_connection *self, const http_request *request, http_wait *wait, tl_error *error) {
     connection_end(self);
     builder_release(&self->head);
     self->has_head = false;
     self->status = 0;
+    self->result = CURLE_OK;
     self->origin = url_origin(request->url);
     *self->detail = '\0';
     wait->fault = FAULT_FINAL;
@@ -260,6 +268,14 @@ tl_status connection_send(http_connection *self, const http_request *request, ht
     self->running = true;
     TRY(pump(self, wait, error));
     return self->has_head ? TL_OK : explain_failure(self, wait, error);
+}
+
+tl_status connection_send(http_connection *self, const http_request *request, http_wait *wait, tl_error *error) {
+    const tl_status status = send_request(self, request, wait, error);
+    const bool distrusted = self->result == CURLE_PEER_FAILED_VERIFICATION || self->result == CURLE_SSL_CACERT_BADFILE;
+    if (status == TL_OK || !distrusted || !self->without_bundle) return status;
+    *request->needs_bundle = true;
+    return send_request(self, request, wait, error);
 }
 
 static void deliver_spill(http_connection *self) {

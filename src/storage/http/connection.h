@@ -14,9 +14,10 @@ typedef struct http_connection http_connection;
 
 typedef struct http_request {
     const char *url;
-    const text_list *headers; /* "Name: value" */
-    const char *ca_file;      /* in place of the usual certificates, or NULL */
-    bool literal_path;        /* "." and ".." in it are names */
+    const text_list *headers;  /* "Name: value" */
+    const char *ca_file;       /* in place of the usual certificates, or NULL */
+    atomic_bool *needs_bundle; /* remembers that the folder of authorities was not enough */
+    bool literal_path;         /* "." and ".." in it are names */
 } http_request;
 
 /* How a blocking call waits, and how it failed. */
