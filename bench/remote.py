@@ -1,6 +1,6 @@
 """Loads over HTTP and S3 from a server that is limited for each connection and in all, beside Run:ai Model Streamer.
 
-    python bench/remote.py FOLDER [--device cpu] [--size 4e9] [--repeats 5] [--link MS,STREAM_MB,LINK_MB]... [--json FILE]
+    python bench/remote.py FOLDER [--device cpu] [--size 4e9] [--repeats 5] [--link MS,STREAM_MB,LINK_MB]...
 
 The server is this script's own, on loopback. It checks no signature, so that the processors are left to the clients.
 """

@@ -8,6 +8,7 @@ enum {
     FIRST_DEPTH = 16,    /* fills a local disk, and most volumes, from the first request */
     ROUNDS_OF_REST = 32, /* between trials of a greater depth, since networks change */
     LEAST_REQUEST = 256 << 10,
+    LEAST_RUN = 1 << 20,
     FIRST_RUN = 16 << 20,
     LONGEST_RUN = 256 << 20,
     RUN_TO_LATENCY = 20, /* so that opening runs costs 5% */
@@ -76,5 +77,9 @@ uint64_t pace_request_size(const pace *self, uint64_t chunk, uint64_t waiting) {
     size = runs ? larger(size, FIRST_RUN) : smaller(size, chunk);
 
     /* Requests shrink towards the end, so that every stream has work until then and they finish together. */
-    return larger(smaller(size, waiting / (runs ? 2 * self->depth : self->depth)), LEAST_REQUEST);
+    size = smaller(size, waiting / (runs ? 2 * self->depth : self->depth));
+
+    /* But halving a run that is mostly round trip costs more than an even finish gains. */
+    const uint64_t least_run = (uint64_t)fmin(self->stream_rate * self->latency / 2, LONGEST_RUN);
+    return larger(size, runs ? larger(least_run, LEAST_RUN) : LEAST_REQUEST);
 }

@@ -92,7 +92,8 @@ static void test_requests_follow_rate_and_latency_and_shrink_towards_the_end(voi
     pace_observe(&bucket, &(pace_sample){2000000, 0, 0.025, 1, false});
     pace_observe(&bucket, &(pace_sample){2000000, 0, 0.125, 1, true});
     assert_in_range(pace_request_size(&bucket, 2 * MIB, 100 * GIB), 159000000, 161000000); /* 2 s at 80 MB/s */
-    assert_int_equal(pace_request_size(&bucket, 2 * MIB, 64 * MIB), 2 * MIB);
+    assert_int_equal(pace_request_size(&bucket, 2 * MIB, 256 * MIB), 8 * MIB);
+    assert_in_range(pace_request_size(&bucket, 2 * MIB, 16 * MIB), 3990000, 4010000); /* half a round trip */
     assert_int_equal(pace_request_size(&slow, 2 * MIB, 100 * GIB), 2 * MIB);
     pace_observe(&slow, &(pace_sample){2000000, 0, 1, 1, false});
     assert_int_equal(pace_request_size(&slow, 2 * MIB, 100 * GIB), 500000);

@@ -9,7 +9,7 @@ from remote import servers
 from remote.models import model
 from remote.scripted import ScriptedServer
 
-INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "TSAN_OPTIONS", "AWS_EC2_METADATA_DISABLED")
+INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "TSAN_OPTIONS")
 
 
 class User:
@@ -18,7 +18,7 @@ class User:
     def __init__(self, command, home):
         self.command, self.home = command, home
         self.variables = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        self.variables |= {"HOME": str(home), "TENSORLIFT_PYTHON": sys.executable}
+        self.variables |= {"HOME": str(home), "TENSORLIFT_PYTHON": sys.executable, "AWS_EC2_METADATA_DISABLED": "true"}
 
     def start(self, source, *flags, **variables):
         line = [self.command, "load", source, "--device", "cpu", "--digest", "--json", *flags]

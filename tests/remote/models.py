@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import safetensors.numpy
-import xxhash
 
 MIB = 1 << 20
 
@@ -29,6 +29,10 @@ class Model:
             (folder / name).write_bytes(content)
 
 
+def digest(array):
+    return pytest.importorskip("xxhash").xxh3_64_hexdigest(array.tobytes())
+
+
 def model(seed=0, tensors=6, size=MIB + 13, names=("model.safetensors",)):
     """With several `names`, the tensors are dealt among those shards, and there is an index."""
     random = np.random.default_rng(seed)
@@ -37,4 +41,4 @@ def model(seed=0, tensors=6, size=MIB + 13, names=("model.safetensors",)):
     files = {name: safetensors.numpy.save({t: arrays[t] for t in arrays if owners[t] == name}) for name in names}
     if len(names) > 1:
         files["model.safetensors.index.json"] = json.dumps({"weight_map": owners}).encode()
-    return Model(files, {name: xxhash.xxh3_64_hexdigest(array.tobytes()) for name, array in arrays.items()})
+    return Model(files, {name: digest(array) for name, array in arrays.items()})

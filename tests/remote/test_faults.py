@@ -29,8 +29,8 @@ def test_broken_replies_resume_in_mid_range(user, server, single, how, chunked):
 
     server.script = script
     user.loads(single.digests, server.model)
-    ends = [request.range[1] for request in server.requests[2:]]
-    assert len(set(ends)) < len(ends) - 2
+    asked = {request.range for request in server.requests}
+    assert any((first + 200_001, end) in asked for first, end in asked)
 
 
 @pytest.mark.parametrize("at", [-1, 0, 70_000])

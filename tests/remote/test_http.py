@@ -172,6 +172,15 @@ def test_tls_goes_through_a_proxys_tunnel(user, nginx, other, single):
     assert "the proxy refused a tunnel" in user.fails(url, **variables | {"HTTPS_PROXY": other.url})
 
 
+def test_without_libcurl_a_path_loads_and_an_address_says_what_to_install(user, server, single):
+    single.write(user.home)
+    for name in ("libcurl.so.4", "libcurl-gnutls.so.4"):
+        user.write(f"libraries/{name}", "not a library")
+    user.variables["LD_LIBRARY_PATH"] = user.home / "libraries"
+    user.loads(single.digests, "model.safetensors")
+    assert "libcurl4" in user.fails(server.model)
+
+
 def test_nobody_listening_is_an_error_that_names_the_host(user):
     (port,) = servers.free_ports(1)
     assert f"cannot reach http://127.0.0.1:{port}" in user.fails(f"http://127.0.0.1:{port}/model.safetensors")

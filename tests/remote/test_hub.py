@@ -5,9 +5,8 @@ import os
 import re
 
 import pytest
-import xxhash
 from remote import servers
-from remote.models import model
+from remote.models import digest, model
 from remote.scripted import Reply, file_reply, redirect
 
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -171,7 +170,7 @@ def test_the_real_hub_gives_what_its_own_client_downloads(user, tmp_path):
 
     repository = "sentence-transformers/all-MiniLM-L6-v2"
     path = huggingface_hub.hf_hub_download(repository, "model.safetensors", cache_dir=tmp_path)
-    expected = {name: xxhash.xxh3_64_hexdigest(a.tobytes()) for name, a in safetensors.numpy.load_file(path).items()}
+    expected = {name: digest(a) for name, a in safetensors.numpy.load_file(path).items()}
     user.variables = dict(os.environ)
     assert user.loads(expected, f"hf://{repository}", HF_HUB_CACHE=user.home)["paths"][0]["io"] == "http"
     user.loads(expected, f"hf://{repository}", HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1)

@@ -7,13 +7,14 @@ import sys
 from html import escape
 
 import pytest
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
 from remote import servers
 from remote.models import model
 from remote.scripted import Reply, ScriptedServer, file_reply, redirect
 from remote.servers import ACCESS_KEY, SECRET_KEY
+
+S3SigV4Auth = pytest.importorskip("botocore.auth").S3SigV4Auth
+AWSRequest = pytest.importorskip("botocore.awsrequest").AWSRequest
+Credentials = pytest.importorskip("botocore.credentials").Credentials
 
 TOKEN = "session/t0ken+="
 KEYS = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}

@@ -196,9 +196,11 @@ static tl_status meet(object *self, http_call *call, tl_error *error) {
         TRY(learn(self, call, &extent, error));
 
         const bool whole = extent.end == extent.total;
-        const bool has_ranges = !whole && extent.total != UNKNOWN_SIZE && self->edition.version.proof != PROOF_NONE;
+        const bool has_ranges = connection_reply(call->connection).status == 206 && extent.total != UNKNOWN_SIZE &&
+                                self->edition.version.proof != PROOF_NONE;
         if (!has_ranges && !(whole && extent.total <= HEAD_BYTES)) return open_as_sequence(self, call, whole, error);
         if (read_head(self, call, &extent, error) == TL_OK) return TL_OK;
+        if (has_ranges && self->head_size && call->wait.fault != FAULT_FINAL) return TL_OK; /* a read gets the rest */
         TRY(call_recover(call, error));
     }
 }
