@@ -20,6 +20,7 @@
 #include <tensorlift/gds.h>
 #include <tensorlift/launch.h>
 #include <tensorlift/measure.h>
+#include <tensorlift/reader.h>
 #include <tensorlift/save.h>
 #include <tensorlift/transfer.h>
 

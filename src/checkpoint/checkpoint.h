@@ -11,4 +11,8 @@ tl_engine *checkpoint_engine(const tl_checkpoint *checkpoint);
 /* The file that tl_tensor.file numbers. The checkpoint keeps the reference. */
 storage_file *checkpoint_file(const tl_checkpoint *checkpoint, size_t file);
 
+/* tl_load for one target, out of a file that holds just that tensor's stored bytes. */
+tl_status checkpoint_load_copy(tl_transfer *transfer, const tl_checkpoint *checkpoint, const tl_target *target,
+                               storage_file *copy, tl_error *error);
+
 #endif

@@ -5,6 +5,7 @@
 #include "base/array.h"
 #include "base/dtype.h"
 #include "checkpoint/catalog.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/slice.h"
 #include "engine/engine.h"
 
@@ -97,6 +98,19 @@ tl_status tl_load(tl_transfer *transfer, tl_checkpoint *checkpoint, const tl_tar
     span_list spans = {0};
     tl_status status = ARRAY_RESERVE(spans.items, spans.capacity, count) ? TL_OK : OUT_OF_MEMORY(error);
     for (size_t i = 0; i < count && status == TL_OK; i++) status = add_target(&spans, checkpoint, &targets[i], error);
+    if (status == TL_OK) return transfer_add(transfer, TO_MEMORY, spans.items, spans.count, error);
+    free(spans.items);
+    return status;
+}
+
+tl_status checkpoint_load_copy(tl_transfer *transfer, const tl_checkpoint *checkpoint, const tl_target *target,
+                               storage_file *copy, tl_error *error) {
+    span_list spans = {0};
+    const tl_status status = add_target(&spans, checkpoint, target, error);
+    for (size_t i = 0; i < spans.count; i++) {
+        spans.items[i].file = copy;
+        spans.items[i].offset -= checkpoint->tensors[target->tensor].offset;
+    }
     if (status == TL_OK) return transfer_add(transfer, TO_MEMORY, spans.items, spans.count, error);
     free(spans.items);
     return status;
