@@ -79,14 +79,16 @@ static PyObject *parse_size(PyObject *Py_UNUSED(module), PyObject *args) {
     return tl_size_parse(text, &bytes, &error) == TL_OK ? PyLong_FromUnsignedLongLong(bytes) : raise_error(&error);
 }
 
+static PyObject *format_size(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long bytes = 0;
+    return PyArg_ParseTuple(args, "K", &bytes) ? PyUnicode_FromString(tl_size_format(bytes).text) : NULL;
+}
+
 static PyMethodDef functions[] = {
-    {"cached_path", cached_path, METH_VARARGS, NULL},
-    {"devices", devices, METH_NOARGS, NULL},
-    {"find_device", find_device, METH_VARARGS, NULL},
-    {"advise_allocator", advise_allocator, METH_VARARGS, NULL},
-    {"parse_dtype", parse_dtype, METH_VARARGS, NULL},
-    {"parse_size", parse_size, METH_VARARGS, NULL},
-    {0},
+    {"cached_path", cached_path, METH_VARARGS, NULL}, {"devices", devices, METH_NOARGS, NULL},
+    {"find_device", find_device, METH_VARARGS, NULL}, {"advise_allocator", advise_allocator, METH_VARARGS, NULL},
+    {"parse_dtype", parse_dtype, METH_VARARGS, NULL}, {"parse_size", parse_size, METH_VARARGS, NULL},
+    {"format_size", format_size, METH_VARARGS, NULL}, {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorlift._native", .m_size = -1,
@@ -106,6 +108,7 @@ static bool add_members(PyObject *module) {
            add_type(module, PyType_FromSpec(&checkpoint_spec), &checkpoint_type) &&
            add_type(module, PyType_FromSpec(&writer_spec), &writer_type) &&
            add_type(module, PyType_FromSpec(&transfer_spec), NULL) &&
+           add_type(module, PyType_FromSpec(&reader_spec), NULL) &&
            add_type(module, PyStructSequence_NewType(&entry_fields), &entry_type) &&
            PyModule_AddStringConstant(module, "version", tl_version()) == 0;
 }

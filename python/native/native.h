@@ -39,7 +39,7 @@ typedef struct writer_object {
     call blocking;   /* the commit uses the interrupt that opening was given */
 } writer_object;
 
-extern PyType_Spec engine_spec, checkpoint_spec, transfer_spec, writer_spec;
+extern PyType_Spec engine_spec, checkpoint_spec, transfer_spec, reader_spec, writer_spec;
 extern PyStructSequence_Desc entry_fields;
 
 extern PyTypeObject *engine_type, *checkpoint_type, *writer_type, *entry_type;
@@ -98,5 +98,15 @@ typedef struct numbers {
 } numbers;
 
 bool numbers_append(numbers *self, PyObject *tuple);
+
+/* transfer.c: a list of targets, as tl_load takes them. Call targets_free even after a failure. */
+typedef struct targets {
+    tl_target *items;
+    size_t count;
+    numbers ranges;
+} targets;
+
+bool targets_read(PyObject *list, const tl_checkpoint *checkpoint, targets *out);
+void targets_free(targets *self);
 
 #endif

@@ -109,13 +109,29 @@ static bool target_read(PyObject *tuple, const tl_checkpoint_info *info, numbers
     return numbers_append(ranges, slice);
 }
 
-static void targets_link(tl_target *targets, size_t count, const tl_checkpoint_info *info, const numbers *ranges) {
-    const tl_range *next = (const tl_range *)ranges->items;
-    for (size_t i = 0; i < count; i++) {
-        if (!targets[i].slice) continue;
-        targets[i].slice = next;
-        next += info->tensors[targets[i].tensor]->rank;
+static void targets_link(targets *self, const tl_checkpoint_info *info) {
+    const tl_range *next = (const tl_range *)self->ranges.items;
+    for (size_t i = 0; i < self->count; i++) {
+        if (!self->items[i].slice) continue;
+        self->items[i].slice = next;
+        next += info->tensors[self->items[i].tensor]->rank;
     }
+}
+
+bool targets_read(PyObject *list, const tl_checkpoint *checkpoint, targets *out) {
+    const tl_checkpoint_info *info = tl_checkpoint_describe(checkpoint);
+    *out = (targets){.count = (size_t)PyList_Size(list)};
+    out->items = allocate(out->count, sizeof *out->items);
+    if (!out->items) return false;
+    for (size_t i = 0; i < out->count; i++)
+        if (!target_read(PyList_GetItem(list, (Py_ssize_t)i), info, &out->ranges, &out->items[i])) return false;
+    targets_link(out, info);
+    return true;
+}
+
+void targets_free(targets *self) {
+    PyMem_Free(self->ranges.items);
+    PyMem_Free(self->items);
 }
 
 static PyObject *transfer_load(transfer_object *self, PyObject *args) {
@@ -123,21 +139,14 @@ static PyObject *transfer_load(transfer_object *self, PyObject *args) {
     PyObject *list = NULL, *owners = NULL;
     if (!PyArg_ParseTuple(args, "O!O!O", checkpoint_type, &source, &PyList_Type, &list, &owners)) return NULL;
     if (PyList_Append(self->owners, args) < 0) return NULL;
-    const tl_checkpoint_info *info = tl_checkpoint_describe(source->checkpoint);
-    size_t count = (size_t)PyList_Size(list);
-    numbers ranges = {0};
-    tl_target *targets = allocate(count, sizeof *targets);
-    bool added = targets != NULL;
-    for (size_t i = 0; added && i < count; i++)
-        added = target_read(PyList_GetItem(list, (Py_ssize_t)i), info, &ranges, &targets[i]);
+    targets wanted;
+    bool added = targets_read(list, source->checkpoint, &wanted);
     if (added) {
-        targets_link(targets, count, info, &ranges);
         call load;
         call_begin(&load);
-        added = call_end(&load, tl_load(self->transfer, source->checkpoint, targets, count, &load.error));
+        added = call_end(&load, tl_load(self->transfer, source->checkpoint, wanted.items, wanted.count, &load.error));
     }
-    PyMem_Free(ranges.items);
-    PyMem_Free(targets);
+    targets_free(&wanted);
     return added ? Py_NewRef(Py_None) : NULL;
 }
 

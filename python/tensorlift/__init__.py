@@ -10,6 +10,7 @@ from ._engine import devices, stats
 from ._load import load, metadata
 from ._model import load_into
 from ._native import Error
+from ._patch import patch, unpatch
 from ._save import save
 from ._types import Quantized
 
@@ -22,8 +23,10 @@ __all__ = [
     "load",
     "load_into",
     "metadata",
+    "patch",
     "save",
     "stats",
+    "unpatch",
 ]
 __version__ = _native.version
 

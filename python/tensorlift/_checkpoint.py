@@ -30,6 +30,7 @@ class Checkpoint:
         )
         self.format, entries, self.files, self.remote, warnings = self._handle.describe()
         self.tensors = {entry.name: entry for entry in entries}  # by file, then by offset
+        self.bytes = sum(entry.bytes for entry in entries)
         try:
             for message in warnings:
                 warn(message)

@@ -20,6 +20,10 @@ def engine() -> _native.Engine:
         return _current
 
 
+def started() -> bool:
+    return _current is not None
+
+
 def forget() -> None:
     """Makes the next use start a new engine. The old one ends with the last handle that uses it."""
     global _current, _lock

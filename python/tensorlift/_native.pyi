@@ -51,6 +51,12 @@ class Checkpoint:
     def place(self, prefixes: list[str], /) -> list[int]: ...
 
 @final
+class Reader:
+    def __new__(cls, checkpoint: Checkpoint, /) -> Reader: ...
+    def read(self, targets: list[_Target], /) -> None:
+        """Blocks. Each target must name a device."""
+
+@final
 class Writer:
     """For the thread that made it. With no path it writes into bytes, which `commit` returns."""
 
@@ -89,4 +95,5 @@ def advise_allocator(mode: int, torch_imported: bool, /) -> tuple[bool, str, str
 def parse_dtype(text: str, /) -> tuple[str, int, int, int]:
     """Name, code, and the elements and bytes in a block."""
 
+def format_size(size: int, /) -> str: ...
 def parse_size(text: str, /) -> int: ...

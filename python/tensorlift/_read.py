@@ -47,13 +47,13 @@ def read(
         entry.bytes if request.slice is ... else _dtypes.describe(entry.dtype).bytes_in(_cut(entry, request)[1])
         for entry, request in zip(entries, requests, strict=True)
     )
-    targets = _Targets(_framework.named(framework), checkpoint)
+    targets = Targets(_framework.named(framework), checkpoint)
     with Transfer(checkpoint.engine, total, io=io, progress=progress) as transfer:
         return _run(transfer, checkpoint, targets, entries, requests)
 
 
 def _run(
-    transfer: Transfer, checkpoint: Checkpoint, targets: "_Targets", entries: list[Entry], requests: Sequence[Request]
+    transfer: Transfer, checkpoint: Checkpoint, targets: "Targets", entries: list[Entry], requests: Sequence[Request]
 ) -> list[Any]:
     results: list[Any] = [None] * len(requests)
     numbers = [entry.number for entry in entries]
@@ -85,7 +85,7 @@ def shape_in(framework: Framework, dtype: str, shape: tuple[int, ...]) -> tuple[
     return (*shape[:-1], shape[-1] // 2) if shape and shape[-1] % 2 == 0 else None
 
 
-class _Targets:
+class Targets:
     """Turns requests into results, and into what the engine needs to fill them."""
 
     def __init__(self, framework: Framework, checkpoint: Checkpoint) -> None:

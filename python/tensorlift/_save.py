@@ -86,13 +86,13 @@ def _write(
         # Only _send's frame holds the writer, so that a failure discards the draft at once.
         return _send(
             transfer,
-            _native.Writer(current, path, list(tensors), layouts, _flatten(metadata), shard_bytes),
+            _native.Writer(current, path, list(tensors), layouts, flatten(metadata), shard_bytes),
             declared,
             Place(None, current.open_device("cpu"), 0),
         )
 
 
-def _flatten(metadata: Mapping[str, str] | None) -> list[str] | None:
+def flatten(metadata: Mapping[str, str] | None) -> list[str] | None:
     if metadata is None:
         return None
     for key, value in metadata.items():

@@ -1,0 +1,1 @@
+"""One module for each program that can load its weights through Tensorlift."""

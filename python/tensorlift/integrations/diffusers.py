@@ -1,0 +1,166 @@
+"""diffusers' `from_pretrained` and `from_single_file`.
+
+diffusers maps a whole file, renames and converts the tensors, and then copies each to its place in
+`load_model_dict_into_meta`. Mapping reads nothing, so it goes ahead as usual; each tensor that reaches that function
+untouched is swapped there for one that the engine has loaded, already on its device and in its dtype.
+"""
+
+import contextvars
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from .._reader import Reader
+from ..safetensors import safe_open
+from . import _choice
+from ._host import Host, kept
+from ._queue import WINDOW_BYTES, Queue, destination
+
+
+class _Origin(NamedTuple):
+    tensor: torch.Tensor
+    version: int  # PyTorch's count of writes to it
+    reader: Reader
+    name: str
+
+
+class _Scope(NamedTuple):
+    """A call of diffusers' own, during which no one else can reach the mapped tensors."""
+
+    origins: dict[int, _Origin]  # by id
+    only_renames: bool  # no value is looked at before the swap
+
+
+_scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
+
+
+def install(host: Host, module: ModuleType) -> None:
+    utilities: Any = sys.modules.get("diffusers.models.model_loading_utils")
+    calls = {
+        getattr(utilities, "load_state_dict", None): "checkpoint_file disable_mmap map_location",
+        getattr(utilities, "_load_shard_file", None): "low_cpu_mem_usage",
+        getattr(utilities, "_determine_param_device", None): "param_name device_map",
+        getattr(utilities, "load_model_dict_into_meta", None): "model state_dict dtype keep_in_fp32_modules device_map",
+    }
+    # `_dtype_of` repeats a rule of diffusers, so a later release is unknown until it has been compared.
+    if not host.is_known((0, 35), (0, 43), calls):
+        return
+    if module.__name__.endswith("single_file_model"):
+        _scope_method(host, module.FromOriginalModelMixin, "from_single_file", only_renames=False)
+        return
+    _scope_method(host, module.ModelMixin, "from_pretrained", only_renames=True)
+    host.replace_everywhere(utilities._load_shard_file, _scoped(utilities._load_shard_file, only_renames=True))
+    host.replace_everywhere(utilities.load_state_dict, _opening(host, utilities.load_state_dict))
+    host.replace_everywhere(utilities.load_model_dict_into_meta, _swapping(utilities))
+
+
+def _scope_method(host: Host, owner: type, name: str, only_renames: bool) -> None:
+    host.replace(owner, name, classmethod(_scoped(vars(owner)[name].__func__, only_renames)))
+
+
+def _scoped(function: Callable[..., Any], only_renames: bool) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def scoped(*args: Any, **kwargs: Any) -> Any:
+        outer = _scope.get()
+        swaps = kwargs.get("low_cpu_mem_usage", sys.modules["diffusers.utils"].is_accelerate_available())
+        # A shard's own scope starts from what its model has mapped, and lets go of the shard afterwards.
+        token = _scope.set(_Scope(dict(outer.origins) if outer else {}, only_renames) if swaps else None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _scope.reset(token)
+
+    return scoped
+
+
+def _opening(host: Host, load: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(load)
+
+    @functools.wraps(load)
+    def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        path, scope = given["checkpoint_file"], _scope.get()
+        is_ours = isinstance(path, str | os.PathLike) and str(path).endswith(".safetensors")
+        reader = host.active and is_ours and given.get("map_location", "cpu") == "cpu" and _choice.open_file(path)
+        if not reader:
+            return load(*args, **kwargs)
+        may_map = not given.get("disable_mmap") and not _choice.mapping_is_disabled()
+        if may_map and scope and (scope.only_renames or not reader.checkpoint.remote):
+            return _map(reader, scope)
+        if may_map and not reader.checkpoint.remote:
+            return load(*args, **kwargs)
+        return safe_open(reader, "pt").get_tensors()
+
+    return load_state_dict
+
+
+def _map(reader: Reader, scope: _Scope) -> dict[str, torch.Tensor]:
+    handle = _choice.mapped(reader)
+    with torch.inference_mode(False):  # where writes are counted
+        tensors = {name: handle.get_tensor(name) for name in reader.checkpoint.tensors}
+    scope.origins.update({id(each): _Origin(each, each._version, reader, name) for name, each in tensors.items()})
+    return tensors
+
+
+class _Swapped(dict[str, torch.Tensor]):
+    """A state dict whose `items` gives the loaded tensors in place of the mapped ones."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor], loaded: dict[str, Callable[[], torch.Tensor]]) -> None:
+        super().__init__(tensors)
+        self._loaded = loaded
+
+    def items(self) -> Iterator[tuple[str, torch.Tensor]]:  # type: ignore[override]
+        loaded, self._loaded = self._loaded, {}  # a quantiser's look at its neighbours takes none of them
+        return ((name, loaded.pop(name)() if name in loaded else tensor) for name, tensor in super().items())
+
+
+def _swapping(utilities: Any) -> Callable[..., Any]:
+    fill = utilities.load_model_dict_into_meta
+    signature = inspect.signature(fill)
+
+    @functools.wraps(fill)
+    def load_model_dict_into_meta(*args: Any, **kwargs: Any) -> Any:
+        scope = _scope.get()
+        if not scope or not scope.origins:
+            return fill(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        with Queue(WINDOW_BYTES) as queue:
+            loaded = _announce(queue, scope, call.arguments, utilities._determine_param_device)
+            call.arguments["state_dict"] = _Swapped(call.arguments["state_dict"], loaded)
+            if not loaded:
+                kept[_choice.ONLY_MAPPED] += 1
+            return fill(*call.args, **call.kwargs)
+
+    return load_model_dict_into_meta
+
+
+def _announce(
+    queue: Queue, scope: _Scope, given: dict[str, Any], device_of: Callable[[str, Any], Any]
+) -> dict[str, Callable[[], torch.Tensor]]:
+    parameters, loaded = given["model"].state_dict(), {}
+    quantises = given.get("hf_quantizer") is not None  # a quantiser gets what it is used to: stored values on the CPU
+    for name, tensor in given["state_dict"].items():
+        origin = scope.origins.get(id(tensor))
+        if origin is None or tensor._version != origin.version or name not in parameters:
+            continue
+        place = destination("cpu" if quantises else device_of(name, given.get("device_map")))
+        if place is not None and (place.type != "cpu" or _choice.reads_for_cpu(origin.reader)):
+            dtype = None if quantises else _dtype_of(name, tensor, parameters[name], given)
+            loaded[name] = queue.add(origin.reader, origin.name, place, dtype)
+    return loaded
+
+
+def _dtype_of(name: str, stored: torch.Tensor, parameter: torch.Tensor, given: dict[str, Any]) -> torch.dtype | None:
+    """The first cast that diffusers makes. Any other would round twice."""
+    dtype: torch.dtype | None = given.get("dtype")
+    if dtype is None:
+        return parameter.dtype
+    if not stored.is_floating_point():
+        return None
+    return torch.float32 if set(given.get("keep_in_fp32_modules") or ()) & set(name.split(".")) else dtype

@@ -1,0 +1,213 @@
+"""`safe_open`, and the slices that it gives."""
+
+import errno
+import operator
+import os
+import re
+from typing import Any
+
+from .. import _indexing
+from .._checkpoint import Checkpoint
+from .._native import Entry, Error
+from .._read import Request, read
+from .._reader import Reader
+from .._types import Quantized
+from ._errors import SafetensorError, translated
+
+FRAMEWORKS = {"pt": "pt", "torch": "pt", "pytorch": "pt", "np": "np", "numpy": "np"}
+_DEVICE = re.compile(r"cpu|mps|(cuda|musa|npu|xpu|xla|mlu|hpu)(:[0-9]+)?")
+
+
+def path_of(filename: "str | os.PathLike[str]") -> str:
+    path = os.fspath(filename)
+    if not isinstance(path, str):
+        raise TypeError(f"the file name {path!r} is bytes. Give a str or a pathlib.Path.")
+    return path
+
+
+def require_safetensors(checkpoint: Checkpoint) -> None:
+    if checkpoint.format != "safetensors":
+        raise SafetensorError(f"{checkpoint.files[0]!r} is {checkpoint.format}, not safetensors. Use tensorlift.load.")
+
+
+def read_all(checkpoint: Checkpoint, framework: str, device: str | int = "cpu") -> dict[str, Any]:
+    with translated():
+        results = read(checkpoint, [Request(name, device) for name in checkpoint.tensors], framework)
+    return {name: _plain(name, result) for name, result in zip(checkpoint.tensors, results, strict=True)}
+
+
+def _plain(name: str, result: Any) -> Any:
+    if isinstance(result, Quantized):
+        raise SafetensorError(
+            f"{name!r} is {result.type}, a type that this framework lacks. tensorlift.load gives its raw bytes."
+        )
+    return result
+
+
+def _check_device(device: object, framework: str) -> str | int:
+    if device is None:
+        return "cpu"
+    if not ((isinstance(device, int) and device >= 0) or (isinstance(device, str) and _DEVICE.fullmatch(device))):
+        raise SafetensorError(f"device {device} is invalid. Give a name such as 'cpu' or 'cuda:0', or an index.")
+    if framework == "np" and device != "cpu":
+        raise SafetensorError(f"Device {device} is not supported for framework numpy. Use framework='pt'.")
+    return "cuda:0" if device == "cuda" else device  # not the current device, as it would be in PyTorch
+
+
+def _open_path(path: str) -> Reader:
+    try:
+        reader = Reader(path)
+    except (Error, ValueError) as error:
+        if os.path.isdir(path):
+            raise IsADirectoryError(errno.EISDIR, str(error)) from None
+        raise SafetensorError(str(error)) from error
+    require_safetensors(reader.checkpoint)
+    return reader
+
+
+class _File:
+    """What a handle shares with its slices, which outlive it."""
+
+    def __init__(self, reader: Reader, framework: str, device: str | int, backend: str) -> None:
+        self.reader, self.framework, self.device = reader, framework, device
+        # That package leaves indexing to PyTorch where it maps the file, and has stricter rules of its own elsewhere.
+        self.indexes_like_torch = framework == "pt" and backend == "mmap"
+
+    def entry(self, name: str) -> Entry:
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
+        with translated():
+            entry = self.reader.checkpoint.tensors.get(name)
+        if entry is None:
+            raise SafetensorError(f"File does not contain tensor {name}")
+        return entry
+
+    def read(self, name: str, index: Any = ..., device: str | int | None = None) -> Any:
+        device = self.device if device is None else device
+        if isinstance(device, str) and not device.startswith(("cpu", "cuda")):
+            return self.read(name, index, "cpu").to(device)
+        with translated():
+            return _plain(name, self.reader.read(Request(name, device, slice=index), self.framework))
+
+
+class PySafeSlice:
+    """A tensor that is not loaded yet. Indexing it reads just that part."""
+
+    def __init__(self, file: _File, entry: Entry) -> None:
+        self._file, self._entry = file, entry
+
+    def get_shape(self) -> list[int]:
+        return list(self._entry.shape)
+
+    def get_dtype(self) -> str:
+        return self._entry.dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        file, entry = self._file, self._entry
+        if not file.indexes_like_torch:
+            with translated(ValueError):
+                return file.read(entry.name, _strict(entry, index))
+        try:
+            _indexing.resolve(entry.name, entry.shape, index)
+        except (IndexError, TypeError, ValueError):
+            # Lists, masks and mistakes: PyTorch knows what each means, or what to raise.
+            return file.read(entry.name, device="cpu")[index].to(file.device)
+        return file.read(entry.name, index)
+
+
+def _strict(entry: Entry, index: Any) -> tuple[int | slice, ...]:
+    """An index of integers and forward slices that lie within the tensor."""
+    items = (
+        list(index) if isinstance(index, tuple) else [slice(0, 0) if isinstance(index, list) and not index else index]
+    )
+    ellipses = [at for at, item in enumerate(items) if item is ...]
+    if len(ellipses) > 1 or len(items) - len(ellipses) > len(entry.shape):
+        raise SafetensorError(f"too many indices for {entry.name!r}, whose shape is {list(entry.shape)}: {index!r}")
+    for at in ellipses:
+        items[at : at + 1] = [slice(None)] * (len(entry.shape) - len(items) + 1)
+    checked = [_strict_item(entry, item, size) for item, size in zip(items, entry.shape, strict=False)]
+    if not all(inside for _, inside in checked):
+        raise SafetensorError(f"{index!r} is out of bounds for {entry.name!r}, whose shape is {list(entry.shape)}")
+    return tuple(item for item, _ in checked)
+
+
+def _strict_item(entry: Entry, item: Any, size: int) -> tuple[int | slice, bool]:
+    """The item, and whether it lies within a dimension of this size."""
+    if isinstance(item, slice):
+        start, stop = item.start or 0, size if item.stop is None else item.stop
+        if start < 0 or stop < 0:
+            raise OverflowError(f"the slice of {entry.name!r} has a negative bound. Count from the front.")
+        return item, start < size and stop <= size
+    if not hasattr(item, "__index__"):
+        raise SafetensorError(f"cannot index {entry.name!r} with {item!r}. Use integers, slices or an ellipsis.")
+    at = operator.index(item)
+    return at, -size <= at < size
+
+
+class safe_open:
+    """Opens a safetensors file, and reads tensors as they are asked for, each into memory of its own.
+
+    Args:
+        filename: A path, or an http(s)://, s3:// or hf:// address.
+        framework: "pt" or "np".
+        device: Where PyTorch tensors go: "cpu", "cuda:1", an index...
+        backend: "mmap" or "pread". It only decides the rules for slices: the file is never mapped.
+    """
+
+    def __init__(
+        self,
+        filename: "str | os.PathLike[str] | Reader",
+        framework: str,
+        device: str | int | None = "cpu",
+        *,
+        backend: str = "mmap",
+    ) -> None:
+        if framework not in FRAMEWORKS:
+            raise SafetensorError(f"framework {framework} is invalid. Choose 'pt' for PyTorch or 'np' for NumPy.")
+        if backend not in ("mmap", "pread"):
+            raise SafetensorError(f"backend {backend!r} is invalid. Choose 'mmap' or 'pread'.")
+        framework = FRAMEWORKS[framework]
+        device = _check_device(device, framework)
+        reader = filename if isinstance(filename, Reader) else _open_path(path_of(filename))
+        self._file: _File | None = _File(reader, framework, device, backend)
+
+    def __enter__(self) -> "safe_open":
+        return self
+
+    def __exit__(self, _exc_type: object, _exc_value: object, _traceback: object) -> None:
+        self._file = None
+
+    @property
+    def _opened(self) -> _File:
+        file = self._file
+        if file is None:
+            raise SafetensorError("File is closed")
+        return file
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        with translated():
+            return self._opened.reader.checkpoint
+
+    def keys(self) -> list[str]:
+        """The tensors' names, sorted."""
+        return sorted(self._checkpoint.tensors)
+
+    def offset_keys(self) -> list[str]:
+        """The tensors' names, in file order."""
+        return list(self._checkpoint.tensors)
+
+    def metadata(self) -> dict[str, str] | None:
+        return self._checkpoint.metadata()
+
+    def get_tensor(self, name: str) -> Any:
+        file = self._opened
+        return file.read(file.entry(name).name)
+
+    def get_tensors(self) -> dict[str, Any]:
+        """Every tensor, in one transfer: faster than one at a time."""
+        return read_all(self._checkpoint, self._opened.framework, self._opened.device)
+
+    def get_slice(self, name: str) -> PySafeSlice:
+        file = self._opened
+        return PySafeSlice(file, file.entry(name))

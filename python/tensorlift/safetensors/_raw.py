@@ -1,0 +1,85 @@
+"""Reading and writing with no framework: bytes and addresses."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _dtypes, _native
+from .._checkpoint import Checkpoint
+from .._engine import engine
+from .._save import flatten
+from .._transfer import Transfer
+from ._errors import SafetensorError, translated
+from ._open import path_of, require_safetensors
+
+_FORMAT_NAMES = {theirs: name for name, theirs in _dtypes.FRAMEWORK_NAMES.items()}
+
+
+@dataclasses.dataclass(init=False)
+class TensorSpec:
+    """A packed tensor in host memory, which the caller keeps alive while it is serialized.
+
+    It takes a framework's dtype ("float32") and shape, and shows those of the file's header ("F32").
+    """
+
+    dtype: str
+    shape: list[int]
+    data_ptr: int
+    data_len: int
+
+    def __init__(self, *, dtype: str, shape: Sequence[int], data_ptr: int, data_len: int) -> None:
+        if dtype not in _FORMAT_NAMES:
+            raise SafetensorError(f"Unknown dtype {dtype!r}. Supported dtypes: {', '.join(_FORMAT_NAMES)}")
+        self.dtype, self.shape, self.data_ptr, self.data_len = _FORMAT_NAMES[dtype], list(shape), data_ptr, data_len
+        if self.dtype == "F4" and self.shape:  # two values in each element
+            self.shape[-1] *= 2
+
+
+def open_bytes(data: bytes) -> Checkpoint:
+    if not isinstance(data, bytes):
+        raise TypeError(f"a file's content is bytes, not {type(data).__name__}")
+    with translated(ValueError):
+        checkpoint = Checkpoint(data, in_memory=True)
+    require_safetensors(checkpoint)
+    return checkpoint
+
+
+def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
+    """Each tensor of a file's content, as (name, {"dtype": "F32", "shape": [2, 3], "data": bytearray})."""
+    content = memoryview(bytes)
+    with open_bytes(bytes) as checkpoint:
+        return [
+            (name, {"dtype": at.dtype, "shape": list(at.shape), "data": bytearray(content[at.offset :][: at.bytes])})
+            for name, at in checkpoint.tensors.items()
+        ]
+
+
+def serialize(tensor_dict: dict[str, TensorSpec], metadata: dict[str, str] | None = None) -> bytes:
+    """The content of a file that holds these tensors."""
+    return _write(tensor_dict, None, metadata)
+
+
+def serialize_file(
+    tensor_dict: dict[str, TensorSpec], filename: "str | os.PathLike[str]", metadata: dict[str, str] | None = None
+) -> None:
+    """Writes a file, which appears whole and synced, or not at all."""
+    _write(tensor_dict, os.fsencode(path_of(filename)), metadata)
+
+
+def _write(specs: dict[str, TensorSpec], path: bytes | None, metadata: dict[str, str] | None) -> bytes:
+    for name, spec in specs.items():
+        if not isinstance(spec, TensorSpec):
+            raise TypeError(f"{name!r} is a {type(spec).__name__}. Give a TensorSpec.")
+        if spec.data_len != _dtypes.describe(spec.dtype).bytes_in(tuple(spec.shape)):
+            raise SafetensorError(f"{name!r} has {spec.data_len} bytes, which do not fit {spec.dtype} {spec.shape}")
+    current = engine()
+    host = current.open_device("cpu")
+    layouts = [(_dtypes.describe(spec.dtype).code, tuple(spec.shape)) for spec in specs.values()]
+    sources = [(number, 0, spec.data_len, host, 0, spec.data_ptr) for number, spec in enumerate(specs.values())]
+    total = sum(spec.data_len for spec in specs.values())
+    with translated(OSError, ValueError), Transfer(current, total, io=None, progress=False, saving=True) as transfer:
+        writer = _native.Writer(current, path, list(specs), layouts, flatten(metadata), 0)
+        transfer.handle.save(writer, sources, specs)
+        transfer.finish()
+        return writer.commit()

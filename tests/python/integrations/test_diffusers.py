@@ -1,0 +1,131 @@
+"""patch() on diffusers: every model must be what diffusers alone makes of it."""
+
+import pytest
+import safetensors.torch
+import torch
+
+import tensorlift
+
+diffusers = pytest.importorskip("diffusers")
+transformers = pytest.importorskip("transformers")
+
+UNet = diffusers.UNet2DConditionModel
+
+
+def small_unet():
+    return UNet(
+        block_out_channels=(32, 64),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=32,
+    )
+
+
+@pytest.fixture(scope="module", params=["10GB", "1MB"])
+def unet(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unet")
+    small_unet().save_pretrained(folder, max_shard_size=request.param)
+    return folder
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_a_model_goes_to_its_device_and_dtype(unet, compare, target, dtype, stored_bytes):
+    assert compare(lambda: UNet.from_pretrained(unet, torch_dtype=dtype, device_map=target)) == stored_bytes(unet)
+
+
+@pytest.mark.parametrize("frugal", [True, False])
+def test_disable_mmap_reads_through_the_engine(unet, compare, stored_bytes, frugal):
+    read = compare(lambda: UNet.from_pretrained(unet, disable_mmap=True, low_cpu_mem_usage=frugal))
+    assert read == stored_bytes(unet)
+
+
+def test_a_local_model_for_the_cpu_stays_mapped(unet, compare):
+    assert compare(lambda: UNet.from_pretrained(unet, torch_dtype=torch.bfloat16)) == 0
+
+
+@pytest.fixture
+def swapping(device, monkeypatch):
+    """A device for which mapped tensors are swapped one by one, as for a GPU, or for the CPU on a network volume."""
+    if device == "cpu":
+        monkeypatch.setattr("tensorlift.integrations._choice.reads_for_cpu", lambda reader: True)
+    return device
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_mapped_tensors_are_swapped_for_loaded_ones(unet, compare, swapping, dtype, stored_bytes):
+    assert compare(lambda: UNet.from_pretrained(unet, torch_dtype=dtype, device_map=swapping)) == stored_bytes(unet)
+
+
+def test_modules_that_are_kept_in_float32(tmp_path, compare, swapping, stored_bytes):
+    wan = diffusers.WanTransformer3DModel
+    wan(num_attention_heads=1, text_dim=16, ffn_dim=32, num_layers=1).save_pretrained(tmp_path)
+    read = compare(lambda: wan.from_pretrained(tmp_path, torch_dtype=torch.bfloat16, device_map=swapping))
+    assert read == stored_bytes(tmp_path)
+
+
+@pytest.mark.parametrize("disable_mmap", [False, True])
+def test_a_pipeline(tmp_path, compare, target, stored_bytes, disable_mmap):
+    text = transformers.CLIPTextConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    absent = dict.fromkeys(["tokenizer", "safety_checker", "feature_extractor"])
+    diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(),
+        text_encoder=transformers.CLIPTextModel(text),
+        unet=small_unet(),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        requires_safety_checker=False,
+        **absent,
+    ).save_pretrained(tmp_path)
+    options = {"torch_dtype": torch.bfloat16, "disable_mmap": disable_mmap, "device_map": target, **absent}
+    assert compare(lambda: diffusers.DiffusionPipeline.from_pretrained(tmp_path, **options)) == stored_bytes(tmp_path)
+
+
+@pytest.fixture
+def vae_file(tmp_path):
+    """A VAE under the names of the original Stable Diffusion, whose attention weights diffusers must reshape."""
+    model = diffusers.AutoencoderKL()
+    model.save_config(tmp_path)
+    swaps = {"conv_norm_out": "norm_out", "down_blocks.0.resnets": "down.0.block", "up_blocks.0.resnets": "up.0.block"}
+    swaps |= {"mid_block.resnets.0": "mid.block_1", "mid_block.resnets.1": "mid.block_2", "group_norm": "norm"}
+    swaps |= {"mid_block.attentions.0": "mid.attn_1", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        for new, old in swaps.items():
+            name = name.replace(new, old)
+        tensors[name] = tensor[:, :, None, None].clone() if tensor.ndim == 2 else tensor
+    safetensors.torch.save_file(tensors, tmp_path / "vae.safetensors")
+    return tmp_path / "vae.safetensors"
+
+
+def load_vae(file, **options):
+    return diffusers.AutoencoderKL.from_single_file(str(file), config=str(file.parent), **options)
+
+
+def test_a_single_file_whose_converted_tensors_stay_mapped(vae_file, compare, swapping, stored_bytes):
+    reshaped = 2 * 4 * 64 * 64 * 4
+    read = compare(lambda: load_vae(vae_file, device=swapping, torch_dtype=torch.float16))
+    assert read == stored_bytes(vae_file.parent) - reshaped
+
+
+def test_a_single_file_with_disable_mmap(vae_file, compare, stored_bytes):
+    assert compare(lambda: load_vae(vae_file, disable_mmap=True)) == stored_bytes(vae_file.parent)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_tensor_that_diffusers_changed_in_place_is_not_read_again(unet, compare, swapping, monkeypatch, inference):
+    def halve(self, state_dict):
+        state_dict["conv_in.weight"].mul_(0.5)
+
+    monkeypatch.setattr(UNet, "_fix_state_dict_keys_on_load", halve)
+    with torch.inference_mode(inference):
+        assert compare(lambda: UNet.from_pretrained(unet, device_map=swapping)) > 0
+
+
+def test_a_state_dict_that_the_user_changed_is_loaded_as_it_is(vae_file, swapping):
+    tensorlift.patch()
+    state = diffusers.models.model_loading_utils.load_state_dict(str(vae_file))
+    state["encoder.conv_in.bias"].numpy()[:] = 7
+    model = diffusers.AutoencoderKL.from_single_file(state, config=str(vae_file.parent), device=swapping)
+    assert model.encoder.conv_in.bias.unique().tolist() == [7]
