@@ -40,6 +40,7 @@ function(wrap_functions test)
     list(TRANSFORM ARGN PREPEND LINKER:--wrap=)
     target_link_options(${test} PRIVATE ${ARGN})
 endfunction()
+wrap_functions(checkpoint_checkpoint storage_read_bytes)
 wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_sync os_folder_sync os_file_flush
                                       os_file_link os_path_link os_path_rename os_path_remove)
 wrap_functions(storage_cache os_file_write)

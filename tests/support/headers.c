@@ -1,0 +1,56 @@
+#include "support/headers.h"
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "support/support.h"
+
+void image_add(file_image *image, const void *bytes, size_t size) {
+    if (!ARRAY_RESERVE(image->bytes, image->capacity, image->size + size + 1)) abort();
+    memcpy(image->bytes + image->size, bytes, size);
+    image->size += size;
+}
+
+void image_add_number(file_image *image, uint64_t number, size_t width) {
+    image_add(image, &number, width);
+}
+
+char *requoted(const char *json) {
+    char *text = text_copy(json);
+    for (char *quote = text; (quote = strchr(quote, '\''));) *quote = '"';
+    return text;
+}
+
+file_image safetensors_image(const char *json, size_t data_bytes) {
+    char *text = requoted(json);
+    uint8_t *data = noise(data_bytes, 1);
+    file_image image = {0};
+    image_add_number(&image, strlen(text), 8);
+    image_add(&image, text, strlen(text));
+    image_add(&image, data, data_bytes);
+    free(text);
+    free(data);
+    return image;
+}
+
+const char *safetensors_file(const char *name, const char *json, size_t data_bytes) {
+    const file_image image = safetensors_image(json, data_bytes);
+    const char *path = scratch_file(name, image.bytes, image.size);
+    free(image.bytes);
+    return path;
+}
+
+tl_status parse_image(file_image image, header *out, size_t *reads, tl_error *error) {
+    tl_status status = TL_PENDING;
+    uint64_t needed = smaller(image.size, FILE_START_LEAST);
+    for (size_t count = 1; status == TL_PENDING; count++) {
+        const size_t size = needed;
+        uint8_t *exact = malloc(larger(size, 1)); /* so that the sanitizer sees a read past what was given */
+        if (size) memcpy(exact, image.bytes, size);
+        status = header_parse(&(file_start){"m", exact, size, image.size}, out, &needed, error);
+        free(exact);
+        if (status == TL_PENDING) assert_in_range(needed, size + 1, image.size);
+        if (reads) *reads = count;
+    }
+    free(image.bytes);
+    return status;
+}
