@@ -34,12 +34,11 @@ static tl_status read_up_to(const trip *self, uint64_t size) {
     return TL_OK;
 }
 
-/* A download that was resumed from a server that ignores ranges is the part that had come, then the whole file. It has
- * a sound header and bytes to spare, and its tensors are wrong. */
+/* A download that was resumed from a server that ignores ranges is the part that had come, then the whole file. */
 static tl_status check_for_restart(const trip *self) {
     const visit *to = self->to;
     const uint64_t excess = to->header.excess;
-    if (!excess || excess >= to->file->size - excess) return TL_OK;
+    if (excess >= to->file->size - excess) return TL_OK;
     uint8_t again[FILE_START_LEAST];
     const size_t size = smaller(sizeof again, smaller(excess, to->size));
     TRY(storage_read_bytes(to->file, excess, size, again, self->watch, self->error));
@@ -48,6 +47,32 @@ static tl_status check_for_restart(const trip *self) {
                 "%s is damaged: it starts over after %s, as a download does that was resumed wrongly. Delete it, and "
                 "download it again.",
                 to->file->name, tl_size_format(excess).text);
+}
+
+/* In weights, one line feed in 256 follows a carriage return. After a transfer in text mode every one does. */
+static tl_status check_line_ends(const trip *self) {
+    enum { SAMPLE = 16 << 10, TELLING_COUNT = 6 };
+    storage_file *file = self->to->file;
+    uint8_t sample[SAMPLE];
+    const uint64_t end = file->size - self->to->header.excess;
+    const size_t size = smaller(SAMPLE, end);
+    TRY(storage_read_bytes(file, end - size, size, sample, self->watch, self->error));
+    size_t count = 0;
+    for (size_t at = 1; at < size; at++) {
+        if (sample[at] == '\n' && sample[at - 1] != '\r') return TL_OK;
+        count += sample[at] == '\n';
+    }
+    if (count < TELLING_COUNT) return TL_OK;
+    return FAIL(self->error, TL_ERROR_FORMAT,
+                "%s is damaged: it was copied as text, which added carriage returns. Copy it again in binary mode.",
+                file->name);
+}
+
+/* Bytes to spare are harmless if they were added at the end. Two accidents add them earlier, behind a sound header. */
+static tl_status check_excess(const trip *self) {
+    if (!self->to->header.excess) return TL_OK;
+    TRY(check_for_restart(self));
+    return check_line_ends(self);
 }
 
 static tl_status parse_contents(const trip *self) {
@@ -65,7 +90,7 @@ static tl_status parse_contents(const trip *self) {
     for (;;) {
         uint64_t needed;
         const tl_status status = header_parse(&start, &to->header, &needed, self->error);
-        if (status != TL_PENDING) return status == TL_OK ? check_for_restart(self) : status;
+        if (status != TL_PENDING) return status == TL_OK ? check_excess(self) : status;
         TRY(read_up_to(self, needed));
         start = start_of(to);
     }

@@ -108,6 +108,10 @@ static tl_status diagnose_text(const file_start *start, const char *excerpt, tl_
                       error);
     if (mentions(excerpt, "oid sha256:")) return refuse(start, signatures[0].what, signatures[0].advice, error);
 
+    if (*excerpt != '{' && mentions(excerpt, "\"weight_map\""))
+        return refuse(start, "a shard index with other text, such as a comment, before its JSON", "Remove that text.",
+                      error);
+
     const bool is_json = *excerpt == '{' || *excerpt == '[';
     const char *kind = is_json ? "JSON" : *excerpt == '<' ? "XML" : "text", *refusal = refusal_in(excerpt);
     if (refusal && start->file_size < 4 * KIB)
@@ -117,6 +121,15 @@ static tl_status diagnose_text(const file_start *start, const char *excerpt, tl_
                 "%s is %s%s, not a checkpoint. Name the model's folder or its weights; if this should be them, "
                 "download it again.",
                 start->name, kind, is_json ? " without a \"weight_map\"" : "");
+}
+
+/* Protocols 0 and 1 have no magic number: they open a table or a list, or name a class. */
+static bool is_pickle(const file_start *start, const char *excerpt) {
+    if (start->bytes[0] == 0x80) return start->bytes[1] >= 2 && start->bytes[1] <= 5;
+    const char *line_end = strchr(excerpt, '\n');
+    const bool names_a_class = *excerpt == 'c' && line_end && (strstr(line_end, "\np0\n") || strstr(line_end, "\nq("));
+    return names_a_class || text_starts_with(excerpt, "(dp0\n") || text_starts_with(excerpt, "(lp0\n") ||
+           !memcmp(start->bytes, "}q\0", 3);
 }
 
 static tl_status diagnose_zip(const file_start *start, const char *excerpt, tl_error *error) {
@@ -134,8 +147,6 @@ static tl_status diagnose_binary(const file_start *start, const char *excerpt, t
     if (mentions(excerpt, "\"data_offsets\"") || mentions(excerpt, "\"__metadata__\"") ||
         (length && length <= MOST_SAFETENSORS_HEADER_BYTES && length < start->file_size))
         return DAMAGED(error, start->name, "it starts like safetensors, but no header follows its header's length");
-    if (bytes[0] == 0x80 && bytes[1] >= 2 && bytes[1] <= 5)
-        return refuse(start, "a Python pickle, as old versions of PyTorch wrote", NO_PICKLES, error);
     if (bytes[0] == 0x08 && bytes[1] < 0x20 && (bytes[2] == 0x12 || bytes[2] == 0x3A))
         return refuse(start, "an ONNX model", CONVERT, error);
     if ((bytes[0] & 0xF0) == 0x80 && (bytes[1] & 0xE0) == 0xA0 && bytes[2] >= 'A' && bytes[2] <= 'z')
@@ -166,6 +177,8 @@ tl_status diagnose(const file_start *start, tl_error *error) {
         return FAIL(error, TL_ERROR_FORMAT, "%s is cut short: its %zu bytes cannot hold a header. " AGAIN, start->name,
                     start->size);
     const bool starts_with_length = !memcmp(start->bytes + 4, "\0\0\0", 4);
+    if (is_pickle(start, excerpt) && !mentions(excerpt, "\"data_offsets\""))
+        return refuse(start, "a Python pickle, as old versions of PyTorch wrote", NO_PICKLES, error);
     if (is_text(excerpt) && !starts_with_length && !mentions(excerpt, "\"data_offsets\""))
         return diagnose_text(start, excerpt, error);
     return diagnose_binary(start, excerpt, error);

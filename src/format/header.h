@@ -14,7 +14,8 @@ enum {
     MOST_TENSORS = 4000000,                    /* in one file or index */
     MOST_METADATA = 1000000,
     MOST_DIMENSIONS = 64,
-    MOST_ARRAY_DEPTH = 16,
+    MOST_ARRAY_DEPTH = 16, /* in GGUF */
+    MOST_JSON_DEPTH = 128,
     MOST_FILES = 99999,
 };
 

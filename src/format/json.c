@@ -62,6 +62,8 @@ static bool take_mark(json_walk *walk, char mark) {
 
 tl_status json_enter(json_walk *walk, char bracket) {
     if (!take_mark(walk, bracket)) return complain(walk, bracket == '{' ? "expected an object" : "expected a list");
+    if (++walk->depth > MOST_JSON_DEPTH)
+        return OVER_LIMIT(walk->error, walk->name, MOST_JSON_DEPTH, "nested JSON values");
     walk->opened = true;
     return TL_OK;
 }
@@ -70,8 +72,10 @@ static tl_status move_on(json_walk *walk, char closing, bool *more) {
     const bool first = walk->opened;
     walk->opened = false;
     *more = !take_mark(walk, closing);
-    if (!*more || first || take_mark(walk, ',')) return TL_OK;
-    return complain(walk, "expected a comma or a closing bracket");
+    if (!*more) walk->depth--;
+    if (!*more || first) return TL_OK;
+    if (!take_mark(walk, ',')) return complain(walk, "expected a comma or a closing bracket");
+    return json_peek(walk) == closing ? complain(walk, "JSON allows no comma before a closing bracket") : TL_OK;
 }
 
 tl_status json_next_item(json_walk *walk, bool *more) {
@@ -91,18 +95,12 @@ tl_status json_members(json_walk *walk, tl_status (*read)(void *context), void *
     }
 }
 
-static tl_status decode(json_walk *walk, size_t most_bytes, json_t **value) {
-    const size_t size = smaller(bytes_left(walk), most_bytes);
+/* Reads a string, a number or a word. */
+static tl_status decode(json_walk *walk, json_t **value) {
     json_error_t failure;
-    *value = json_loadb(walk->at, size,
+    *value = json_loadb(walk->at, bytes_left(walk),
                         JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &failure);
-    const size_t used = smaller((size_t)failure.position, size);
-    const bool too_long = used == size && size < bytes_left(walk);
-    walk->at += used;
-    if (too_long) {
-        json_decref(*value);
-        return OVER_LIMIT(walk->error, walk->name, MOST_SKIPPED_JSON_BYTES, "bytes in one nested JSON value");
-    }
+    walk->at += smaller((size_t)failure.position, bytes_left(walk));
     if (*value) return TL_OK;
     if (json_error_code(&failure) == json_error_out_of_memory) return OUT_OF_MEMORY(walk->error);
     return complain(walk, failure.text);
@@ -130,7 +128,7 @@ tl_status json_read_text(json_walk *walk) {
     }
 
     json_t *value;
-    TRY(decode(walk, SIZE_MAX, &value));
+    TRY(decode(walk, &value));
     const tl_status status = set_text(walk, json_string_value(value), json_string_length(value));
     json_decref(value);
     return status;
@@ -149,11 +147,27 @@ tl_status json_read_count(json_walk *walk, uint64_t *count) {
     return TL_OK;
 }
 
+static tl_status skip_member(void *walk) {
+    return json_skip(walk);
+}
+
+static tl_status skip_items(json_walk *walk) {
+    TRY(json_enter(walk, '['));
+    for (;;) {
+        bool more;
+        TRY(json_next_item(walk, &more));
+        if (!more) return TL_OK;
+        TRY(json_skip(walk));
+    }
+}
+
 tl_status json_skip(json_walk *walk) {
-    if (json_peek(walk) == '"') return json_read_text(walk);
+    const char first = json_peek(walk);
+    if (first == '{' || first == '[') return first == '{' ? json_members(walk, skip_member, walk) : skip_items(walk);
+    if (first == '"') return json_read_text(walk);
     if (take(walk, "NaN") || take(walk, "Infinity") || take(walk, "-Infinity")) return TL_OK; /* Python writes these */
     json_t *value;
-    TRY(decode(walk, MOST_SKIPPED_JSON_BYTES, &value));
+    TRY(decode(walk, &value));
     json_decref(value);
     return TL_OK;
 }

@@ -1,20 +1,18 @@
-/* Walks JSON a token at a time. As a tree, a header of a million tensors would take over a gigabyte and many seconds;
- * so brackets, plain strings and counts are read here, and jansson gets whatever is harder, one value at a time. */
+/* Walks JSON a token at a time. As a tree, a header of a million tensors would take many times its size;
+ * so brackets, plain strings and counts are read here, and jansson gets every harder token. */
 #ifndef TL_FORMAT_JSON_H
 #define TL_FORMAT_JSON_H
 
 #include "base/arena.h"
 #include "base/error.h"
 
-/* Of a value that json_skip passes over. jansson also limits its nesting, to 2,048 levels. */
-enum { MOST_SKIPPED_JSON_BYTES = 4 << 20 };
-
 typedef struct json_walk {
     const char *start, *at, *end;
     const char *name; /* of the file, for messages */
     const char *part; /* "its header" */
-    bool opened;      /* the last token was an opening bracket */
-    char *text;       /* the last key or string, terminated; the next one replaces it */
+    int depth;
+    bool opened; /* the last token was an opening bracket */
+    char *text;  /* the last key or string, terminated; the next one replaces it */
     size_t text_size, text_capacity;
     tl_error *error;
 } json_walk;

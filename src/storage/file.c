@@ -227,7 +227,11 @@ tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, 
     file->has_modes = true;
     file->alignment = (uint32_t)clamped(self->opened.direct_alignment, os_page_size(), STORAGE_MAX_ALIGNMENT);
     text_print(file->volume, sizeof file->volume, "%s %" PRIx64, self->mount.type, self->opened.device);
-    return volume_is_remote(file->kind) && !writable ? identify(self, error) : TL_OK;
+    if (writable) return TL_OK;
+    if (volume_is_remote(file->kind)) return identify(self, error);
+    file->identity = text_format("%s inode %" PRIu64 " changed %" PRId64, file->volume, self->opened.inode,
+                                 self->opened.changed_ns);
+    return file->identity ? TL_OK : OUT_OF_MEMORY(error);
 }
 
 static tl_status path_open(storage *store, const char *path, storage_watch *watch, storage_file **file,

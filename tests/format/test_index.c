@@ -21,9 +21,10 @@ static void test_each_shard_is_listed_once_however_it_is_spelled(void **state) {
     (void)state;
     tl_error error;
     shard_index index;
-    assert_ok(parse("\xEF\xBB\xBF{'metadata':{'total_size':1e3},\r\n'weight_map':{'a':'sub\\\\z', 'b':'..y', "
-                    "'c':'./sub//z','b':'..y'}}\r\n\x1A",
-                    &index, &error));
+    assert_ok(
+        parse("\xEF\xBB\xBF{'metadata':{'total_size':1e3,'loss':NaN},\r\n'weight_map':{'a':'sub\\\\z', 'b':'..y', "
+              "'c':'./sub//z','b':'..y'}}\r\n\x1A",
+              &index, &error));
     assert_int_equal(index.shards.count, 2);
     assert_string_equal(index.shards.items[0], "..y");
     assert_string_equal(owner(&index, "a"), "sub/z");

@@ -32,9 +32,9 @@ static void test_tensors_come_in_file_order_with_the_files_own_offsets(void **st
 
 static void test_metadata_that_is_no_string_is_kept_as_its_text(void **state) {
     (void)state;
-    header out =
-        parsed("{'__metadata__':{'a':'x\\u0000y','b':3,'c':{'d':[1, null]},'e':NaN,'f':99999999999999999999}}", 0);
-    const char *const wanted[] = {"x", "3", "{\"d\":[1, null]}", "NaN", "99999999999999999999"};
+    header out = parsed(
+        "{'__metadata__':{'a':'x\\u0000y','b':3,'c':{'d':[1, null, -Infinity]},'e':NaN,'f':99999999999999999999}}", 0);
+    const char *const wanted[] = {"x", "3", "{\"d\":[1, null, -Infinity]}", "NaN", "99999999999999999999"};
     assert_int_equal(out.metadata_count, COUNT_OF(wanted));
     for (size_t i = 0; i < COUNT_OF(wanted); i++) assert_string_equal(out.metadata[i].value.as.string, wanted[i]);
     assert_int_equal(out.metadata[0].value.size, 3);
@@ -81,7 +81,7 @@ static void test_a_wrong_header_is_refused_with_its_cause(void **state) {
         {"{" BYTES("a", 0, 8, 8.0) "}", "line 1, column 30"},
         {"{" BYTES("a\\u0000b", 0, 8, 8) "}", "zero byte"},
         {"{" BYTES("\xFF", 0, 8, 8) "}", "unable to decode"},
-        {"{" BYTES("a", 0, 8, 8) ",}", "expected a string"},
+        {"{" BYTES("a", 0, 8, 8) ",}", "no comma before"},
         {"{" BYTES("a", 0, 8, 8) "}{", "more text"},
         {"{" BYTES("a", 0, 8, 8), "cut short"},
         {"{'a':{'dtype':'U8','shape':[0,4294967296,4294967296],'data_offsets':[0,0]}}", "\"a\" overflows"},
@@ -121,9 +121,8 @@ static void test_each_limit_is_named_when_it_is_passed(void **state) {
     const char *tensor = "{'a':{'dtype':'U8','data_offsets':[0,1],'shape':[1";
     assert_ok(parse_repeating(tensor, ",1", 63, "]}}", &error));
     assert_fails(parse_repeating(tensor, ",1", 64, "]}}", &error), TL_ERROR_FORMAT, "limit of 64 dimensions");
-    assert_fails(parse_repeating("{'__metadata__':{'a':", "[", 100000, "}}", &error), TL_ERROR_FORMAT, "depth");
-    assert_fails(parse_repeating("{'__metadata__':{'a':[1", "        ", 600000, "]}}", &error), TL_ERROR_FORMAT,
-                 "limit of 4194304");
+    assert_fails(parse_repeating("{'__metadata__':{'a':", "[", 100000, "}}", &error), TL_ERROR_FORMAT,
+                 "limit of 128 nested");
     assert_ok(parse_repeating("{'__metadata__':{'a':'", "\\nthumbs", 600000, "'}}", &error));
     assert_fails(parse_repeating("{'__metadata__':{", "'':'',", 1000000, "'':''}}", &error), TL_ERROR_FORMAT,
                  "limit of 1000000 metadata");
