@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/text.h"
 #include "device/conformance/conformance.h"
+#include "device/vulkan/loader.h"
 
 const char *subject;
 const standin *subject_standin;
@@ -29,10 +30,17 @@ static const target everywhere[] = {
 
 static unsigned runs, failures, skips;
 
+/* Mesa's drivers leak a little each time that the last instance goes and they are unloaded. */
+static void keep_vulkan_loaded(void) {
+    static vulkan_api kept;
+    if (vulkan_start(&kept, NULL) != TL_OK) printf("Vulkan does not start\n");
+}
+
 static int run_suite(const target *on) {
     subject = on->name;
     subject_standin = on->load ? on->load() : NULL;
     if (subject_standin) subject_standin->set(on->setting, on->value);
+    if (text_starts_with(subject, "vulkan")) keep_vulkan_loaded();
     const int failed = run_operations() + run_transfers();
     const size_t leaks = subject_standin ? subject_standin->count("live") + subject_standin->count("current") : 0;
     if (leaks) printf("%zu handles, allocations or contexts were left behind\n", leaks);

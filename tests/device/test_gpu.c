@@ -1,5 +1,5 @@
 /* What the code that CUDA and HIP share does with its driver, and when the driver fails. */
-#include <signal.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -224,7 +224,6 @@ static void test_enter_makes_the_context_current_until_leave(void **state) {
 static int outcome_in_child(int (*body)(void)) {
     const pid_t child = fork();
     if (child == 0) {
-        close(STDERR_FILENO);
         _exit(body());
     }
     int how;
@@ -272,12 +271,41 @@ static void test_hip_leaves_the_threads_device_and_last_error_as_they_were(void 
     assert_true(driver->count("hipGetLastError") > before);
 }
 
+static void test_the_stand_in_finishes_copies_late_and_out_of_order(void **state) {
+    (void)state;
+    device_slot *second;
+    assert_ok(gpu->ops->slot_create(gpu, SIZE, false, &second, &error));
+    size_t overtaken = 0;
+    for (int round = 0; round < 50; round++) {
+        assert_ok(gpu->ops->upload(slot, &pieces[0], 1, &error));
+        assert_ok(gpu->ops->upload(second, &pieces[1], 1, &error));
+        assert_int_equal(driver->count("pending"), 2);
+        assert_ok(gpu->ops->wait(second, &error));
+        overtaken += driver->count("pending");
+        assert_ok(gpu->ops->wait(slot, &error));
+    }
+    assert_true(overtaken > 0);
+    gpu->ops->slot_destroy(second);
+}
+
+static void test_the_stand_in_guards_device_memory(void **state) {
+    (void)state;
+    int ends[2];
+    assert_int_equal(pipe(ends), 0);
+    assert_int_equal(syscall(SYS_write, ends[1], memory, 1), -1);
+    close(ends[0]);
+    close(ends[1]);
+    assert_fails(gpu->ops->upload(slot, &(device_copy){0, 2, memory, SIZE - 1}, 1, &error), TL_ERROR_DEVICE,
+                 "invalid argument");
+}
+
 #define ON_CUDA(test) cmocka_unit_test_setup_teardown(test, with_cuda, without)
 #define ON_HIP(test) cmocka_unit_test_setup_teardown(test, with_hip, without)
 
 int main(void) {
     standin_cuda();
     standin_hip();
+    standin_library("libvulkan.so.1");
     const struct CMUnitTest tests[] = {
         ON_CUDA(test_each_driver_version_gets_the_batch_call_that_it_has),
         ON_CUDA(test_one_copy_takes_the_plain_call),
@@ -296,6 +324,8 @@ int main(void) {
         ON_CUDA(test_enter_makes_the_context_current_until_leave),
         ON_CUDA(test_a_forked_child_is_told_to_spawn),
         ON_CUDA(test_a_driver_that_another_library_started_before_the_fork_names_spawn),
+        ON_CUDA(test_the_stand_in_finishes_copies_late_and_out_of_order),
+        ON_CUDA(test_the_stand_in_guards_device_memory),
         ON_HIP(test_only_the_chosen_device_and_the_asked_memory_are_taken),
         ON_HIP(test_a_full_device_names_the_sizes),
         ON_HIP(test_a_captured_stream_is_refused_and_its_capture_survives_other_copies),
