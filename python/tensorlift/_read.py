@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _dtypes, _framework, _indexing
 from ._checkpoint import Checkpoint
-from ._framework import Framework, Place
+from ._framework import Framework
 from ._native import Entry
 from ._transfer import Transfer
 from ._types import Device, Progress, Quantized
@@ -57,6 +57,7 @@ def _run(
 ) -> list[Any]:
     results: list[Any] = [None] * len(requests)
     numbers = [entry.number for entry in entries]
+    source = checkpoint.handle  # held, since another thread may close the checkpoint
     batch: list[_Target] = []
     weight, limit = 0, _FIRST_BATCH_BYTES
     for at in sorted(range(len(requests)), key=numbers.__getitem__):
@@ -64,10 +65,10 @@ def _run(
         batch.append(target)
         weight += target[3] + _BYTES_PER_ALLOCATION
         if weight >= limit:
-            transfer.handle.load(checkpoint.handle, batch, results)
+            transfer.handle.load(source, batch, results)
             batch, weight, limit = [], 0, min(2 * limit, _LARGEST_BATCH_BYTES)
     if batch:
-        transfer.handle.load(checkpoint.handle, batch, results)
+        transfer.handle.load(source, batch, results)
     transfer.finish()
     return results
 
@@ -91,34 +92,39 @@ class Targets:
     def __init__(self, framework: Framework, checkpoint: Checkpoint) -> None:
         self._framework = framework
         self._dtypes = framework.dtypes()
+        self._plain = self._dtypes.keys() - {"F4"}  # one value to an element
         self._places = _framework.Places(framework, checkpoint.engine)
 
     def make(self, entry: Entry, request: Request) -> "tuple[Any, _Target]":
-        ranges, shape = (None, entry.shape) if request.slice is ... else _cut(entry, request)
-        if request.into is None:
-            dtype = _dtypes.describe(request.dtype or entry.dtype)
-            place = self._places[request.device]
-            result, tensor = self._allocate(dtype, shape, place)
-            arrives_as, direct = tensor.dtype, bool(place.handle)
+        """It runs once for each tensor, so the common case makes few calls."""
+        _, device, converted, index, into = request
+        ranges, shape = (None, entry.shape) if index is ... else _cut(entry, request)
+        if into is None:
+            name, code, _, _ = dtype = _dtypes.describe(converted or entry.dtype)
+            device, handle, stream = self._places[device]
+            if name in self._plain:
+                result = tensor = self._framework.empty(shape, self._dtypes[name], device)
+            else:
+                result, tensor = self._allocate_blocks(dtype, shape, device)
         else:
-            dtype, direct = self._inspect(entry, shape, request.into)
-            place = self._places[self._framework.device_of(request.into)]
-            result, tensor = request.into, self._framework.writable(request.into)
-            arrives_as, direct = self._dtypes[dtype.name], direct and bool(place.handle)
-        size = dtype.bytes_in(shape)
-        if direct:
-            address = self._framework.address(tensor)
-            return result, (entry.number, ranges, dtype.code, size, place.handle, place.stream, address)
+            dtype, packed = self._inspect(entry, shape, into)
+            name, code, _, _ = dtype
+            _, handle, stream = self._places[self._framework.device_of(into)]
+            result, tensor, handle = into, self._framework.writable(into), handle if packed else 0
+        size = entry.bytes if index is ... and name == entry.dtype else dtype.bytes_in(shape)
+        if handle:
+            return result, (entry.number, ranges, code, size, handle, stream, self._framework.address(tensor))
+        arrives_as = tensor.dtype if into is None else self._dtypes[name]
         receiver = functools.partial(_receive, self._framework, tensor, arrives_as)
-        return result, (entry.number, ranges, dtype.code, size, 0, 0, receiver)
+        return result, (entry.number, ranges, code, size, 0, 0, receiver)
 
-    def _allocate(self, dtype: _dtypes.Dtype, shape: tuple[int, ...], place: Place) -> tuple[Any, Any]:
+    def _allocate_blocks(self, dtype: _dtypes.Dtype, shape: tuple[int, ...], device: Any) -> tuple[Any, Any]:
         """The result, and the tensor that holds its bytes."""
         own = shape_in(self._framework, dtype.name, shape)
         if own is None:
-            data = self._framework.empty(dtype.raw_shape(shape), self._dtypes["U8"], place.device)
+            data = self._framework.empty(dtype.raw_shape(shape), self._dtypes["U8"], device)
             return Quantized(data, dtype.name, shape), data
-        tensor = self._framework.empty(own, self._dtypes[dtype.name], place.device)
+        tensor = self._framework.empty(own, self._dtypes[dtype.name], device)
         return tensor, tensor
 
     def _inspect(self, entry: Entry, shape: tuple[int, ...], into: Any) -> tuple[_dtypes.Dtype, bool]:

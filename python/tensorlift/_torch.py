@@ -31,9 +31,14 @@ def resolve(device: Device) -> torch.device:
         raise TypeError(f"{device!r} is no device. Give a name such as 'cuda:0', an index or a torch.device.")
     if device.type == "meta":
         raise ValueError("the meta device holds no values. Load to 'cpu' or to a GPU.")
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
-    return torch.device("cpu") if device.type == "cpu" else device
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        return torch.empty(0, device=device).device
+    if device.index is None:
+        started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        return torch.device("cuda", torch.cuda.current_device() if started else 0)
+    return device
 
 
 def _parse(name: str) -> torch.device:
