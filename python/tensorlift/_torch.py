@@ -10,7 +10,7 @@ from ._framework import Place
 from ._types import Device
 
 _DTYPES = {name: getattr(torch, theirs) for name, theirs in _dtypes.FRAMEWORK_NAMES.items() if hasattr(torch, theirs)}
-_F4 = _DTYPES.get("F4")
+_SMALL_FLOATS = {dtype for name, dtype in _DTYPES.items() if name.startswith(("F4", "F8"))}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 # The engine's API for each type of device that it reaches by itself. ROCm builds call their devices "cuda".
@@ -88,7 +88,7 @@ def place(engine: _native.Engine, device: Device) -> Place:
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if dtype is _F4:  # deterministic mode fills new tensors, and fails on this type
+    if dtype in _SMALL_FLOATS:  # deterministic mode fills new tensors, and fails on some of these
         return torch.empty(shape, dtype=torch.uint8, device=device).view(dtype)
     return torch.empty(size=shape, dtype=dtype, device=device)
 

@@ -15,12 +15,13 @@ hypothesis.settings.load_profile("seeded")
 def write(tmp_path):
     """Writes PyTorch tensors with the safetensors package, and returns the new file's path."""
     from safetensors.torch import save_file
+    from support.tensors import copies
 
     numbers = itertools.count()
 
     def write_file(tensors, metadata=None):
         path = tmp_path / f"{next(numbers)}.safetensors"
-        save_file({name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}, path, metadata)
+        save_file(copies(tensors), path, metadata)
         return path
 
     return write_file

@@ -2,7 +2,6 @@ import pickle
 import sys
 import warnings
 
-import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -92,7 +91,12 @@ def test_types_that_pytorch_lacks_keep_their_bytes(tmp_path, device):
 
 
 @pytest.fixture
-def gguf_file(tmp_path):
+def gguf():
+    return pytest.importorskip("gguf")
+
+
+@pytest.fixture
+def gguf_file(gguf, tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
     writer.add_int64("signed", -(2**40))
     writer.add_uint64("unsigned", 2**64 - 1)
@@ -111,7 +115,7 @@ def gguf_file(tmp_path):
     return tmp_path / "model.gguf"
 
 
-def test_every_ggml_type_keeps_its_blocks_type_and_shape(gguf_file, device):
+def test_every_ggml_type_keeps_its_blocks_type_and_shape(gguf, gguf_file, device):
     loaded = tensorlift.load(gguf_file, device, dtype="bf16")
     assert loaded.pop("norm").dtype == torch.bfloat16
     expected = {tensor.name: tensor for tensor in gguf.GGUFReader(gguf_file).tensors if tensor.name != "norm"}
@@ -121,7 +125,7 @@ def test_every_ggml_type_keeps_its_blocks_type_and_shape(gguf_file, device):
         np.testing.assert_array_equal(data.cpu().numpy(), expected[name].data, strict=True)
 
 
-def test_quantised_tensor_is_sliced_by_whole_blocks(gguf_file):
+def test_quantised_tensor_is_sliced_by_whole_blocks(gguf, gguf_file):
     whole = next(tensor.data for tensor in gguf.GGUFReader(gguf_file).tensors if tensor.name == "Q8_0")
     part = tensorlift.load(gguf_file, slices={"Q8_0": np.s_[1:, 32:]}, framework="np")["Q8_0"]
     assert part.shape == (2, 32)

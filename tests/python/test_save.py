@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
-from support.tensors import assert_same, descriptors_under, every_dtype, noise, write_raw
+from support.tensors import assert_same, copies, descriptors_under, every_dtype, noise, write_raw
 
 import tensorlift
 from tensorlift._save import save_bytes
@@ -21,14 +21,13 @@ def path(tmp_path):
 
 
 def reference(tensors, metadata=None):
-    packed = {name: tensor.detach().cpu().resolve_conj().resolve_neg().contiguous() for name, tensor in tensors.items()}
-    return safetensors.torch.save({name: tensor.clone() for name, tensor in packed.items()}, metadata)
+    return safetensors.torch.save(copies(tensors), metadata)
 
 
 @pytest.mark.parametrize("metadata", [None, {}, {"step": '9 "é"\n'}], ids=str)
 def test_file_is_the_safetensors_packages_byte_for_byte(path, device, metadata):
     tensors = every_dtype() | {"scalar": torch.tensor(1.0), "empty": torch.ones(0, 2), "large": noise((3_000_001,))}
-    tensorlift.save({name: tensor.to(device) for name, tensor in tensors.items()}, path, metadata)
+    tensorlift.save(copies(tensors, device), path, metadata)
     assert path.read_bytes() == reference(tensors, metadata)
     assert save_bytes(tensors, metadata) == path.read_bytes()
 
@@ -66,7 +65,7 @@ def test_shared_lazy_and_trainable_tensors_are_saved_by_value(path, device):
 
 def test_other_devices_are_saved_through_host_buffers(path, device, through_host):
     tensors = every_dtype() | {"large": noise((2500, 2001)), "scalar": torch.tensor(2.0)}
-    tensorlift.save({name: tensor.to(device) for name, tensor in tensors.items()}, path)
+    tensorlift.save(copies(tensors, device), path)
     assert path.read_bytes() == reference(tensors)
 
 
@@ -87,7 +86,7 @@ def test_strided_tensor_needs_no_second_copy(path, python):
 
 def test_shards_have_an_index_and_keep_to_their_size(path, device):
     tensors = {f"layer.{i}": noise((250,), seed=i) for i in range(5)}
-    tensorlift.save({name: tensor.to(device) for name, tensor in tensors.items()}, path, shard_size="2KB")
+    tensorlift.save(copies(tensors, device), path, shard_size="2KB")
     index = json.loads(path.with_name("model.safetensors.index.json").read_text())["weight_map"]
     assert sorted(set(index.values())) == [f"model-0000{i}-of-00003.safetensors" for i in (1, 2, 3)]
     assert_same({name: safetensors.torch.load_file(path.with_name(index[name]))[name] for name in index}, tensors)

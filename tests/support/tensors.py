@@ -28,8 +28,18 @@ def every_dtype():
     return {str(dtype): noise((3, 5, 8), dtype, seed) for seed, dtype in enumerate(DTYPES)}
 
 
+def copies(tensors, device="cpu"):
+    """Contiguous copies, of the 8-bit types that some PyTorch releases cannot copy too."""
+
+    def copy(tensor):
+        plain = tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
+        return torch.empty(tensor.shape, dtype=plain.dtype, device=device).copy_(plain).view(tensor.dtype)
+
+    return {name: copy(tensor.detach()) for name, tensor in tensors.items()}
+
+
 def bits(tensor):
-    return tensor.detach().cpu().contiguous().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return copies({"": tensor})[""].reshape(-1).view(torch.uint8)
 
 
 def assert_same(found, expected, device="cpu"):
