@@ -179,6 +179,12 @@ static bool set_options(http_connection *self, const http_request *request) {
            SET(HEADERDATA, self) && SET(WRITEFUNCTION, on_body) && SET(WRITEDATA, self) && set_route(self, request);
 }
 
+static bool was_distrusted(const http_connection *self) {
+    enum { WRONG_NAME = 51, NOT_VERIFIED = 60 }; /* libcurl 7.62 merged the two, and moved their names */
+    const int result = (int)self->result;
+    return result == WRONG_NAME || result == NOT_VERIFIED || result == CURLE_SSL_CACERT_BADFILE;
+}
+
 /* libcurl's own detail can quote a URL or a proxy with its password, so it is shown only where it is known not to. */
 static tl_status explain_failure(const http_connection *self, http_wait *wait, tl_error *error) {
     const char *origin = self->origin.text, *summary = self->curl->easy_strerror(self->result);
@@ -190,6 +196,11 @@ static tl_status explain_failure(const http_connection *self, http_wait *wait, t
         return FAIL(error, TL_ERROR_IO, "the proxy refused a tunnel to %s (HTTP %ld). Check https_proxy and no_proxy.",
                     origin, tunnel);
     }
+    if (was_distrusted(self))
+        return FAIL(error, TL_ERROR_PERMISSION,
+                    "cannot verify the certificate of %s (%s). If it comes from a private authority, name that "
+                    "authority's certificate in CURL_CA_BUNDLE, or for S3 in AWS_CA_BUNDLE.",
+                    origin, detail);
 
     switch (self->result) {
     case CURLE_COULDNT_RESOLVE_PROXY:
@@ -200,12 +211,6 @@ static tl_status explain_failure(const http_connection *self, http_wait *wait, t
         wait->fault = FAULT_UNREACHABLE;
         return FAIL(error, TL_ERROR_IO, "cannot reach %s (%s). Check the address, the network and any proxy variables.",
                     origin, strchr(detail, '@') ? summary : detail);
-    case CURLE_SSL_CACERT_BADFILE:
-    case CURLE_PEER_FAILED_VERIFICATION:
-        return FAIL(error, TL_ERROR_PERMISSION,
-                    "cannot verify the certificate of %s (%s). If it comes from a private authority, name that "
-                    "authority's certificate in CURL_CA_BUNDLE, or for S3 in AWS_CA_BUNDLE.",
-                    origin, detail);
     case CURLE_URL_MALFORMAT:
     case CURLE_UNSUPPORTED_PROTOCOL:
         return FAIL(error, TL_ERROR_IO, "cannot speak HTTP with %s (%s). Check the address.", origin, summary);
@@ -272,8 +277,7 @@ static tl_status send_request(http_connection *self, const http_request *request
 
 tl_status connection_send(http_connection *self, const http_request *request, http_wait *wait, tl_error *error) {
     const tl_status status = send_request(self, request, wait, error);
-    const bool distrusted = self->result == CURLE_PEER_FAILED_VERIFICATION || self->result == CURLE_SSL_CACERT_BADFILE;
-    if (status == TL_OK || !distrusted || !self->without_bundle) return status;
+    if (status == TL_OK || !was_distrusted(self) || !self->without_bundle) return status;
     *request->needs_bundle = true;
     return send_request(self, request, wait, error);
 }
