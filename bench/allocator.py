@@ -22,7 +22,7 @@ ALLOCATORS = {
     "cudaMallocAsync": "backend:cudaMallocAsync",
     "expandable_segments": "backend:native,expandable_segments:True",
 }
-SHAPE = {
+SHAPE: dict[str, Any] = {
     "vocab_size": 128256,
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -45,8 +45,9 @@ def workloads(device: str) -> dict[str, Callable[[], list[int]]]:
     # cuDNN plans anew for each length, which would be all that the first pass measures.
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.set_default_dtype(torch.bfloat16)
+    config = transformers.LlamaConfig(**SHAPE)
     with torch.device(device):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE)).eval()
+        model: Any = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
         text = torch.randint(SHAPE["vocab_size"], (4, max(LENGTHS)))
 
     def prefill() -> list[int]:
@@ -58,6 +59,7 @@ def workloads(device: str) -> dict[str, Callable[[], list[int]]]:
         answers = model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)
         return [int(token) for token in answers[:, -1]]
 
+    model.eval()
     model(text[:1, :16]).logits.sum().item()
     return {"prefill": prefill, "decode": decode}
 
