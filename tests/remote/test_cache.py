@@ -1,12 +1,15 @@
 """The local cache as users meet it: the command and Python, with servers on loopback and a FUSE volume."""
 
+import contextlib
 import json
 import os
+import random
 import re
 import shutil
 import struct
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -383,3 +386,28 @@ def test_cached_path_falls_back_on_the_volume_and_leaves_local_files_alone(cache
         assert tensorlift.cached_path(point / "a.pth", folder / "a.pth") == str(point / "a.pth")
     with pytest.raises(ValueError, match="folder"):
         tensorlift.cached_path(point, cache)
+
+
+@pytest.mark.full
+def test_loads_stay_right_among_kills_evictions_removals_and_damage(user, cache, server):
+    models = {f"/{seed}": model(seed=seed, tensors=3) for seed in range(4)}
+    server.files = {name: content for folder, each in models.items() for name, content in each.under(folder).items()}
+
+    def disturb(seed):
+        chance = random.Random(seed)
+        for _ in range(40):
+            folder = chance.choice(list(models))
+            arguments = (f"{server.url}{folder}/model.safetensors", "--cache-size", "8MB")
+            with user.start(*arguments) as doomed:
+                time.sleep(chance.uniform(0, 0.05))
+                doomed.kill()
+            with contextlib.suppress(OSError, IndexError):  # it has just been evicted
+                flip(chance.choice(list(cache.glob("v1/*/*"))), chance.choice([9, 4100, MIB]))
+            if chance.random() < 0.1:
+                subprocess.run([user.command, "cache", "remove", "--all", "--cache", cache], capture_output=True)
+            report = user.loads(models[folder].digests, *arguments)
+            assert all("damaged" in warning or "no room" in warning for warning in report["warnings"])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(disturb, range(4)))
+    assert cache_command(user, "list", "--json")["bytes"] <= 8e6 + 4 * 8192  # a new entry's header comes before its room
