@@ -45,9 +45,16 @@ static const layout_file *plan_at(const tl_writer *self, size_t file) {
     return file < shards ? &self->layout.files[file] : &self->indexes[file - shards];
 }
 
+static void release_drafts(const draft_set *set) {
+    for (size_t i = 0; set->files && i < save_file_count(&set->names); i++) {
+        storage_release(set->files[i]);
+        set->files[i] = NULL;
+    }
+}
+
 static void discard_drafts(void *item) {
     draft_set *set = item;
-    for (size_t i = 0; set->files && i < save_file_count(&set->names); i++) storage_release(set->files[i]);
+    release_drafts(set);
     arena_release(&set->names.memory);
     free(set->path);
     free(set);
@@ -94,8 +101,10 @@ static tl_status sync_drafts(void *item, storage *store, storage_watch *watch, t
 
 static tl_status publish_drafts(void *item, storage *store, storage_watch *watch, tl_error *error) {
     const draft_set *set = item;
-    return set->sharding ? save_replace(store, &set->names, set->files, watch, error)
-                         : storage_publish(set->files[0], set->path, watch, error);
+    TRY(set->sharding ? save_replace(store, &set->names, set->files, watch, error)
+                      : storage_publish(set->files[0], set->path, watch, error));
+    release_drafts(set); /* NFS shows the names that were removed until their files close */
+    return TL_OK;
 }
 
 static const errand_type making = {.run = make_drafts, .discard = discard_drafts};

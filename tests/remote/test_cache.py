@@ -14,9 +14,11 @@ from pathlib import Path
 
 import pytest
 import xxhash
-from remote import servers
 from remote.models import MIB, model
 from remote.test_hub import FIRST, SECOND, Hub, put_in_hub_cache
+from support.command import wait_for
+
+from remote import servers
 
 BLOCK = 256 << 10
 PICKLE = b"\x80\x02" + bytes(range(256)) * 5000
@@ -56,29 +58,6 @@ def flip(path, offset):
 def bytes_asked(server):
     """Past the 128 KiB with which every process learns the file's version."""
     return sum(request.range[1] - request.first for request in server.requests if request.first)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-@pytest.fixture
-def volume(build, tmp_path):
-    """A folder, and where it shows as a network volume."""
-    program, folder, point = build / "bench/slowfs", tmp_path / "export", tmp_path / "volume"
-    if not program.exists():
-        pytest.skip(f"{program} is not built: it needs libfuse3")
-    folder.mkdir()
-    point.mkdir()
-    with subprocess.Popen([program, folder, point, "0.2"], stderr=subprocess.PIPE, text=True) as process:
-        wait_for(lambda: process.poll() is not None or f" {point} " in Path("/proc/self/mounts").read_text())
-        if process.poll() is not None:
-            pytest.skip(f"cannot mount a FUSE file system: {process.stderr.read().strip()}")
-        yield folder, point
-        process.terminate()
 
 
 def in_private_mounts(user, tmp_path, setup, *line):
@@ -137,8 +116,8 @@ def test_a_signed_address_hits_under_a_new_signature_and_leaves_no_secret(user, 
     assert not [file for file in cache.rglob("*") if file.is_file() and b"-secret" in file.read_bytes()]
 
 
-def test_a_volume_is_cached_until_its_file_changes(user, cache, volume, sharded):
-    folder, point = volume
+def test_a_volume_is_cached_until_its_file_changes(user, cache, volume, export, sharded):
+    folder, point = export, volume(0.2)
     sharded.write(folder)
     user.loads(sharded.digests, point)
     for mode in ("auto", "buffered", "direct"):
@@ -373,9 +352,9 @@ def test_cached_path_gives_a_whole_copy_and_mends_it_each_time(cache, server, te
         tensorlift.cached_path(f"{server.url}/missing.pth", cache)
 
 
-def test_cached_path_falls_back_on_the_volume_and_leaves_local_files_alone(cache, volume, tensorlift):
+def test_cached_path_falls_back_on_the_volume_and_leaves_local_files_alone(cache, volume, export, tensorlift):
     torch = pytest.importorskip("torch")
-    folder, point = volume
+    folder, point = export, volume(0.2)
     torch.save({"w": torch.arange(100_000)}, folder / "a.pth")
     copy = tensorlift.cached_path(point / "a.pth", cache)
     assert Path(copy).is_relative_to(cache)
@@ -410,4 +389,6 @@ def test_loads_stay_right_among_kills_evictions_removals_and_damage(user, cache,
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(disturb, range(4)))
-    assert cache_command(user, "list", "--json")["bytes"] <= 8e6 + 4 * 8192  # a new entry's header comes before its room
+    assert (
+        cache_command(user, "list", "--json")["bytes"] <= 8e6 + 4 * 8192
+    )  # a header is written before room is made

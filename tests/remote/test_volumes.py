@@ -9,57 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
-from remote import servers
 from remote.models import MIB, model
-from support.command import loaded, wait_for
-
-
-@contextlib.contextmanager
-def mounted(line, point):
-    point.mkdir()
-    with subprocess.Popen(list(map(str, line)), stderr=subprocess.PIPE, text=True) as process:
-        wait_for(lambda: process.poll() is not None or f" {point} " in Path("/proc/self/mounts").read_text())
-        if process.poll() is not None:
-            pytest.skip(f"cannot mount a FUSE file system: {process.stderr.read().strip()}")
-        try:
-            yield point
-        finally:
-            process.terminate()
+from support.command import loaded
 
 
 @pytest.fixture(scope="module")
 def large():
     return model(tensors=8, size=8 * MIB + 13)
-
-
-@pytest.fixture
-def export(tmp_path):
-    (tmp_path / "export").mkdir()
-    return tmp_path / "export"
-
-
-@pytest.fixture
-def volume(build, export, tmp_path):
-    """Mounts `export` with slowfs's settings, and returns the mount point."""
-    program, point = build / "bench/slowfs", tmp_path / "volume"
-    if not program.exists():
-        pytest.skip(f"{program} is not built: it needs libfuse3-dev")
-    with contextlib.ExitStack() as stack:
-        yield lambda *settings: stack.enter_context(mounted([program, export, point, *settings], point))
-        (export / ".stall").unlink(missing_ok=True)
-
-
-@pytest.fixture
-def sshfs(start, export, tmp_path):
-    sftp, (port,) = Path("/usr/lib/openssh/sftp-server"), servers.free_ports(1)
-    try:
-        socat, client = servers.program("socat", "Debian's socat"), servers.program("sshfs", "Debian's sshfs")
-        servers.program(str(sftp), "Debian's openssh-sftp-server")
-    except servers.MissingProgram as missing:
-        pytest.skip(str(missing))
-    start(servers.serving([socat, f"TCP-LISTEN:{port},bind=127.0.0.1,fork", f"EXEC:{sftp}"], port, tmp_path / "log"))
-    point = tmp_path / "sshfs"
-    return start(mounted([client, "-f", f"-odirectport={port}", f"127.0.0.1:{export}", point], point))
 
 
 def most_at_once(trace):
