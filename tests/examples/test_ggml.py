@@ -37,11 +37,11 @@ def multiply(build, command, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A split model whose matrices take many pieces each, and the sums of their rows as the gguf package sees them."""
+    """A split model whose matrices take several pieces each, and the sums of their rows as the gguf package sees them."""
     folder = tmp_path_factory.mktemp("model")
     writer, sums = gguf.GGUFWriter(folder / "m.gguf", "llama", split_max_tensors=4), {}
     for kind in KINDS:
-        blocks = gguf.quantize(noise(1501, 800, seed=kind), kind)
+        blocks = gguf.quantize(noise(3001, 800, seed=kind), kind)
         writer.add_tensor(kind.name, blocks, raw_dtype=kind)
         sums[kind] = gguf.dequantize(blocks, kind).sum(axis=1, dtype=np.float64)
     writer.write_header_to_file()
@@ -54,7 +54,7 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_ggml_computes_with_what_the_callback_received(multiply, model, kind):
     folder, sums = model
-    done = run(multiply, folder, kind.name, TENSORLIFT_CHUNK_SIZE="256KiB", GGML_VK_VISIBLE_DEVICES="")
+    done = run(multiply, folder, kind.name, TENSORLIFT_CHUNK_SIZE="1MiB", GGML_VK_VISIBLE_DEVICES="")
     assert "computed on CPU" in done.stderr
     np.testing.assert_allclose(np.loadtxt(done.stdout.splitlines()), sums[kind], rtol=1e-3, atol=0.2)
 
@@ -63,7 +63,7 @@ def test_tensors_that_have_no_address_are_filled(multiply, model):
     folder, sums = model
     if not list(Path("/usr/share/vulkan/icd.d").glob("*.json")):
         pytest.skip("no Vulkan driver is installed")
-    done = run(multiply, folder, "Q8_0", TENSORLIFT_CHUNK_SIZE="256KiB", GGML_VK_VISIBLE_DEVICES="0")
+    done = run(multiply, folder, "Q8_0", TENSORLIFT_CHUNK_SIZE="1MiB", GGML_VK_VISIBLE_DEVICES="0")
     if "computed on Vulkan" not in done.stderr:
         pytest.skip("this ggml has no Vulkan back end, or found no device")
     np.testing.assert_allclose(np.loadtxt(done.stdout.splitlines()), sums[Type.Q8_0], rtol=1e-2, atol=0.2)
