@@ -26,11 +26,11 @@ demo:
 	$(MAKE) --no-print-directory all
 	tools/demo $(BUILD)/tensorlift $(DEMO_MODEL)
 
-# Debian 12 has no S3 server that a test can start. Without micromamba those tests skip, and say so.
+# Debian 12 has no S3 server that a test can start, and no ggml. Without micromamba those tests skip, and say so.
 test-full: export PATH := $(PATH):$(abspath $(BUILD))/programs/bin
 test-full: $(if $(shell command -v micromamba),$(BUILD)/programs/bin/rclone)
 $(BUILD)/programs/bin/rclone:
-	-micromamba create --yes --quiet --prefix $(abspath $(BUILD))/programs --channel conda-forge rclone
+	-micromamba create --yes --quiet --prefix $(abspath $(BUILD))/programs --channel conda-forge rclone 'llama.cpp=*=cpu*'
 
 test test-full: venv
 	$(MAKE) --no-print-directory test-c CMAKE_FLAGS='$(CMAKE_FLAGS) $(with_python)'

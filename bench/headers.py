@@ -19,7 +19,7 @@ import safetensors
 
 TENSOR_BYTES = 32
 SHARDS = 16
-MOST_FOR_GGUF_PACKAGE = 30_000  # it takes minutes and gigabytes at a million
+MOST_FOR_GGUF_PACKAGE = 30_000  # it needs seconds for that many
 
 
 def name_of(index: int) -> str:
@@ -76,10 +76,10 @@ def open_with_gguf(path: Path, count: int) -> None:
     assert gguf.GGUFReader(path).tensors[-1].name == name_of(count - 1)
 
 
-def trial(opener: Callable[[Path, int], None], path: Path, count: int) -> tuple[float, int]:
-    memory, began = harness.HostMemory(), time.perf_counter()
+def trial(opener: Callable[[Path, int], None], path: Path, count: int) -> tuple[float, float, int]:
+    memory, began, busy = harness.HostMemory(), time.perf_counter(), time.process_time()
     opener(path, count)
-    return time.perf_counter() - began, memory.added()
+    return time.perf_counter() - began, time.process_time() - busy, memory.added()
 
 
 def measure(report: harness.Report, kind: str, path: Path, count: int, repeats: int) -> None:
@@ -89,9 +89,9 @@ def measure(report: harness.Report, kind: str, path: Path, count: int, repeats: 
     if kind == "gguf" and count <= MOST_FOR_GGUF_PACKAGE:
         openers["gguf package"] = open_with_gguf
     for subject, opener in openers.items():
-        seconds, added = zip(*(harness.fresh(trial, opener, path, count) for _ in range(repeats)), strict=True)
+        seconds, busy, added = zip(*(harness.fresh(trial, opener, path, count) for _ in range(repeats)), strict=True)
         each = (
-            f"{statistics.median(seconds) / count * 1e6:.2f} us and {statistics.median(added) / count:.0f} B a tensor"
+            f"a tensor: {statistics.median(busy) / count * 1e6:.2f} us of CPU, {statistics.median(added) / count:.0f} B"
         )
         report.add(f"{kind} {count}", subject, [value * 1e3 for value in seconds], unit="ms", note=each)
 

@@ -229,8 +229,8 @@ tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, 
     text_print(file->volume, sizeof file->volume, "%s %" PRIx64, self->mount.type, self->opened.device);
     if (writable) return TL_OK;
     if (volume_is_remote(file->kind)) return identify(self, error);
-    file->identity = text_format("%s inode %" PRIu64 " changed %" PRId64, file->volume, self->opened.inode,
-                                 self->opened.changed_ns);
+    file->identity =
+        text_format("%s inode %" PRIu64 " changed %" PRId64, file->volume, self->opened.inode, self->opened.changed_ns);
     return file->identity ? TL_OK : OUT_OF_MEMORY(error);
 }
 
