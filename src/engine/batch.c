@@ -116,6 +116,7 @@ static tl_status fill(batch *self, size_t span_count, tl_error *error) {
         self->pieces[count++] = (piece){next, owner, next->size};
         self->bytes += next->size;
         if (self->way == TO_MEMORY) prefer_huge_pages(next);
+        self->calls_back |= self->way == TO_MEMORY && !next->memory.device;
         self->reshapes |= span_reshapes(next);
         self->fills_ram |= next->memory.device && next->memory.device->identity.kind != TL_DEVICE_DISCRETE;
     }

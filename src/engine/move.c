@@ -11,6 +11,9 @@ static const double CACHED_SHARE = 0.9;
 /* Where the system will not say what is cached, a single read this fast must have been. */
 static const double FASTER_THAN_A_DISK = 1.5e9;
 
+/* How far the kernel may read ahead: two windows, each twice the 16 MiB that some machines set. */
+static const uint64_t READ_AHEAD_REACH = 64 * MIB;
+
 /* Below this, a system call for each piece costs more than a copy through a slot. */
 static const uint64_t WORTH_ITS_OWN_CALL = 32 * KIB;
 
@@ -200,17 +203,28 @@ static void learn(const move *self, double ended, double processor_seconds) {
     const tl_engine *engine = self->worker->engine;
     tl_transfer *transfer = self->transfer;
     const uint64_t bytes = self->window.end - self->window.start;
-    pace_observe(&job->lane->pace, &(pace_sample){bytes, self->began, ended, job->lane->running, self->opens_run});
-    if (job->file->kind != VOLUME_DISK || self->batch->way != TO_MEMORY) return;
+    pace *own = pace_of(job->part);
+    if (!self->read_ahead)
+        pace_observe(own, &(pace_sample){bytes, self->began, ended, job->lane->running, self->opens_run});
+    if (job->file->kind != VOLUME_DISK || self->batch->way == TO_STORAGE) return;
+
+    transfer->reads_direct = job->io.mode != TL_IO_BUFFERED;
+    if (transfer->reads_direct) {
+        transfer->fetching = NULL;
+    } else if (ended - self->began > 2 * processor_seconds) { /* it did wait for the disk */
+        transfer->fetching = job->file;
+        transfer->fetching_until = self->window.end + READ_AHEAD_REACH;
+    }
 
     const uint64_t total = larger(transfer->options.total_bytes, transfer->ledger.bytes_queued);
-    trial_observe(&transfer->trial, &(trial_sample){.direct = job->io.mode != TL_IO_BUFFERED,
-                                                    .bytes = bytes,
-                                                    .bytes_left = total - transfer->ledger.bytes,
-                                                    .began = self->began,
-                                                    .ended = ended,
-                                                    .processor_seconds = processor_seconds,
-                                                    .processors = engine->settings.threads});
+    trial_observe(&transfer->trial,
+                  &(trial_sample){.direct = job->io.mode != TL_IO_BUFFERED,
+                                  .bytes = bytes,
+                                  .bytes_left = total - transfer->ledger.bytes,
+                                  .began = self->began,
+                                  .ended = ended,
+                                  .processor_seconds = processor_seconds,
+                                  .processors = (unsigned)smaller(engine->settings.threads, own->depth)});
 }
 
 static void record(const move *self, double processor_seconds, bool guess_warmth) {
@@ -241,7 +255,8 @@ static tl_status move_window(move *self, tl_error *error) {
                          : uses_cache ? storage_at_hand(file, self->window.start, self->window.end - self->window.start)
                                       : 0;
     const bool guess_warmth = share < 0 && !volume_is_remote(file->kind);
-    self->cached = share >= CACHED_SHARE;
+    self->read_ahead = share >= CACHED_SHARE && job->follows_cold_read;
+    self->cached = share >= CACHED_SHARE && !self->read_ahead;
     if (!guess_warmth) expect(self->worker, self->cached);
 
     const double processor_before = job->warm ? 0 : os_thread_seconds();

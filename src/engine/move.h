@@ -10,7 +10,8 @@ typedef struct move {
     tl_transfer *transfer;
     tl_device *device; /* NULL for `receive`, and for bytes that go nowhere */
     window window;
-    bool cached, opens_run;
+    bool cached, read_ahead; /* it was in the cache before the transfer; the kernel has been fetching it for us */
+    bool opens_run;
     double began; /* the call to storage */
     char reason[320];
 } move;

@@ -13,16 +13,21 @@ enum {
     LONGEST_RUN = 256 << 20,
     RUN_TO_LATENCY = 20, /* so that opening runs costs 5% */
 };
+
+/* Readers that overtake the kernel's read-ahead break it: 16 were a third slower than 4, and filled the cache with
+ * small pages that halved the rate of the next load. */
+enum { FIRST_BUFFERED_DEPTH = 4 };
+
 static const double WORTHWHILE_GAIN = 1.08;
 static const double CLEAR_GAIN = 1.3;
 
 /* Long enough to hide a round trip; short enough for a cancel or a more urgent transfer not to wait. */
 static const double REQUEST_SECONDS = 0.25;
 
-pace pace_start(volume_kind kind, unsigned fixed, unsigned most) {
+pace pace_start(volume_kind kind, bool buffered, unsigned fixed, unsigned most) {
     if (kind == VOLUME_SEQUENTIAL) fixed = 1;
     if (fixed) most = (unsigned)smaller(fixed, most);
-    const unsigned depth = fixed ? most : (unsigned)smaller(FIRST_DEPTH, most);
+    const unsigned depth = fixed ? most : (unsigned)smaller(buffered ? FIRST_BUFFERED_DEPTH : FIRST_DEPTH, most);
     return (pace){.kind = kind, .depth = depth, .most = most};
 }
 

@@ -24,7 +24,7 @@ typedef struct pace {
 } pace;
 
 /* With `fixed` not 0, the depth stays at that. */
-pace pace_start(volume_kind kind, unsigned fixed, unsigned most);
+pace pace_start(volume_kind kind, bool buffered, unsigned fixed, unsigned most);
 
 /* One read or write that waited for storage. */
 typedef struct pace_sample {

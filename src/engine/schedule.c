@@ -44,7 +44,8 @@ static lane *lane_for(tl_engine *engine, const storage_file *file, bool writes) 
     const uint64_t most = smaller(volume_share(engine), shallow ? DEEPEST_DISK_QUEUE : MOST_WORKERS);
     memcpy(added->volume, file->volume, sizeof added->volume);
     added->writes = writes;
-    added->pace = pace_start(file->kind, engine->settings.requests, (unsigned)most);
+    added->pace = pace_start(file->kind, false, engine->settings.requests, (unsigned)most);
+    added->buffered_pace = pace_start(file->kind, true, engine->settings.requests, (unsigned)most);
     return added;
 }
 
@@ -169,14 +170,30 @@ static bool holds_back(const tl_engine *engine, const part *next) {
 
     /* Its requests keep their buffers until the caller waits, which may be never. */
     const uint64_t most = volume_is_remote(next->file->kind) ? MOST_WORKERS : LOCAL_DELIVERIES;
-    return transfer->options.receive && transfer->running >= smaller(most, engine->staging.capacity / 3);
+    return next->batch->calls_back && transfer->running >= smaller(most, engine->staging.capacity / 3);
+}
+
+pace *pace_of(const part *self) {
+    const bool buffered =
+        self->file->kind == VOLUME_DISK && !self->lane->writes && !self->batch->transfer->reads_direct;
+    return buffered ? &self->lane->buffered_pace : &self->lane->pace;
+}
+
+static bool follows_cold_read(const part *next) {
+    const tl_transfer *transfer = next->batch->transfer;
+    const piece *first = &next->plan.pieces[0];
+    return transfer->fetching == next->file && span_file_offset(first->whole, first->from) < transfer->fetching_until;
+}
+
+static bool likely_warm(const part *next) {
+    return next->warm && !follows_cold_read(next);
 }
 
 static bool has_room(const tl_engine *engine, const part *next) {
     const lane *own = next->lane;
-    const uint64_t depth = smaller(own->pace.depth, volume_share(engine));
-    return next->warm ? engine->busy < engine->settings.threads && own->stuck < depth
-                      : own->running + own->stuck < depth;
+    const uint64_t depth = smaller(pace_of(next)->depth, volume_share(engine));
+    return likely_warm(next) ? engine->busy < engine->settings.threads && own->stuck < depth
+                             : own->running + own->stuck < depth;
 }
 
 static bool goes_before(const part *a, const part *b) {
@@ -211,8 +228,8 @@ plan_limits window_limits(const tl_engine *engine, const part *from) {
 
 static plan_limits request_limits(const tl_engine *engine, const part *from) {
     plan_limits limits = window_limits(engine, from);
-    if (from->warm) return limits;
-    const uint64_t size = pace_request_size(&from->lane->pace, limits.size, from->lane->waiting);
+    if (likely_warm(from)) return limits;
+    const uint64_t size = pace_request_size(pace_of(from), limits.size, from->lane->waiting);
     if (size > limits.size) limits.output = UINT64_MAX / 4; /* a run is cut again, into windows that fit a slot */
     limits.size = round_down(larger(size, 2 * limits.alignment), size > limits.size ? limits.size : limits.alignment);
     return limits;
@@ -232,9 +249,10 @@ bool request_begin(worker *self) {
     self->request = (request){.part = from,
                               .lane = from->lane,
                               .file = from->file,
-                              .range = plan_take(&from->plan, &limits, self->pieces),
-                              .warm = from->warm,
+                              .warm = likely_warm(from),
+                              .follows_cold_read = follows_cold_read(from),
                               .io = {.watch = &self->watch}};
+    self->request.range = plan_take(&from->plan, &limits, self->pieces);
     from->waiting -= self->request.range.bytes;
     from->lane->waiting -= self->request.range.bytes;
     from->batch->holds++;

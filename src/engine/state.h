@@ -36,11 +36,11 @@ typedef struct lane {
     struct lane *next;
     char volume[sizeof(((storage_file *)0)->volume)];
     bool writes;
-    pace pace;
-    part *queue;      /* by priority, then by age */
-    uint64_t waiting; /* bytes in the queue */
-    unsigned users;   /* parts and stuck workers that point here */
-    unsigned running; /* requests that wait for the volume */
+    pace pace, buffered_pace; /* the second is for cold reads from a disk through the page cache */
+    part *queue;              /* by priority, then by age */
+    uint64_t waiting;         /* bytes in the queue */
+    unsigned users;           /* parts and stuck workers that point here */
+    unsigned running;         /* requests that wait for the volume */
     unsigned stuck;
     double progress_at;
 } lane;
@@ -76,7 +76,7 @@ struct batch {
     direction way;
     uint64_t bytes;
     bool reshapes; /* so half of each slot is kept for results */
-    bool fills_ram;
+    bool fills_ram, calls_back;
     span *spans;
     piece *pieces;
     part *parts;
@@ -110,6 +110,13 @@ struct tl_transfer {
 
     uint64_t ram_available; /* when the first cold read asked; 0 before */
     trial trial;
+    bool reads_direct; /* its last cold read went around the page cache */
+
+    /* Ahead of a cold buffered read, what seems cached is the kernel's read-ahead, and is still on its way. The file
+     * is only compared. */
+    const storage_file *fetching;
+    uint64_t fetching_until;
+
     ledger ledger;
     tl_error failure; /* its code is TL_OK until something fails */
 };
@@ -141,6 +148,7 @@ typedef struct request {
     storage_file *file;
     window range;
     bool warm; /* counted in tl_engine.busy rather than in lane.running */
+    bool follows_cold_read;
     slot *slot;
     storage_io io;
 } request;
@@ -226,6 +234,7 @@ bool request_ready(const tl_engine *engine);
 bool request_begin(worker *self);
 void request_count(worker *self, int change); /* steps in (1) or out (-1) of the count that limits its kind */
 void request_end(worker *self);
+pace *pace_of(const part *self);
 plan_limits window_limits(const tl_engine *engine, const part *from);
 
 /* staging.c. The first two are called without the lock. */

@@ -97,6 +97,9 @@ os_cache_probe os_cache_probe_for(os_file file, const os_mount *mount);
 /* The share of a range, from 0 to 1, that is in the page cache; negative if that is unknown. */
 double os_file_cached(os_file file, os_cache_probe probe, uint64_t offset, uint64_t size);
 
+/* Says that the file will be read from front to back, which doubles the kernel's read-ahead. */
+void os_file_expect_sequence(os_file file);
+
 /* Asks the kernel to forget a range's clean pages. A size of 0 means all that follows. */
 void os_file_drop_cached(os_file file, uint64_t offset, uint64_t size);
 

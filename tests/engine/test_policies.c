@@ -70,7 +70,7 @@ static double settle(pace *self, double latency, double stream, double link) {
 
 static void test_depth_grows_until_the_link_is_full_and_no_further(void **state) {
     (void)state;
-    pace near = pace_start(VOLUME_NETWORK, 0, 128), far = pace_start(VOLUME_NETWORK, 0, 128);
+    pace near = pace_start(VOLUME_NETWORK, false, 0, 128), far = pace_start(VOLUME_NETWORK, false, 0, 128);
     assert_true(settle(&near, 0.002, 200e6, 1000e6) > 0.99);
     assert_int_equal(near.depth, 16);
     assert_true(settle(&far, 0.1, 20e6, 500e6) > 0.99);
@@ -79,7 +79,7 @@ static void test_depth_grows_until_the_link_is_full_and_no_further(void **state)
 
 static void test_a_fixed_depth_stays_and_a_server_without_ranges_gets_one_request(void **state) {
     (void)state;
-    pace fixed = pace_start(VOLUME_NETWORK, 5, 128), whole = pace_start(VOLUME_SEQUENTIAL, 5, 128);
+    pace fixed = pace_start(VOLUME_NETWORK, false, 5, 128), whole = pace_start(VOLUME_SEQUENTIAL, false, 5, 128);
     settle(&fixed, 0.1, 20e6, 500e6);
     settle(&whole, 0.1, 20e6, 500e6);
     assert_int_equal(fixed.depth, 5);
@@ -88,7 +88,7 @@ static void test_a_fixed_depth_stays_and_a_server_without_ranges_gets_one_reques
 
 static void test_requests_follow_rate_and_latency_and_shrink_towards_the_end(void **state) {
     (void)state;
-    pace bucket = pace_start(VOLUME_OBJECT, 16, 128), slow = pace_start(VOLUME_NETWORK, 16, 128);
+    pace bucket = pace_start(VOLUME_OBJECT, false, 16, 128), slow = pace_start(VOLUME_NETWORK, false, 16, 128);
     pace_observe(&bucket, &(pace_sample){2000000, 0, 0.025, 1, false});
     pace_observe(&bucket, &(pace_sample){2000000, 0, 0.125, 1, true});
     assert_in_range(pace_request_size(&bucket, 2 * MIB, 100 * GIB), 159000000, 161000000); /* 2 s at 80 MB/s */

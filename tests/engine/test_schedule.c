@@ -80,6 +80,29 @@ static void test_cached_reads_are_limited_by_threads_and_cold_ones_by_requests(v
     }
 }
 
+static bool never_called(void *context, const tl_piece *piece) {
+    (void)context, (void)piece;
+    return false;
+}
+
+static void test_a_callback_that_no_target_uses_limits_nothing(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cuda:0", (tl_engine_options){.threads = 16});
+    script disk = {.bytes = self.bytes, .at_hand = true, .blocked = true};
+    const span whole = {
+        .file = scripted_file(&disk, RIG_BYTES, VOLUME_DISK, "disk"), .size = RIG_BYTES, .memory = self.memory};
+    const tl_transfer_options options = {.size = sizeof options, .receive = never_called};
+    tl_transfer *transfer;
+    assert_ok(tl_transfer_create(self.engine, &options, &transfer, &error));
+    assert_ok(add_spans(transfer, TO_MEMORY, &whole, 1, &error));
+    await_that(disk.inside == 16);
+    disk.blocked = false;
+    rig_finish(&self, transfer, 0, RIG_BYTES);
+    storage_release(whole.file);
+    rig_close(&self);
+}
+
 static void test_a_lesser_transfer_keeps_to_one_request_while_an_urgent_one_runs(void **state) {
     (void)state;
     rig self = rig_open("cpu", (tl_engine_options){.requests = 4});
@@ -292,6 +315,7 @@ int main(void) {
         cmocka_unit_test(test_a_fence_keeps_memory_untouched_and_holds_up_no_other_transfer),
         cmocka_unit_test(test_each_batch_has_its_own_completion),
         cmocka_unit_test(test_cached_reads_are_limited_by_threads_and_cold_ones_by_requests),
+        cmocka_unit_test(test_a_callback_that_no_target_uses_limits_nothing),
         cmocka_unit_test(test_a_lesser_transfer_keeps_to_one_request_while_an_urgent_one_runs),
         cmocka_unit_test(test_an_urgent_transfer_goes_to_the_front_of_its_volume),
         cmocka_unit_test(test_objects_are_read_in_forward_runs_and_each_byte_once),
