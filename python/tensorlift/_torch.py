@@ -116,7 +116,7 @@ address = torch.Tensor.data_ptr
 
 def pack(tensor: torch.Tensor, to_host: bool) -> torch.Tensor:
     packed = empty(tuple(tensor.shape), tensor.dtype, torch.device("cpu") if to_host else tensor.device)
-    assign(packed, tensor.detach())
+    assign(packed, tensor.detach().resolve_conj().resolve_neg())  # a copy between devices can lose a lazy sign
     return packed
 
 

@@ -55,12 +55,14 @@ def test_any_view_is_saved_by_value(monkeypatch, device, shape, random):
 
 
 def test_shared_lazy_and_trainable_tensors_are_saved_by_value(path, device):
-    weight = torch.nn.Parameter(torch.randn(5, 4, device=device))
-    number = torch.randn(3, dtype=torch.complex64, device=device)
-    tensors = {"a": weight, "b": weight, "t": weight.t(), "wide": weight[0].expand(3, 4), "conj": number.conj()}
-    tensors["neg"] = number.conj().imag
-    tensorlift.save(tensors, path)
-    assert path.read_bytes() == reference(tensors)
+    def views(weight, number):
+        shared = {"a": weight, "b": weight, "t": weight.t(), "wide": weight[0].expand(3, 4)}
+        return shared | {"conj": number.conj(), "neg": number.conj().imag}
+
+    weight, number = torch.randn(5, 4), torch.randn(3, dtype=torch.complex64)
+    tensorlift.save(views(torch.nn.Parameter(weight.to(device)), number.to(device)), path)
+    assert path.read_bytes() == reference(views(weight, number))
+    assert safetensors.torch.load_file(path)["neg"].tolist() == [-value.imag for value in number.tolist()]
 
 
 def test_other_devices_are_saved_through_host_buffers(path, device, through_host):
