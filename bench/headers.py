@@ -14,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import gguf
-import harness
 import safetensors
+
+import harness
 
 TENSOR_BYTES = 32
 SHARDS = 16

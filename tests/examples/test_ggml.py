@@ -37,7 +37,7 @@ def multiply(build, command, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A split model whose matrices take several pieces each, and the sums of their rows as the gguf package sees them."""
+    """A split model whose matrices take several pieces each, and their rows' sums by the gguf package."""
     folder = tmp_path_factory.mktemp("model")
     writer, sums = gguf.GGUFWriter(folder / "m.gguf", "llama", split_max_tensors=4), {}
     for kind in KINDS:
