@@ -11,7 +11,7 @@ export TENSORLIFT_BUILD = $(abspath $(BUILD))
 with_python = -DTENSORLIFT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 c_files = $(shell find $(1) -name '*.[ch]' 2>/dev/null | sort)
 
-.PHONY: all install demo test test-full test-c test-sanitized lint venv clean
+.PHONY: all install demo test test-full test-c test-sanitized lint venv vllm clean
 .NOTPARALLEL:
 
 all:
@@ -31,6 +31,10 @@ test-full: export PATH := $(PATH):$(abspath $(BUILD))/programs/bin
 test-full: $(if $(shell command -v micromamba),$(BUILD)/programs/bin/rclone)
 $(BUILD)/programs/bin/rclone:
 	-micromamba create --yes --quiet --prefix $(abspath $(BUILD))/programs --channel conda-forge rclone 'llama.cpp=*=cpu*'
+
+test-full: vllm
+vllm:
+	tools/install-vllm $(BUILD)/vllm
 
 test test-full: venv
 	$(MAKE) --no-print-directory test-c CMAKE_FLAGS='$(CMAKE_FLAGS) $(with_python)'

@@ -20,7 +20,8 @@ import tensorlift.safetensors as ours
 import tensorlift.safetensors.numpy
 import tensorlift.safetensors.torch
 
-NUMPY_TYPES = "bool uint8 int8 int16 uint16 float16 int32 uint32 float32 complex64 float64 int64 uint64".split()
+NUMPY_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+NUMPY_TYPES += ["bool", "float16", "float32", "float64", "complex64"]
 TORCH_TYPES = [*NUMPY_TYPES, "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from remote.models import model
 from remote.scripted import ScriptedServer
-from support.command import wait_for
+from support.mounts import mounted
 
 from remote import servers
 
@@ -110,19 +110,6 @@ def server(start, single):
 def other(start):
     """A second origin."""
     return start(ScriptedServer())
-
-
-@contextlib.contextmanager
-def mounted(line, point):
-    point.mkdir()
-    with subprocess.Popen(list(map(str, line)), stderr=subprocess.PIPE, text=True) as process:
-        wait_for(lambda: process.poll() is not None or f" {point} " in Path("/proc/self/mounts").read_text())
-        if process.poll() is not None:
-            pytest.skip(f"cannot mount a FUSE file system: {process.stderr.read().strip()}")
-        try:
-            yield point
-        finally:
-            process.terminate()
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ __all__ = ["SafetensorError", "translated"]
 @contextlib.contextmanager
 def translated(*others: type[Exception]) -> Iterator[None]:
     """Raises the engine's failures, and `others`, as SafetensorError."""
+    caught = (Error, *others)
     try:
         yield
-    except (Error, *others) as error:
+    except caught as error:
         raise SafetensorError(str(error)) from error

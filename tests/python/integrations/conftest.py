@@ -1,12 +1,16 @@
+import contextlib
+
 import pytest
 import torch
-
-import tensorlift
+from support.mounts import mounted
 
 
 @pytest.fixture(autouse=True)
-def unpatched_afterwards():
-    yield
+def package():
+    """Imported late, since this file may be read before the package is on the path. No test leaves it patched."""
+    import tensorlift
+
+    yield tensorlift
     tensorlift.unpatch()
 
 
@@ -23,7 +27,7 @@ def describe_model(model):
 
 
 @pytest.fixture
-def compare():
+def compare(package):
     """Calls `load` unpatched and patched, and checks that the models are the same. Returns the engine's bytes."""
 
     def run(load):
@@ -33,11 +37,11 @@ def compare():
             parts = getattr(loaded, "components", {"": loaded})
             return {name: describe_model(part) for name, part in parts.items() if isinstance(part, torch.nn.Module)}
 
-        expected, before = state(), tensorlift.stats()["bytes"]
-        tensorlift.patch()
+        expected, before = state(), package.stats()["bytes"]
+        package.patch()
         assert state() == expected
-        tensorlift.unpatch()
-        return tensorlift.stats()["bytes"] - before
+        package.unpatch()
+        return package.stats()["bytes"] - before
 
     return run
 
@@ -59,3 +63,13 @@ def stored_bytes():
         return sum(len(file) - 8 - int.from_bytes(file[:8], "little") for file in files)
 
     return count
+
+
+@pytest.fixture
+def volume(build, tmp_path):
+    """Mounts a folder as a network volume, with no limit worth waiting for, and returns the mount point."""
+    program, point = build / "bench/slowfs", tmp_path / "volume"
+    if not program.exists():
+        pytest.skip(f"{program} is not built: it needs libfuse3-dev")
+    with contextlib.ExitStack() as stack:
+        yield lambda folder: stack.enter_context(mounted([program, folder, point, 0, 5000, 5000], point))

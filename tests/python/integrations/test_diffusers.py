@@ -40,6 +40,12 @@ def test_disable_mmap_reads_through_the_engine(unet, compare, stored_bytes, frug
     assert read == stored_bytes(unet)
 
 
+@pytest.mark.parametrize("frugal", [True, False])
+def test_a_model_on_a_network_volume_is_read_for_the_cpu_too(unet, volume, compare, stored_bytes, frugal):
+    mount = volume(unet)
+    assert compare(lambda: UNet.from_pretrained(mount, low_cpu_mem_usage=frugal)) == stored_bytes(unet)
+
+
 def test_a_local_model_for_the_cpu_stays_mapped(unet, compare):
     assert compare(lambda: UNet.from_pretrained(unet, torch_dtype=torch.bfloat16)) == 0
 
@@ -83,10 +89,10 @@ def test_a_pipeline(tmp_path, compare, target, stored_bytes, disable_mmap):
 
 
 @pytest.fixture
-def vae_file(tmp_path):
+def vae_file(tmp_path_factory):
     """A VAE under the names of the original Stable Diffusion, whose attention weights diffusers must reshape."""
-    model = diffusers.AutoencoderKL()
-    model.save_config(tmp_path)
+    model, folder = diffusers.AutoencoderKL(), tmp_path_factory.mktemp("vae")
+    model.save_config(folder)
     swaps = {"conv_norm_out": "norm_out", "down_blocks.0.resnets": "down.0.block", "up_blocks.0.resnets": "up.0.block"}
     swaps |= {"mid_block.resnets.0": "mid.block_1", "mid_block.resnets.1": "mid.block_2", "group_norm": "norm"}
     swaps |= {"mid_block.attentions.0": "mid.attn_1", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
@@ -95,8 +101,8 @@ def vae_file(tmp_path):
         for new, old in swaps.items():
             name = name.replace(new, old)
         tensors[name] = tensor[:, :, None, None].clone() if tensor.ndim == 2 else tensor
-    safetensors.torch.save_file(tensors, tmp_path / "vae.safetensors")
-    return tmp_path / "vae.safetensors"
+    safetensors.torch.save_file(tensors, folder / "vae.safetensors")
+    return folder / "vae.safetensors"
 
 
 def load_vae(file, **options):
@@ -107,6 +113,12 @@ def test_a_single_file_whose_converted_tensors_stay_mapped(vae_file, compare, sw
     reshaped = 2 * 4 * 64 * 64 * 4
     read = compare(lambda: load_vae(vae_file, device=swapping, torch_dtype=torch.float16))
     assert read == stored_bytes(vae_file.parent) - reshaped
+
+
+def test_a_single_file_on_a_network_volume_is_read_whole(vae_file, volume, compare, stored_bytes):
+    expected = stored_bytes(vae_file.parent)
+    file = volume(vae_file.parent) / vae_file.name
+    assert compare(lambda: load_vae(file)) == expected
 
 
 def test_a_single_file_with_disable_mmap(vae_file, compare, stored_bytes):

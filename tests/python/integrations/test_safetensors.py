@@ -36,6 +36,15 @@ def test_a_local_file_for_the_cpu_stays_mapped(file):
     assert tensorlift.stats()["bytes"] == 4000
 
 
+def test_a_lazy_reader_on_a_network_volume_gets_read_ahead(tmp_path_factory, volume):
+    folder = tmp_path_factory.mktemp("export")
+    save_file({f"{at:02}": WEIGHT + at for at in range(40)}, folder / "model")
+    tensorlift.patch()
+    with safe_open(volume(folder) / "model", "pt") as handle:
+        assert all(torch.equal(handle.get_tensor(f"{at:02}"), WEIGHT + at) for at in range(20))
+        assert tensorlift.stats()["bytes_queued"] > 30 * WEIGHT.nbytes
+
+
 def test_unpatch_gives_every_name_back(file, monkeypatch):
     monkeypatch.setenv("TENSORLIFT_DISABLE_MMAP", "1")
     original = safe_open

@@ -76,6 +76,11 @@ def test_a_quantised_checkpoint(tmp_path_factory, compare, target, stored_bytes)
     assert compare(lambda: load(folder, dtype=torch.bfloat16, device_map=target)) == stored_bytes(folder)
 
 
+def test_a_model_on_a_network_volume_is_read_for_the_cpu_too(llama, volume, compare, stored_bytes):
+    mount = volume(llama)
+    assert compare(lambda: load(mount)) == stored_bytes(llama)
+
+
 def test_a_local_model_for_the_cpu_stays_mapped(llama, compare):
     assert compare(lambda: load(llama)) == 0
 
