@@ -30,7 +30,7 @@ PEER_SETTINGS = [
     {},
     *(
         {"RUNAI_STREAMER_CONCURRENCY": str(clients), "RUNAI_STREAMER_CHUNK_BYTESIZE": str(mib << 20)}
-        for clients, mib in ((2, 8), (4, 16), (8, 16), (8, 32), (16, 8))
+        for clients, mib in ((1, 8), (2, 5), (2, 8), (4, 16), (8, 32), (16, 8))
     ),
 ]
 
