@@ -36,7 +36,7 @@ def resolve(device: Device) -> torch.device:
     if device.type != "cuda":
         return torch.empty(0, device=device).device
     if device.index is None:
-        started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        started = torch.cuda.is_initialized()
         return torch.device("cuda", torch.cuda.current_device() if started else 0)
     return device
 
