@@ -77,6 +77,20 @@ static void draft_close(storage_file *file) {
     free(self);
 }
 
+static int open_by_name(mounted_file *file, os_file *named) {
+    draft_file *self = (draft_file *)file;
+    if (!self->path) {
+        char *hidden = new_hidden_path(self);
+        const int cause = hidden ? os_file_link(file->handle, hidden) : ENOMEM;
+        if (cause) {
+            free(hidden);
+            return cause;
+        }
+        self->path = hidden;
+    }
+    return os_file_has_name(file->handle, self->path) ? os_file_open(self->path, named) : ESTALE;
+}
+
 static const storage_ops draft_ops = {
     .read = file_read, .write = file_write, .offers = gds_offers, .close = draft_close};
 
@@ -138,6 +152,7 @@ tl_status storage_draft(storage *self, const char *path, uint64_t size, storage_
     draft_file *made = calloc(1, sizeof *made);
     if (!made) return OUT_OF_MEMORY(error);
     made->file.handle = OS_NO_FILE;
+    made->file.open_by_name = open_by_name;
     atomic_init(&made->file.direct, OS_NO_FILE);
     const tl_status status = begin(made, self, path, size, error);
     if (status == TL_OK)

@@ -15,6 +15,9 @@ typedef struct mounted_file {
     os_file_facts opened;
     os_mount mount;
     os_cache_probe probe;
+
+    /* For a file that may have no name: gives it one, and opens it by that. Returns 0 or an errno value. */
+    int (*open_by_name)(struct mounted_file *self, os_file *named);
     struct gds_file *gds; /* made when GPUDirect Storage is first asked for */
 } mounted_file;
 

@@ -80,6 +80,7 @@ cufile_result cuFileHandleRegister(void **handle, cufile_source *source) {
     snprintf(link, sizeof link, "/proc/self/fd/%d", source->handle.descriptor);
     require(readlink(link, path, sizeof path - 1) > 0, "the descriptor is closed");
     if (strstr(path, "refused")) return (cufile_result){.code = CUFILE_NOT_REGISTERED};
+    if (access(path, F_OK) != 0) return (cufile_result){.code = CUFILE_CANNOT_REOPEN};
     file *made = *handle = malloc(sizeof *made);
     require(made, "out of memory");
     *made = (file){.descriptor = source->handle.descriptor, .indirect = strstr(path, "indirect")};

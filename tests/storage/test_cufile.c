@@ -142,6 +142,7 @@ static void test_the_declarations_are_nvidias(void **state) {
                             {CUFILE_DENIED, CU_FILE_PERMISSION_DENIED},
                             {CUFILE_OPEN_ALREADY, CU_FILE_DRIVER_ALREADY_OPEN},
                             {CUFILE_NOT_REGISTERED, CU_FILE_HANDLE_NOT_REGISTERED},
+                            {CUFILE_CANNOT_REOPEN, CU_FILE_GETNEWFD_FAILED},
                             {CUFILE_DISABLED, CU_FILE_IO_DISABLED},
                             {CUFILE_PINNING_FAILED, CU_FILE_GPU_MEMORY_PINNING_FAILED},
                             {CUFILE_DESCRIPTOR, CU_FILE_HANDLE_TYPE_OPAQUE_FD}};

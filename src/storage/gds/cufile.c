@@ -35,6 +35,7 @@ cufile_text cufile_explain(int code) {
         {CUFILE_WRONG_FILE_TYPE, "it does not support this kind of file"},
         {CUFILE_DENIED, "this user may not use its driver or the file"},
         {CUFILE_NOT_REGISTERED, "it cannot identify the disk, as happens in a container without /run/udev"},
+        {CUFILE_CANNOT_REOPEN, "it cannot open it by name, as happens once a file is removed or replaced"},
         {CUFILE_DISABLED, "cufile.json rules this file out"},
         {CUFILE_PINNING_FAILED, "GPU memory could not be pinned"},
     };

@@ -2,22 +2,36 @@
 
 #include <string.h>
 
-/* Without direct I/O cuFile still has its compatibility mode, which its counters then show. */
-static tl_status register_file(const cufile_api *api, const mounted_file *file, gds_registration *made,
-                               tl_error *error) {
+/* cuFile opens the file once more by its descriptor's path, so that must have one. Without direct I/O it still has its
+ * compatibility mode, which its counters then show. */
+static int open_for_cufile(mounted_file *file, os_file *descriptor) {
+    os_file named = file->handle;
+    int cause = file->open_by_name ? file->open_by_name(file, &named) : 0;
+    if (cause) return cause;
+    cause = os_file_reopen(named, file->base.name, true, file->writable, descriptor);
+    if (cause) cause = os_file_reopen(named, file->base.name, false, file->writable, descriptor);
+    if (named != file->handle) os_file_close(named);
+    return cause;
+}
+
+static tl_status refused(const gds_seat *seat, tl_error *error) {
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "cuFile refused the file: %s", cufile_explain(seat->refusal).text);
+}
+
+static tl_status register_file(const cufile_api *api, mounted_file *file, gds_seat *seat, tl_error *error) {
+    if (seat->refusal) return refused(seat, error);
     os_file descriptor;
-    int cause = os_file_reopen(file->handle, file->base.name, true, file->writable, &descriptor);
-    if (cause) cause = os_file_reopen(file->handle, file->base.name, false, file->writable, &descriptor);
+    const int cause = open_for_cufile(file, &descriptor);
     if (cause) return FAIL(error, TL_ERROR_UNSUPPORTED, "the file cannot be opened again: %s", strerror(cause));
 
     void *handle;
     cufile_source source = {.type = CUFILE_DESCRIPTOR, .handle.descriptor = descriptor};
-    const int code = api->HandleRegister(&handle, &source).code;
-    if (code) {
+    seat->refusal = api->HandleRegister(&handle, &source).code;
+    if (seat->refusal) {
         os_file_close(descriptor);
-        return FAIL(error, TL_ERROR_UNSUPPORTED, "cuFile refused the file: %s", cufile_explain(code).text);
+        return refused(seat, error);
     }
-    *made = (gds_registration){.api = api, .handle = handle, .descriptor = descriptor};
+    seat->held = (gds_registration){.api = api, .handle = handle, .descriptor = descriptor};
     return TL_OK;
 }
 
@@ -42,15 +56,15 @@ static gds_registration vacate(gds_handles *pool, gds_seat *seat) {
     return gone;
 }
 
-tl_status gds_handle_borrow(gds_handles *pool, gds_seat *seat, const cufile_api *api, const mounted_file *file,
-                            void **handle, tl_error *error) {
+tl_status gds_handle_borrow(gds_handles *pool, gds_seat *seat, const cufile_api *api, mounted_file *file, void **handle,
+                            tl_error *error) {
     os_lock(&pool->lock);
     if (seat->users++ == 0) leave_idle(pool, seat);
     os_unlock(&pool->lock);
 
     /* The pool leaves a seat alone while it has users. */
     os_lock(&seat->registering);
-    const tl_status status = seat->held.api ? TL_OK : register_file(api, file, &seat->held, error);
+    const tl_status status = seat->held.api ? TL_OK : register_file(api, file, seat, error);
     *handle = seat->held.handle;
     os_unlock(&seat->registering);
     if (status != TL_OK) gds_handle_return(pool, seat);

@@ -20,6 +20,10 @@ typedef struct gds_seat {
     gds_registration held;
     unsigned users;
     os_mutex registering;
+
+    /* cuFile's error, under `registering`. A refusal is slow: were every worker to ask in turn, some would still be
+     * inside the library when the program ends, and crash in its destructors. */
+    int refusal;
 } gds_seat;
 
 typedef struct gds_handles {
@@ -29,8 +33,8 @@ typedef struct gds_handles {
 } gds_handles;
 
 /* Gives the file's handle, which stays valid until gds_handle_return. TL_ERROR_UNSUPPORTED if cuFile refuses it. */
-tl_status gds_handle_borrow(gds_handles *pool, gds_seat *seat, const cufile_api *api, const mounted_file *file,
-                            void **handle, tl_error *error);
+tl_status gds_handle_borrow(gds_handles *pool, gds_seat *seat, const cufile_api *api, mounted_file *file, void **handle,
+                            tl_error *error);
 void gds_handle_return(gds_handles *pool, gds_seat *seat);
 
 /* For a file that is closing. */
