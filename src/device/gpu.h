@@ -64,8 +64,9 @@ typedef struct gpu_driver {
     } call;
 } gpu_driver;
 
-/* A few streams keep the link full while the driver prepares the next copy; each costs time to create. */
-enum { GPU_STREAMS = 4 };
+/* A second stream keeps the link full between the first one's copies. With four, copies share the link and end
+ * together, which leaves it idle. */
+enum { GPU_STREAMS = 2 };
 typedef struct gpu_lanes {
     gpu_stream streams[GPU_STREAMS];
     unsigned next;

@@ -10,8 +10,8 @@
 /* Sixteen threads fill the fastest link from the page cache; more only contend for the driver's lock. */
 enum { DEFAULT_THREADS_AT_MOST = 16, MOST_THREADS = 128 };
 
-/* Small enough to stay in cache between the read and the DMA, and large enough for a copy to fill the link. */
-static const uint64_t DEFAULT_CHUNK = 2 * MIB;
+/* Small enough to stay in cache between the read and the DMA. Copies of 2 MiB reach 15% less of a PCIe 5 link. */
+static const uint64_t DEFAULT_CHUNK = 4 * MIB;
 static const uint64_t LEAST_CHUNK = MIB, GREATEST_CHUNK = 256 * MIB;
 
 /* With the local cache's queue and the driver's own tables, a transfer then stays within 256 MiB. */

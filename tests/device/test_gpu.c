@@ -129,9 +129,9 @@ static void test_streams_are_few_made_on_demand_and_apart_for_downloads(void **s
     (void)state;
     assert_int_equal(driver->count("cuStreamCreate"), 0);
     for (int i = 0; i < 10; i++) assert_pieces_arrive();
-    assert_int_equal(driver->count("cuStreamCreate"), 4);
+    assert_int_equal(driver->count("cuStreamCreate"), 2);
     assert_ok(gpu->ops->download(slot, pieces, 1, &error));
-    assert_int_equal(driver->count("cuStreamCreate"), 5);
+    assert_int_equal(driver->count("cuStreamCreate"), 3);
 }
 
 static void test_a_busy_default_stream_holds_up_no_copy(void **state) {

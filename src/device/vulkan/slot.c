@@ -165,8 +165,10 @@ static tl_status record(vulkan_slot *self, bool download, const device_copy *cop
     TRY(vulkan_check(device->vk.ResetCommandPool(device->handle, self->pool, 0), "reset a command pool", error));
     TRY(vulkan_check(device->vk.BeginCommandBuffer(self->commands, &begin), "record a copy", error));
 
-    /* The caller's earlier work on the queue may still use this memory. */
-    if (device->caller.device)
+    /* The caller's earlier work on the queue may still use this memory. The slot's last download has been waited for,
+     * but validation layers lose track of fences that several threads wait on, and a barrier costs a download little.
+     */
+    if (device->caller.device || download)
         record_barrier(self, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT, VK_ACCESS_MEMORY_WRITE_BIT,
                        VK_PIPELINE_STAGE_TRANSFER_BIT, VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_TRANSFER_WRITE_BIT);
     record_copies(self, download, copies, count);
