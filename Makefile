@@ -6,8 +6,8 @@ CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
 DEMO_MODEL ?= hf://openai-community/gpt2
 
-export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 export TENSORLIFT_BUILD = $(abspath $(BUILD))
+configure = cmake -S . -B $(BUILD) $(if $(wildcard $(BUILD)/CMakeCache.txt),,$(if $(shell command -v ninja),-G Ninja))
 with_python = -DTENSORLIFT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 c_files = $(shell find $(1) -name '*.[ch]' 2>/dev/null | sort)
 
@@ -15,7 +15,7 @@ c_files = $(shell find $(1) -name '*.[ch]' 2>/dev/null | sort)
 .NOTPARALLEL:
 
 all:
-	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
+	$(configure) $(CMAKE_FLAGS)
 	cmake --build $(BUILD) --parallel $(JOBS) --target tensorlift_command
 
 install: all
@@ -41,7 +41,7 @@ test test-full: venv
 	$(VENV)/bin/python -m pytest $(if $(filter test-full,$@),--full)
 
 test-c:
-	cmake -S . -B $(BUILD) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS)
+	$(configure) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS)
 	cmake --build $(BUILD) --parallel $(JOBS)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	@echo "C tests that were skipped: $$(grep -c '^skipped: ' $(BUILD)/Testing/Temporary/LastTest.log)"
@@ -56,7 +56,7 @@ test-sanitized:
 lint:
 	tools/install-packages lint
 	clang-format --dry-run --Werror $(call c_files,include src cli python examples bench tests)
-	cmake -S . -B $(BUILD) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS) $(with_python)
+	$(configure) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS) $(with_python)
 	printf '%s\n' $(filter %.c,$(call c_files,src cli python)) $(wildcard bench/*.c) examples/load.c \
 	    | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
 	$(VENV)/bin/ruff check .
