@@ -15,12 +15,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import checkpoints
-import harness
 import safetensors
 import safetensors.torch
 import torch
 
+import checkpoints
+import harness
 import tensorlift
 
 Tensors = dict[str, torch.Tensor]

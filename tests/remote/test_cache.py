@@ -389,6 +389,4 @@ def test_loads_stay_right_among_kills_evictions_removals_and_damage(user, cache,
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(disturb, range(4)))
-    assert (
-        cache_command(user, "list", "--json")["bytes"] <= 8e6 + 4 * 8192
-    )  # a header is written before room is made
+    assert cache_command(user, "list", "--json")["bytes"] <= 8e6 + 4 * 8192  # a header is written before room is made

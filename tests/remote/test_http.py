@@ -4,9 +4,10 @@ import base64
 import subprocess
 
 import pytest
-from remote import servers
 from remote.models import model
 from remote.scripted import Reply, ScriptedServer, file_reply, redirect
+
+from remote import servers
 
 SECRET = "hunter2secret"
 

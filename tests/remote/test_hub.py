@@ -5,9 +5,10 @@ import os
 import re
 
 import pytest
-from remote import servers
 from remote.models import digest, model
 from remote.scripted import Reply, file_reply, redirect
+
+from remote import servers
 
 FIRST, SECOND = "1" * 40, "2" * 40
 TOKEN = "hf_t0kenOfTheTests"

@@ -7,10 +7,11 @@ import sys
 from html import escape
 
 import pytest
-from remote import servers
 from remote.models import model
 from remote.scripted import Reply, ScriptedServer, file_reply, redirect
 from remote.servers import ACCESS_KEY, SECRET_KEY
+
+from remote import servers
 
 S3SigV4Auth = pytest.importorskip("botocore.auth").S3SigV4Auth
 AWSRequest = pytest.importorskip("botocore.awsrequest").AWSRequest
