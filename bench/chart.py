@@ -1,0 +1,55 @@
+"""Draws docs/load.svg from the results of load.py: python bench/chart.py RESULTS.json... --title TEXT"""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+PANELS = {"cached": "From the page cache", "tmpfs": "From tmpfs", "cold": "From a cold disk"}
+CEILINGS = {"link": "the link", "direct reads": "the disk"}
+LOADERS = {
+    "tensorlift, later": "Tensorlift, later loads",
+    "tensorlift, direct": "Tensorlift, direct",
+    "tensorlift": "Tensorlift",
+    "instanttensor": "InstantTensor",
+    "runai-model-streamer": "Run:ai Model Streamer",
+    "safetensors": "safetensors",
+    "fastsafetensors": "fastsafetensors",
+}
+
+
+def draw(axes: plt.Axes, rows: list[dict]) -> None:
+    ceiling = next(row for row in rows if row["subject"] in CEILINGS)
+    bars = sorted((row for row in rows if row["subject"] in LOADERS), key=lambda row: row["median"])
+    for place, row in enumerate(bars):
+        colour = "#1f6feb" if row["subject"].startswith("tensorlift") else "#9aa4af"
+        axes.barh(place, row["median"], color=colour, height=0.7)
+        axes.plot([min(row["values"]), max(row["values"])], [place, place], color="black", linewidth=1)
+        axes.text(max(*row["values"], ceiling["median"]) * 1.02, place, f"{row['median']:.3g}", va="center")
+    axes.axvline(ceiling["median"], color="black", linestyle=":", linewidth=1)
+    axes.set_yticks(range(len(bars)), [LOADERS[row["subject"]] for row in bars])
+    axes.set_xlim(0, ceiling["median"] * 1.2)
+    axes.set_xlabel(f"GB/s; dotted: {CEILINGS[ceiling['subject']]}, {ceiling['median']:.3g}")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+")
+    parser.add_argument("--title", required=True)
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent.parent / "docs" / "load.svg")
+    options = parser.parse_args()
+    rows = [row for path in options.results for row in json.loads(path.read_text())]
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "load", "font.size": 9})
+    figure, panels = plt.subplots(1, len(PANELS), figsize=(12, 2.9), layout="constrained")
+    for axes, (case, title) in zip(panels, PANELS.items(), strict=True):
+        draw(axes, [row for row in rows if row["case"] == case])
+        axes.set_title(title, loc="left")
+    figure.suptitle(options.title, x=0.005, ha="left", fontweight="bold")
+    figure.savefig(options.output, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
