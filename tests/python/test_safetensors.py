@@ -37,7 +37,8 @@ def tensors_of(types):
 def plain(value):
     """Something that == compares bit for bit."""
     if isinstance(value, torch.Tensor):
-        raw = value.cpu().contiguous().flatten().clone(memory_format=torch.contiguous_format)
+        copyable = value.view(torch.uint8) if value.itemsize == 1 else value
+        raw = copyable.cpu().flatten().clone(memory_format=torch.contiguous_format)
         return value.dtype, value.shape, value.device, raw.view(torch.uint8).numpy().tobytes() if raw.numel() else b""
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
