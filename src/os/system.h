@@ -28,8 +28,8 @@ bool os_read_text(const char *path, char *out, size_t capacity);
 
 size_t os_page_size(void);
 
-/* Zeroed pages, huge where the system has them. With `for_dma` they are resident at once and a forked child does not
- * get them, so that pinning them is quick and a fork cannot move them. */
+/* Zeroed pages, huge where the system has them. A forked child does not get them, so a fork cannot move them from
+ * under a direct read or a copy. With `for_dma` they are resident at once, so that pinning them is quick. */
 tl_status os_pages_allocate(size_t size, bool for_dma, void **pages, tl_error *error);
 void os_pages_free(void *pages, size_t size);
 

@@ -1,4 +1,8 @@
 /* Containers' limits, mounts and the page cache. */
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "base/arithmetic.h"
 #include "os/file.h"
 #include "os/posix/cgroup.h"
@@ -67,12 +71,29 @@ static void test_each_probe_tells_cached_from_cold(void **state) {
     os_file_close(file);
 }
 
+/* open(2): a fork during a direct read into private pages that the child inherits can corrupt them. */
+static void test_a_forked_child_shares_no_buffer_that_direct_io_may_use(void **state) {
+    (void)state;
+    tl_error error;
+    for (int for_dma = 0; for_dma < 2; for_dma++) {
+        void *pages;
+        assert_ok(os_pages_allocate(MIB, for_dma, &pages, &error));
+        const pid_t child = fork();
+        if (child == 0) _exit(msync(pages, MIB, MS_ASYNC) == 0);
+        int status;
+        assert_int_equal(waitpid(child, &status, 0), child);
+        os_pages_free(pages, MIB);
+        assert_int_equal(status, 0);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_tightest_of_nested_groups_sets_the_limits),
         cmocka_unit_test(test_a_version_1_container_finds_its_group_at_the_top),
         cmocka_unit_test(test_fuse_mounts_are_told_apart),
         cmocka_unit_test(test_each_probe_tells_cached_from_cold),
+        cmocka_unit_test(test_a_forked_child_shares_no_buffer_that_direct_io_may_use),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

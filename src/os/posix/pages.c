@@ -31,11 +31,9 @@ tl_status os_pages_allocate(size_t size, bool for_dma, void **pages, tl_error *e
     if (slack > lead) munmap(start + kept, slack - lead);
 
     madvise(start, kept, MADV_HUGEPAGE);
-    if (for_dma) {
-        madvise(start, kept, MADV_DONTFORK);
-        if (madvise(start, kept, MADV_POPULATE_WRITE) != 0)
-            for (size_t at = 0; at < kept; at += page) start[at] = 0;
-    }
+    madvise(start, kept, MADV_DONTFORK);
+    if (for_dma && madvise(start, kept, MADV_POPULATE_WRITE) != 0)
+        for (size_t at = 0; at < kept; at += page) start[at] = 0;
     *pages = start;
     return TL_OK;
 }
