@@ -28,7 +28,8 @@ typedef struct tl_transfer_options {
     uint64_t total_bytes; /* what all batches will add up to, if known: auto asks whether RAM can cache that much */
 
     /* Receives pieces, one call at a time, on a thread that is inside tl_transfer_wait, while reads go on. Returning
-     * false cancels the transfer. It must not wait on or destroy the transfer. */
+     * false cancels the transfer. It must not wait on or destroy the transfer. Pieces keep their staging buffers
+     * until it has taken them, so with a single buffer every other transfer waits, even one that it starts. */
     bool (*receive)(void *context, const tl_piece *piece);
     void *context;
 } tl_transfer_options;

@@ -67,10 +67,11 @@ static void abandon_silent_workers(tl_engine *engine, double now) {
     }
 }
 
-/* Work that cannot even start, because stuck workers hold all of its volume's places. */
+/* Work that cannot even start, because stuck workers hold all of its volume's places, or of the engine's. */
 static void fail_starved_transfers(tl_engine *engine, double now) {
     for (lane *each = engine->lanes; engine->stuck && each; each = each->next) {
         const part *head = each->queue;
+        if (!each->stuck && engine->stuck < most_requests(engine)) continue;
         if (!head || each->running || head->batch->transfer->running) continue;
         if (now - fmax(each->progress_at, head->batch->added_at) <= engine->settings.timeout) continue;
         tl_error error;

@@ -20,8 +20,8 @@ static size_t rank_of(const tl_transfer *transfer) {
 }
 
 /* One volume leaves a quarter of the buffers to the others, and so does each that dies holding its share. */
-static unsigned volume_share(const tl_engine *engine) {
-    const size_t free_to_use = engine->staging.capacity - smaller(engine->stuck, engine->staging.capacity);
+static unsigned volume_share(const tl_engine *engine, unsigned stuck) {
+    const size_t free_to_use = engine->staging.capacity - smaller(stuck, engine->staging.capacity);
     return (unsigned)clamped(free_to_use * 3 / 4, 1, MOST_WORKERS / 2);
 }
 
@@ -41,7 +41,7 @@ static lane *lane_for(tl_engine *engine, const storage_file *file, bool writes) 
     lane *added = *link = calloc(1, sizeof *added);
     if (!added) return NULL;
     const bool shallow = !volume_is_remote(file->kind) && !engine->settings.requests;
-    const uint64_t most = smaller(volume_share(engine), shallow ? DEEPEST_DISK_QUEUE : MOST_WORKERS);
+    const uint64_t most = smaller(volume_share(engine, 0), shallow ? DEEPEST_DISK_QUEUE : MOST_WORKERS);
     memcpy(added->volume, file->volume, sizeof added->volume);
     added->writes = writes;
     added->pace = pace_start(file->kind, false, engine->settings.requests, (unsigned)most);
@@ -161,6 +161,10 @@ void transfer_count_bytes(tl_transfer *self, uint64_t bytes) {
     if (!self->hidden) self->engine->ledger.bytes += bytes;
 }
 
+size_t most_requests(const tl_engine *engine) {
+    return smaller(engine->staging.capacity, MOST_WORKERS);
+}
+
 /* Whether the transfer must first finish a request that it already has. */
 static bool holds_back(const tl_engine *engine, const part *next) {
     const tl_transfer *transfer = next->batch->transfer;
@@ -169,8 +173,10 @@ static bool holds_back(const tl_engine *engine, const part *next) {
         if (engine->wanting[rank]) return true;
 
     /* Its requests keep their buffers until the caller waits, which may be never. */
+    if (!next->batch->calls_back) return false;
     const uint64_t most = volume_is_remote(next->file->kind) ? MOST_WORKERS : LOCAL_DELIVERIES;
-    return next->batch->calls_back && transfer->running >= smaller(most, engine->staging.capacity / 3);
+    return transfer->running >= smaller(most, engine->staging.capacity / 3) ||
+           engine->calling_back >= most_requests(engine) * 2 / 3;
 }
 
 pace *pace_of(const part *self) {
@@ -191,7 +197,7 @@ static bool likely_warm(const part *next) {
 
 static bool has_room(const tl_engine *engine, const part *next) {
     const lane *own = next->lane;
-    const uint64_t depth = smaller(pace_of(next)->depth, volume_share(engine));
+    const uint64_t depth = smaller(pace_of(next)->depth, volume_share(engine, engine->stuck));
     return likely_warm(next) ? engine->busy < engine->settings.threads && own->stuck < depth
                              : own->running + own->stuck < depth;
 }
@@ -262,6 +268,7 @@ bool request_begin(worker *self) {
     transfer->running++;
     engine->wanting[rank_of(transfer)]++;
     engine->staging.reserved++;
+    engine->calling_back += from->batch->calls_back;
     request_count(self, 1);
     atomic_store(&self->watch.cancelled, false);
     return true;
@@ -271,6 +278,7 @@ void request_end(worker *self) {
     batch *owner = self->request.part->batch;
     request_count(self, -1);
     owner->transfer->running--;
+    self->engine->calling_back -= owner->calls_back;
     self->engine->wanting[rank_of(owner->transfer)]--;
     self->request.part = NULL;
     batch_drop_hold(owner);

@@ -196,6 +196,7 @@ struct tl_engine {
     tl_transfer *transfers;
     lane *lanes;
     size_t wanting[PRIORITIES]; /* queued parts and running requests */
+    size_t calling_back;        /* running requests of batches that call back */
     staging staging;
     ledger ledger;
     char fallback[256]; /* why `auto` settled for a lesser device, which every transfer is told; or "" */
@@ -230,6 +231,7 @@ void batch_drop_hold(batch *self);
 void transfer_fail(tl_transfer *self, const tl_error *cause);
 void transfer_warn(tl_transfer *self, const char *warning);
 void transfer_count_bytes(tl_transfer *self, uint64_t bytes);
+size_t most_requests(const tl_engine *engine); /* each takes a buffer and a worker */
 bool request_ready(const tl_engine *engine);
 bool request_begin(worker *self);
 void request_count(worker *self, int change); /* steps in (1) or out (-1) of the count that limits its kind */

@@ -53,6 +53,57 @@ static void test_cancelling_closing_and_destroying_do_not_wait_for_a_dead_volume
     free(self.bytes);
 }
 
+static void strand_workers(const rig *self, storage_file *file) {
+    tl_error error;
+    tl_transfer *transfer = rig_start(self, file, 0, RIG_BYTES, PLAIN);
+    assert_fails(tl_transfer_wait(transfer, 60, &error), TL_ERROR_TIMEOUT, "has not answered");
+    tl_transfer_destroy(transfer);
+}
+
+static void test_a_healthy_disk_that_waits_its_turn_is_not_blamed_for_a_dead_volume(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cpu", (tl_engine_options){.timeout = 0.1, .threads = 1, .requests = 2});
+    script dead = {.bytes = self.bytes, .blocked = true}, healthy = {.bytes = self.bytes, .at_hand = true};
+    script slow = {.bytes = self.bytes, .at_hand = true, .blocked = true};
+    storage_file *files[] = {scripted_file(&dead, RIG_BYTES, VOLUME_NETWORK, "dead"),
+                             scripted_file(&slow, RIG_BYTES, VOLUME_DISK, "slow"),
+                             scripted_file(&healthy, RIG_BYTES, VOLUME_DISK, "healthy")};
+    strand_workers(&self, files[0]);
+    tl_transfer *first = rig_start(&self, files[1], 0, MIB, PLAIN);
+    await_that(slow.inside);
+    tl_transfer *second = rig_start(&self, files[2], MIB, MIB, PLAIN);
+    const tl_status meanwhile = tl_transfer_wait(second, 0.4, &error);
+    slow.blocked = dead.blocked = false;
+    rig_finish(&self, first, 0, MIB);
+    assert_int_equal(meanwhile, TL_PENDING);
+    rig_finish(&self, second, MIB, MIB);
+    for (size_t i = 0; i < COUNT_OF(files); i++) storage_release(files[i]);
+    await_that(dead.closed);
+    rig_close(&self);
+}
+
+static void test_a_volume_first_used_beside_a_dead_one_gets_its_full_share_afterwards(void **state) {
+    (void)state;
+    rig self = rig_open("cpu", (tl_engine_options){.timeout = 0.3, .requests = 12, .staging = 16 * MIB});
+    script dead = {.bytes = self.bytes, .blocked = true}, healthy = {.bytes = self.bytes};
+    storage_file *file = scripted_file(&dead, RIG_BYTES, VOLUME_NETWORK, "dead");
+    storage_file *other = scripted_file(&healthy, RIG_BYTES, VOLUME_DISK, "healthy");
+    strand_workers(&self, file);
+    rig_finish(&self, rig_start(&self, other, 0, MIB, PLAIN), 0, MIB);
+    dead.blocked = false;
+    storage_release(file);
+    await_that(dead.closed);
+
+    healthy.blocked = true;
+    tl_transfer *transfer = rig_start(&self, other, 0, RIG_BYTES, PLAIN);
+    await_that(healthy.inside == 12);
+    healthy.blocked = false;
+    rig_finish(&self, transfer, 0, RIG_BYTES);
+    storage_release(other);
+    rig_close(&self);
+}
+
 static void test_a_failed_read_ends_the_transfer_and_drops_what_was_queued(void **state) {
     (void)state;
     tl_error error;
@@ -139,6 +190,8 @@ int main(void) {
         cmocka_unit_test(test_a_failed_read_ends_the_transfer_and_drops_what_was_queued),
         cmocka_unit_test(test_errands_run_at_once_and_the_first_failure_in_order_is_reported),
         cmocka_unit_test(test_a_stuck_errand_keeps_its_item_until_it_returns),
+        cmocka_unit_test(test_a_healthy_disk_that_waits_its_turn_is_not_blamed_for_a_dead_volume),
+        cmocka_unit_test(test_a_volume_first_used_beside_a_dead_one_gets_its_full_share_afterwards),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -196,6 +196,24 @@ static void test_callbacks_run_on_the_waiting_thread_while_reads_go_on_and_can_a
     rig_close(&self);
 }
 
+static void test_callback_transfers_that_nobody_waits_for_leave_buffers_to_others(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cpu", (tl_engine_options){.threads = 1, .staging = 24 * MIB});
+    script disk = {.bytes = self.bytes, .at_hand = true};
+    storage_file *file = scripted_file(&disk, RIG_BYTES, VOLUME_DISK, "disk");
+    tl_transfer *unattended[4];
+    for (size_t i = 0; i < COUNT_OF(unattended); i++)
+        unattended[i] = rig_start(&self, file, 0, RIG_BYTES, (tl_transfer_options){.receive = never_called});
+    tl_transfer *wanted = rig_start(&self, file, 0, 2 * MIB, PLAIN);
+    const tl_status status = tl_transfer_wait(wanted, 10, &error);
+    for (size_t i = 0; i < COUNT_OF(unattended); i++) tl_transfer_destroy(unattended[i]);
+    rig_finish(&self, wanted, 0, 2 * MIB);
+    assert_int_equal(status, TL_OK);
+    storage_release(file);
+    rig_close(&self);
+}
+
 static void test_a_cancel_is_not_over_until_copies_in_flight_are(void **state) {
     (void)state;
     tl_error error;
@@ -324,6 +342,7 @@ int main(void) {
         cmocka_unit_test(test_a_wrong_batch_is_refused_whole_and_the_transfer_goes_on),
         cmocka_unit_test(test_the_parents_engine_fails_at_once_in_a_forked_child),
         cmocka_unit_test(test_many_threads_share_an_engine_and_leave_nothing_behind),
+        cmocka_unit_test(test_callback_transfers_that_nobody_waits_for_leave_buffers_to_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
