@@ -107,7 +107,8 @@ def main() -> None:
             rates.append(report.add(case, name, values, ceiling=LINK, note=f"{size / 1e9:.2f} GB"))
         if len(digests) != 1:
             raise AssertionError(f"{case}: the weights differ")
-        report.add(case, "run / unpatched", [rates[1] / rates[0]], unit="x", note="target: 5")
+        note = "read-ahead alone" if case == "safe_open" else "target: 5"
+        report.add(case, "run / unpatched", [rates[1] / rates[0]], unit="x", note=note)
     for program in programs.values():
         program.communicate()
 
