@@ -20,7 +20,7 @@ __all__ = ["SafetensorError", "translated"]
 @contextlib.contextmanager
 def translated(*others: type[Exception]) -> Iterator[None]:
     """Raises the engine's failures, and `others`, as SafetensorError."""
-    caught = (Error, *others)
+    caught: tuple[type[Exception], ...] = (Error, *others)
     try:
         yield
     except caught as error:
