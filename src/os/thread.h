@@ -12,7 +12,7 @@ typedef pthread_cond_t os_condition;
 typedef pthread_once_t os_once;
 #define OS_ONCE_INIT PTHREAD_ONCE_INIT
 
-/* The thread receives no signals: they are the host program's. `name` has 15 characters at most. */
+/* The thread receives no signals but its own faults: they are the host program's. `name` has 15 characters at most. */
 tl_status os_thread_start(os_thread *thread, const char *name, void *(*run)(void *), void *argument, tl_error *error);
 void os_thread_join(os_thread thread);
 void os_thread_detach(os_thread thread);

@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/arithmetic.h"
 #include "base/text.h"
 #include "os/system.h"
 
@@ -21,6 +22,9 @@ tl_status os_thread_start(os_thread *thread, const char *name, void *(*run)(void
     if (!cause) {
         sigset_t all, before;
         sigfillset(&all);
+        /* A fault that is blocked kills the process without running the program's crash handler. */
+        static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+        for (size_t i = 0; i < COUNT_OF(faults); i++) sigdelset(&all, faults[i]);
         pthread_attr_setstacksize(&attributes, STACK_BYTES);
         pthread_sigmask(SIG_SETMASK, &all, &before);
         cause = pthread_create(thread, &attributes, run, argument);
