@@ -182,4 +182,15 @@ cufile_result cuFileGetStatsL3(cufile_counters *counters) {
     pthread_mutex_unlock(&lock);
     return (cufile_result){0};
 }
+
+cufile_result cuFileDriverClose_v2(void) {
+    require(opener == getpid(), "the driver was closed by a process that had not opened it");
+    opener = 0;
+    return (cufile_result){0};
+}
+
+/* The real one crashes here, now and then. */
+__attribute__((destructor)) static void require_closed(void) {
+    require(opener != getpid() || number_in("STANDIN_CUFILE_OPEN"), "the process ended with the driver open");
+}
 #endif

@@ -64,6 +64,12 @@ CHILD_TEST(test_standard_input_survives_and_no_log_is_left) {
     assert_int_equal(access("cufile.log", F_OK), -1);
 }
 
+CHILD_TEST(test_the_driver_is_closed_before_the_process_ends) {
+    standin_library("libcufile.so.0");
+    assert_ok(cufile_start(60, &api, &error));
+    exit(0); /* the stand-in's destructor aborts if it is still open */
+}
+
 CHILD_TEST(test_an_old_release_proves_nothing) {
     standin_library("old/libcufile.so.0");
     cufile_ways ways;
@@ -160,6 +166,7 @@ int main(void) {
         cmocka_unit_test(test_a_driver_that_hangs_is_given_up_on_for_good),
         cmocka_unit_test(test_a_driver_that_fails_is_explained),
         cmocka_unit_test(test_standard_input_survives_and_no_log_is_left),
+        cmocka_unit_test(test_the_driver_is_closed_before_the_process_ends),
         cmocka_unit_test(test_an_old_release_proves_nothing),
         cmocka_unit_test(test_a_forked_child_leaves_the_parents_driver_alone),
         cmocka_unit_test(test_the_library_is_found_in_a_python_environment),

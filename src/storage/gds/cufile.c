@@ -1,6 +1,7 @@
 #include "storage/gds/cufile.h"
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "base/arithmetic.h"
 #include "os/gds.h"
@@ -16,7 +17,7 @@ static struct {
     _Atomic uint64_t opener; /* the process that opened the driver, or 0 */
     os_mutex lock;
     os_condition answer;
-    bool answered;
+    bool answered, closed;
     double deadline;
     cufile_result opened;
 } library = {.once = OS_ONCE_INIT};
@@ -71,6 +72,31 @@ tl_status cufile_load(const cufile_api **api, tl_error *error) {
     return library.unloaded.code == TL_OK ? TL_OK : FAIL(error, TL_ERROR_UNSUPPORTED, "%s", library.unloaded.message);
 }
 
+static void *close_and_answer(void *unused) {
+    (void)unused;
+    library.api.DriverClose_v2();
+    os_lock(&library.lock);
+    library.closed = true;
+    os_broadcast(&library.answer);
+    os_unlock(&library.lock);
+    return NULL;
+}
+
+/* While the driver is open a thread of cuFile's reads its counters, and crashes when exit destroys them. Closing may
+ * wait for a request on a dead mount, which an exit must not. */
+static void close_at_exit(void) {
+    static const double LONGEST_CLOSE = 5;
+    os_thread closer;
+    if (library.opener != os_process_id()) return;
+    if (os_thread_start(&closer, "tl-cufile", close_and_answer, NULL, NULL) != TL_OK) return;
+    const double deadline = os_now() + LONGEST_CLOSE;
+    os_lock(&library.lock);
+    while (!library.closed && os_now() < deadline) os_wait_until(&library.answer, &library.lock, deadline);
+    const bool closed = library.closed;
+    os_unlock(&library.lock);
+    (closed ? os_thread_join : os_thread_detach)(closer);
+}
+
 static void open_driver(void *result) {
     const cufile_api *api = &library.api;
     cufile_result *opened = result;
@@ -78,6 +104,7 @@ static void open_driver(void *result) {
     /* Left alone it drops cufile.log in the working folder, and it writes there before it heeds its own parameter. */
     os_variable_default("CUFILE_LOGFILE_PATH", "/dev/null");
     *opened = api->DriverOpen();
+    if (opened->code == 0 && api->DriverClose_v2) atexit(close_at_exit);
     if (opened->code == CUFILE_OPEN_ALREADY) opened->code = 0;
     if (opened->code == 0 && api->SetStatsLevel && api->StatsStart && api->SetStatsLevel(3).code == 0)
         api->StatsStart();

@@ -70,6 +70,7 @@ typedef struct cufile_counters {
 
 /* NULL in older releases. */
 #define CUFILE_NEWER_FUNCTIONS(X)                                                                                      \
+    X(cufile_result, DriverClose_v2, (void))                                                                           \
     X(cufile_result, SetStatsLevel, (int level))                                                                       \
     X(cufile_result, StatsStart, (void))                                                                               \
     X(cufile_result, GetStatsL3, (cufile_counters * counters))
