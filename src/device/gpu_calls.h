@@ -35,8 +35,7 @@
     X(event_create, cuEventCreate, hipEventCreateWithFlags, gpu_event *, unsigned)                                     \
     X(event_destroy, cuEventDestroy_v2, hipEventDestroy, gpu_event)                                                    \
     X(event_record, cuEventRecord, hipEventRecord, gpu_event, gpu_stream)                                              \
-    X(event_query, cuEventQuery, hipEventQuery, gpu_event)                                                             \
-    X(event_wait, cuEventSynchronize, hipEventSynchronize, gpu_event)
+    X(event_query, cuEventQuery, hipEventQuery, gpu_event)
 
 /* X(field, symbol, parameters...) */
 #define CUDA_CALLS(X)                                                                                                  \
@@ -70,7 +69,6 @@ enum {
     GPU_CAPTURE_IMPLICIT = 906,
 
     GPU_STREAM_NON_BLOCKING = 1,
-    GPU_EVENT_BLOCKING_SYNC = 1,
     GPU_EVENT_DISABLE_TIMING = 2,
     GPU_CAPTURE_NONE = 0,
     GPU_CAPTURE_MODE_RELAXED = 2,

@@ -1,4 +1,5 @@
 /* CUDA and HIP: staging buffers, and the copies to and from them. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/text.h"
@@ -55,10 +56,8 @@ static tl_status take_device_memory(gpu_slot *self, tl_error *error) {
 }
 
 static tl_status fill_slot(gpu_slot *self, tl_error *error) {
-    /* A blocking event lets a waiting worker sleep, and so leaves its processor to one that is reading. */
     gpu_event done;
-    const gpu_result result =
-        self->device->driver->call.event_create(&done, GPU_EVENT_DISABLE_TIMING | GPU_EVENT_BLOCKING_SYNC);
+    const gpu_result result = self->device->driver->call.event_create(&done, GPU_EVENT_DISABLE_TIMING);
     TRY(gpu_status(self->device, result, "create an event on", error));
     self->done = done;
     return self->base.on_device ? take_device_memory(self, error) : take_host_memory(self, error);
@@ -190,6 +189,17 @@ tl_status gpu_download(device_slot *slot, const device_copy *copies, size_t coun
     return start_copies((gpu_slot *)slot, false, copies, count, error);
 }
 
+/* The driver's own wait either spins, on a processor that a reader could use, or needs an interrupt for every copy,
+ * which costs 4% of the link. */
+static gpu_result await_event(const gpu_driver *driver, gpu_event event) {
+    static const double SHORTEST_NAP = 20e-6, LONGEST_NAP = 1e-3;
+    const double began = os_now();
+    gpu_result result;
+    while ((result = driver->call.event_query(event)) == GPU_NOT_READY)
+        os_sleep(fmin(SHORTEST_NAP + (os_now() - began) / 8, LONGEST_NAP));
+    return result;
+}
+
 tl_status gpu_wait(device_slot *slot, tl_error *error) {
     gpu_slot *self = (gpu_slot *)slot;
     if (!self->busy_on) return TL_OK;
@@ -197,9 +207,7 @@ tl_status gpu_wait(device_slot *slot, tl_error *error) {
     gpu_visit visit;
     TRY(gpu_enter(self->device, &visit, error));
 
-    /* The copy has usually finished by now, and a query is much cheaper than a blocking wait. */
-    gpu_result result = driver->call.event_query(self->done);
-    if (result == GPU_NOT_READY) result = driver->call.event_wait(self->done);
+    const gpu_result result = await_event(driver, self->done);
     if (result != GPU_SUCCESS) (void)driver->call.stream_wait(self->busy_on);
     self->busy_on = NULL;
     gpu_leave(self->device, &visit);

@@ -43,7 +43,6 @@ static void test_constants_match_the_header(void **state) {
     assert_int_equal(GPU_NOT_READY, CUDA_ERROR_NOT_READY);
     assert_int_equal(GPU_CAPTURE_IMPLICIT, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     assert_int_equal(GPU_STREAM_NON_BLOCKING, CU_STREAM_NON_BLOCKING);
-    assert_int_equal(GPU_EVENT_BLOCKING_SYNC, CU_EVENT_BLOCKING_SYNC);
     assert_int_equal(GPU_EVENT_DISABLE_TIMING, CU_EVENT_DISABLE_TIMING);
     assert_int_equal(GPU_CAPTURE_NONE, CU_STREAM_CAPTURE_STATUS_NONE);
     assert_int_equal(GPU_CAPTURE_MODE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED);

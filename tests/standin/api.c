@@ -195,11 +195,6 @@ CALL(SYMBOL(cuEventQuery, hipEventQuery), NEEDS_CONTEXT, (event * which), (which
     return event_finish(which, false);
 }
 
-CALL(SYMBOL(cuEventSynchronize, hipEventSynchronize), NEEDS_CONTEXT, (event * which), (which)) {
-    spare_captures();
-    return event_finish(which, true);
-}
-
 #if STANDIN_HIP
 
 static _Thread_local int thread_device;
