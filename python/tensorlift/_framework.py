@@ -27,6 +27,9 @@ class Framework(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any: ...
 
+    def gains_from_reserving(self, device: Any) -> bool:
+        """Whether allocating and dropping the bytes of several tensors at once makes their own allocation cheaper."""
+
     def device_of(self, tensor: Any) -> Any: ...
 
     def dtype_of(self, name: str, tensor: Any) -> str | None:

@@ -38,6 +38,10 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: object) -> NDArr
     return np.empty(shape, dtype)
 
 
+def gains_from_reserving(device: object) -> bool:
+    return False
+
+
 def device_of(tensor: NDArray[Any]) -> str:
     return "cpu"
 

@@ -1,5 +1,6 @@
 """Loading a list of requests: the one way from a checkpoint to tensors."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 _FIRST_BATCH_BYTES = 8 << 20
 _LARGEST_BATCH_BYTES = 256 << 20
 _BYTES_PER_ALLOCATION = 128 << 10  # what the link moves in the time that one small allocation takes
+
+# Each allocation in the driver stalls every copy for 0.1 ms, so neighbours share one. PyTorch pools small ones itself.
+_RESERVED_BYTES = 256 << 20
+_POOLED_BYTES = 1 << 20
 
 
 class Request(NamedTuple):
@@ -43,10 +48,7 @@ def read(
 ) -> list[Any]:
     """A tensor or a `Quantized` for each request, ready for any stream. An unknown name is a KeyError."""
     entries = [checkpoint.tensors[request.name] for request in requests]
-    total = sum(
-        entry.bytes if request.slice is ... else _dtypes.describe(entry.dtype).bytes_in(_cut(entry, request)[1])
-        for entry, request in zip(entries, requests, strict=True)
-    )
+    total = sum(_bytes_as(entry.dtype, entry, request) for entry, request in zip(entries, requests, strict=True))
     targets = Targets(_framework.named(framework), checkpoint)
     with Transfer(checkpoint.engine, total, io=io, progress=progress) as transfer:
         return _run(transfer, checkpoint, targets, entries, requests)
@@ -60,7 +62,11 @@ def _run(
     source = checkpoint.handle  # held, since another thread may close the checkpoint
     batch: list[_Target] = []
     weight, limit = 0, _FIRST_BATCH_BYTES
-    for at in sorted(range(len(requests)), key=numbers.__getitem__):
+    order = sorted(range(len(requests)), key=numbers.__getitem__)
+    reservations = _plan_reservations(entries, requests, order)
+    for at in order:
+        if at in reservations:
+            targets.reserve(reservations[at], requests[at].device)
         results[at], target = targets.make(entries[at], requests[at])
         batch.append(target)
         weight += target[3] + _BYTES_PER_ALLOCATION
@@ -71,6 +77,27 @@ def _run(
         transfer.handle.load(source, batch, results)
     transfer.finish()
     return results
+
+
+def _plan_reservations(entries: list[Entry], requests: Sequence[Request], order: list[int]) -> dict[int, int]:
+    """For the first of each run of large new tensors on one device, the bytes of the whole run."""
+    runs: list[tuple[int, list[int]]] = []
+    for at in order:
+        entry, request = entries[at], requests[at]
+        if entry.bytes <= _POOLED_BYTES or request.into is not None:
+            continue
+        size = _bytes_as(request.dtype or entry.dtype, entry, request)
+        if size > _POOLED_BYTES:
+            if not runs or sum(runs[-1][1]) >= _RESERVED_BYTES or requests[runs[-1][0]].device != request.device:
+                runs.append((at, []))
+            runs[-1][1].append(size + -size % 512)
+    return {first: sum(sizes) for first, sizes in runs if len(sizes) > 1}
+
+
+def _bytes_as(dtype: str, entry: Entry, request: Request) -> int:
+    if request.slice is ... and dtype == entry.dtype:
+        return entry.bytes
+    return _dtypes.describe(dtype).bytes_in(entry.shape if request.slice is ... else _cut(entry, request)[1])
 
 
 def _cut(entry: Entry, request: Request) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -94,6 +121,14 @@ class Targets:
         self._dtypes = framework.dtypes()
         self._plain = self._dtypes.keys() - {"F4"}  # one value to an element
         self._places = _framework.Places(framework, checkpoint.engine)
+        self._reserves = functools.cache(framework.gains_from_reserving)
+
+    def reserve(self, size: int, device: Device) -> None:
+        """Readies the allocator for tensors of so many bytes. If they do not fit, their own allocation says so."""
+        place = self._places[device]
+        if self._reserves(place.device):
+            with contextlib.suppress(RuntimeError):
+                self._framework.empty((size,), self._dtypes["U8"], place.device)
 
     def make(self, entry: Entry, request: Request) -> "tuple[Any, _Target]":
         """It runs once for each tensor, so the common case makes few calls."""

@@ -13,6 +13,8 @@ _DTYPES = {name: getattr(torch, theirs) for name, theirs in _dtypes.FRAMEWORK_NA
 _SMALL_FLOATS = {dtype for name, dtype in _DTYPES.items() if name.startswith(("F4", "F8"))}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
+_NO_ROOM_BYTES = 32 << 20
+
 # The engine's API for each type of device that it reaches by itself. ROCm builds call their devices "cuda".
 APIS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda"}
 
@@ -91,6 +93,18 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
     if dtype in _SMALL_FLOATS:  # deterministic mode fills new tensors, and fails on some of these
         return torch.empty(shape, dtype=torch.uint8, device=device).view(dtype)
     return torch.empty(size=shape, dtype=dtype, device=device)
+
+
+def gains_from_reserving(device: torch.device) -> bool:
+    """PyTorch's own allocator cuts tensors from a block that it has cached, and else calls the driver for each."""
+    if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+        return False
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    if not stats:
+        return False
+    # It would leave the block unused if it had other room, or had been told not to split large blocks.
+    spare = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+    return bool(spare < _NO_ROOM_BYTES and stats["max_split_size"] < 0)
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:

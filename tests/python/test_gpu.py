@@ -102,6 +102,19 @@ def test_load_takes_no_gpu_memory_beyond_the_tensors(ones):
     assert torch.cuda.max_memory_allocated() - before <= loaded.nbytes + (1 << 20)  # the allocator rounds up
 
 
+def test_neighbours_share_a_segment_and_waste_none_of_it(write, python):
+    tensors = {f"t{number:02}": noise((6_000_001,), torch.int32) for number in range(12)}
+    script = """
+        import sys, tensorlift, torch
+        loaded = tensorlift.load(sys.argv[1], "cuda")
+        print(torch.cuda.memory_stats()["segment.all.current"], torch.cuda.memory_reserved())
+        assert all(torch.equal(loaded[name].cpu(), each) for name, each in tensorlift.load(sys.argv[1]).items())
+    """
+    segments, reserved = map(int, python(script, write(tensors)).stdout.split())
+    assert segments <= 2
+    assert reserved - sum(tensor.nbytes for tensor in tensors.values()) < 24 << 20
+
+
 def test_every_name_of_the_gpu_selects_it(write):
     path = write({"w": noise((9,))})
     gpus = tensorlift.devices()
