@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="the share of the layers: 1 is 7 GB for each model")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peer-repeats", type=int, default=3, help="of the unpatched program, which is slow")
     parser.add_argument("--output", type=Path, help="a file for the results, as JSON")
     options = parser.parse_args()
     folder = options.folder.resolve() / f"unchanged-{options.scale:g}"
@@ -101,7 +102,8 @@ def main() -> None:
         size, rates, digests = llama if case == "transformers" else diffusion, [], set()
         harness.warm(folder / {"transformers": "llama", "folder": "sdxl"}.get(case.split("-")[0], "sdxl.safetensors"))
         for name, program in programs.items():
-            runs = [ask(program, case, folder) for _ in range(options.repeats)]
+            repeats = options.peer_repeats if name == "unpatched" else options.repeats
+            runs = [ask(program, case, folder) for _ in range(repeats)]
             digests |= {run["digest"] for run in runs}
             values = [size / run["seconds"] for run in runs]
             rates.append(report.add(case, name, values, ceiling=LINK, note=f"{size / 1e9:.2f} GB"))
