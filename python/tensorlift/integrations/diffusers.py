@@ -8,6 +8,7 @@ untouched is swapped there for one that the engine has loaded, already on its de
 import contextvars
 import functools
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _torch
 from .._reader import Reader
 from ..safetensors import safe_open
 from . import _choice
@@ -101,9 +103,20 @@ def _opening(host: Host, load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _map(reader: Reader, scope: _Scope) -> dict[str, torch.Tensor]:
+    """safetensors reads a byte of each tensor it maps, a round trip on a volume, so it is left only odd ones."""
+    file = torch.UntypedStorage.from_file(reader.source, False, os.path.getsize(reader.source))
     handle = _choice.mapped(reader)
+
+    def view(name: str) -> torch.Tensor:
+        entry = reader.checkpoint.tensors[name]
+        dtype = _torch.dtypes().get(entry.dtype)
+        if not dtype or entry.offset % dtype.itemsize or not 0 < entry.bytes == math.prod(entry.shape) * dtype.itemsize:
+            return handle.get_tensor(name)  # type: ignore[no-any-return]
+        stored = file[entry.offset : entry.offset + entry.bytes]
+        return torch.empty(0, dtype=dtype, device="cpu").set_(stored).view(entry.shape)
+
     with torch.inference_mode(False):  # where writes are counted
-        tensors = {name: handle.get_tensor(name) for name in reader.checkpoint.tensors}
+        tensors = {name: view(name) for name in reader.checkpoint.tensors}
     scope.origins.update({id(each): _Origin(each, each._version, reader, name) for name, each in tensors.items()})
     return tensors
 
