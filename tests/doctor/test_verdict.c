@@ -60,6 +60,9 @@ static void test_a_remote_model_wants_a_local_cache(void **state) {
     known.source.remote = true;
     known.source.header_seconds = 0.3;
     assert_verdict(&known, "network", 4.3, "--cache");
+    known.source.mounted = true;
+    known.source.mount = (os_mount){.kind = OS_MOUNT_NETWORK, .type = "fuse.sshfs"};
+    assert_verdict(&known, "network", 4.3, "max_background");
     known.source.header_seconds = 5;
     assert_verdict(&known, "headers", 9, "Fewer files");
 }
