@@ -89,8 +89,8 @@ def tensorlift(**options: Any) -> Loader:
 PEERS = [
     [Loader("safetensors", _safetensors, {"backend": backend}) for backend in ("mmap", "pread")],
     [
-        Loader("fastsafetensors", _fastsafetensors, {"block_mib": 16384, "buffer_mib": 16}, reads="cached"),
-        Loader("fastsafetensors", _fastsafetensors, {"block_mib": 256, "buffer_mib": 64}),
+        Loader("fastsafetensors", _fastsafetensors, {"block_mib": 256, "buffer_mib": 64}, env=env)
+        for env in ({}, {"FASTSAFETENSORS_ODIRECT": "0"})
     ],
     [
         Loader("instanttensor", _instanttensor),
