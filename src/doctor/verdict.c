@@ -57,7 +57,8 @@ static const char *storage_fix(const facts *known) {
     if (known->source.remote && known->source.has_cache)
         return "The local cache that is set holds the model after one load. `tensorlift cache add` fills it ahead.";
     if (known->source.remote && known->source.mounted && text_starts_with(known->source.mount.type, "fuse"))
-        return "Keep a local copy with --cache DIR or TENSORLIFT_CACHE. If the link should be faster, raise the mount's "
+        return "Keep a local copy with --cache DIR or TENSORLIFT_CACHE. If the link should be faster, raise the "
+               "mount's "
                "max_background: by default FUSE passes on 12 reads at a time.";
     if (known->source.remote)
         return "Keep a local copy with --cache DIR or TENSORLIFT_CACHE, so that only the first load crosses the "

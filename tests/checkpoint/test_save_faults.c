@@ -314,7 +314,8 @@ static void test_the_draft_of_a_living_writer_is_not_swept(void **state) {
 }
 
 static int save_often(unsigned version) {
-    for (int i = 0; i < 20; i++) TRY(save((uint8_t)version, 3));
+    for (int i = 0; i < 20; i++)
+        if (save((uint8_t)version, 3) != TL_OK) return 1;
     return 0;
 }
 

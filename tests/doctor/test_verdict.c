@@ -12,7 +12,7 @@ static facts server(double cached) {
                    .pci = {16, 16, 32, 32},
                    .rate = 50e9,
                    .sample = {.all = {2e9, 0.07}, .rate = 40e9}},
-        .machine = {.processors = 16, .topology = {16, 1}, .ram = {128000000000, 100000000000}},
+        .machine = {.processors = 16, .topology = {16, 1}, .ram = {128000000000, 100000000000, false}},
     };
 }
 

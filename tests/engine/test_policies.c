@@ -59,11 +59,12 @@ static void test_a_callback_never_gets_part_of_a_block(void **state) {
 /* Runs requests on a volume whose streams share a link, and returns the share of the link that the pace ends with. */
 static double settle(pace *self, double latency, double stream, double link) {
     double now = 0, seconds = 1;
-    for (int round = 0; round < 12; round++, now += seconds) {
+    for (int round = 0; round < 12; round++) {
         const unsigned depth = self->depth;
         seconds = fmax(latency + 2e6 / stream, depth * 2e6 / link);
         for (unsigned i = 0; i < depth; i++)
             pace_observe(self, &(pace_sample){2000000, now, now + seconds, depth, false});
+        now += seconds;
     }
     return self->depth * 2e6 / seconds / link;
 }

@@ -1,4 +1,5 @@
 /* The first line is a variant, and the others are a listing. Whatever is chosen is in the listing. */
+#undef NDEBUG
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,5 @@
 /* Any bytes give an error with a message, or tensors that lie in the file and apart. */
+#undef NDEBUG
 #include <assert.h>
 #include <string.h>
 

@@ -1,4 +1,5 @@
 /* No index leads out of its folder, whatever its bytes. */
+#undef NDEBUG
 #include <assert.h>
 #include <string.h>
 
