@@ -7,7 +7,7 @@ import time
 
 import pytest
 from remote.models import MIB, model
-from remote.scripted import Reply, file_reply
+from remote.scripted import Reply, file_reply, redirect
 
 ONE_AT_A_TIME = {"TENSORLIFT_REQUESTS": 1}
 LONG_AGO = "Mon, 01 Jan 2024 00:00:00 GMT"
@@ -169,6 +169,44 @@ def test_a_file_overwritten_under_the_last_reply_is_an_error(user, server, singl
 
     server.script = script
     assert "changed on the server" in user.fails(server.model, **ONE_AT_A_TIME)
+
+
+def test_a_busy_server_does_not_hide_an_overwritten_file(user, server, single, newer):
+    def script(request):
+        if request.range == (0, 1):
+            return Reply(503)
+        reply = server.serve(request)
+        if request.range[1] < len(single.content):
+            return reply
+        server.files["/model.safetensors"] = newer.content
+        return reply.cut(len(reply.body) - 10, lambda: newer.content[-10:])
+
+    server.script = script
+    assert "HTTP 503" in user.fails(server.model, TENSORLIFT_TIMEOUT=1, **ONE_AT_A_TIME)
+
+
+@pytest.mark.parametrize("etag", [None, '"65920080-600206"'])  # nginx's is a date and a size
+def test_a_redirect_that_moves_to_a_file_of_the_same_date_and_size_is_an_error(user, server, single, newer, etag):
+    def script(request):
+        if request.path == "/model.safetensors":
+            return redirect("/new" if request.number else "/old")
+        if request.path == "/old" and request.first:
+            return Reply(404)
+        content = (single if request.path == "/old" else newer).content
+        return file_reply(request, content, conditions=False).with_headers(ETag=etag, Last_Modified=LONG_AGO)
+
+    server.script = script
+    assert "changed on the server" in user.fails(server.model)
+
+
+def test_a_digest_ties_ranges_whose_redirects_lead_to_different_paths(user, server, single):
+    def script(request):
+        if request.path == "/model.safetensors":
+            return redirect("/new" if request.number else "/old")
+        return Reply(403) if request.path == "/old" and request.first else file_reply(request, single.content)
+
+    server.script = script
+    user.loads(single.digests, server.model)
 
 
 def test_without_an_etag_an_old_date_ties_the_ranges(user, server, single, newer):

@@ -118,6 +118,13 @@ def test_a_listing_is_read_page_by_page(user, bucket):
     user.loads(last.digests, "s3://bucket", **KEYS)
 
 
+def test_each_page_of_a_redirected_listing_is_asked_for(user, bucket, server, other):
+    last = model(names=("zzz.safetensors",))
+    Bucket(other, last.files | {f"{i}/readme": b"" for i in range(5)}).public = True
+    server.script = lambda request: redirect(other.url + request.target, 307)
+    user.loads(last.digests, "s3://bucket", **KEYS)
+
+
 def test_a_public_bucket_needs_no_credentials_and_no_python(user, bucket, single):
     bucket.public = True
     marker = user.write("python", "#!/bin/sh\ntouch ran\n")

@@ -165,7 +165,8 @@ static tl_status travel(http_call *self, const question *asked, http_refusal *re
     for (unsigned hops = 0; hops <= MOST_REDIRECTS; hops++) {
         TRY(send_once(self, asked, refusal, error));
         if (is_answer(refusal->status, asked)) {
-            if (hops) set_shortcut(self->target, self->url, self->is_home);
+            /* Not for a listing, whose next page has another URL. */
+            if (hops && *asked->range) set_shortcut(self->target, self->url, self->is_home);
             return TL_OK;
         }
 
@@ -214,7 +215,7 @@ tl_status call_recover(http_call *self, tl_error *error) {
     uint16_t chance;
     os_random(&chance, sizeof chance);
     const retry_facts facts = {
-        .fault = self->once ? FAULT_FINAL : self->wait.fault,
+        .fault = self->wait.fault,
         .failures = ++self->failures,
         .has_worked = self->target->has_worked,
         .time_left = time_left(self),

@@ -62,7 +62,6 @@ typedef struct http_call {
     http_connection *connection; /* holds the reply */
     char *url;                   /* that gave it */
     bool is_home;                /* no redirect has left the first origin */
-    bool once;                   /* set this to try nothing again */
     http_wait wait;
     unsigned failures;
     double progress_at, asked_delay;

@@ -1,6 +1,27 @@
 #include "storage/http/edition.h"
 
 #include <inttypes.h>
+#include <string.h>
+
+#include <xxhash.h>
+
+#include "storage/http/url.h"
+
+static uint64_t place_of(const char *url) {
+    const url_parts parts = url_split(url);
+    return XXH3_64bits(parts.path, (size_t)(parts.query - parts.path));
+}
+
+static bool holds_digest(const char *etag) {
+    enum { SHORTEST_DIGEST = 32 };
+    for (; *etag; etag++)
+        if (strspn(etag, "0123456789abcdefABCDEF") >= SHORTEST_DIGEST) return true;
+    return false;
+}
+
+void edition_tie_to_path(http_edition *self, const char *url) {
+    if (self->version.proof != PROOF_ADDRESS && !holds_digest(self->version.etag)) self->place = place_of(url);
+}
 
 tl_status edition_changed(tl_error *error) {
     return FAIL(error, TL_ERROR_CHANGED,
@@ -29,7 +50,8 @@ tl_status edition_request(const http_edition *self, http_call *call, uint64_t fi
     const bool may_omit_size = reply.status == 206 || !end || self->version.proof != PROOF_ADDRESS;
     const bool same_size =
         extent->total == self->size || (extent->total == UNKNOWN_SIZE && may_omit_size) || self->size == UNKNOWN_SIZE;
-    if (!same_size || !reply_has_version(&reply, &self->version)) return edition_changed(error);
+    const bool same_place = !self->place || self->place == place_of(call->url);
+    if (!same_size || !same_place || !reply_has_version(&reply, &self->version)) return edition_changed(error);
     if (extent->first > first || extent->end <= first)
         return FAIL(error, TL_ERROR_IO,
                     "%s sent another range than it was asked for. Check the server, and any proxy before it.",
@@ -41,10 +63,10 @@ tl_status edition_confirm(const http_edition *self, http_call *call, tl_error *e
     if (call->target->service->whole_versions || (!*self->version.etag && !*self->version.modified)) return TL_OK;
 
     http_extent extent;
-    call->once = true;
     const tl_status status = edition_request(self, call, 0, 1, &extent, error);
-    call->once = false;
+    const bool gave_up = status != TL_OK && call->wait.fault != FAULT_FINAL;
     if (status == TL_OK) (void)call_read(call, NULL, 2, &(size_t){0}, NULL); /* to its end, which keeps the socket */
     call_end(call);
-    return status == TL_ERROR_CHANGED ? status : TL_OK;
+    call->wait.fault = FAULT_FINAL;
+    return status == TL_ERROR_CHANGED || gave_up ? status : TL_OK;
 }

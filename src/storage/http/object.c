@@ -154,7 +154,8 @@ static tl_status learn(object *self, http_call *call, http_extent *extent, tl_er
     if (reply.status != 416) TRY(reply_extent(&reply, extent, error));
     if (extent->first) return FAIL(error, TL_ERROR_IO, "the server sent another range than it was asked for.");
 
-    self->edition = (http_edition){reply_version(&reply, self->target->service->immutable), extent->total};
+    self->edition =
+        (http_edition){.version = reply_version(&reply, self->target->service->immutable), .size = extent->total};
     self->file.size = extent->total;
     text_print(self->file.volume, sizeof self->file.volume, "%s", connection_origin(call->connection));
     free(self->file.identity);
@@ -183,6 +184,7 @@ static tl_status open_as_sequence(object *self, http_call *call, bool has_whole_
 static tl_status read_head(object *self, http_call *call, const http_extent *extent, tl_error *error) {
     self->reason = "parallel ranges";
     self->file.kind = VOLUME_OBJECT;
+    edition_tie_to_path(&self->edition, call->url);
     TRY(call_read_exactly(call, self->head, smaller(extent->end, HEAD_BYTES), &self->head_size, error));
     return self->head_size && self->head_size == extent->end ? call_finish(call, error) : TL_OK;
 }
