@@ -94,6 +94,13 @@ def test_a_password_follows_redirects_at_home_and_no_further(user, server, other
     assert not any("Authorization" in r.headers or SECRET in r.target + str(r.headers) for r in other.requests)
 
 
+def test_a_user_and_password_may_hold_an_at_sign(user, server, single):
+    address = server.model.replace("://", "://me@work:p@ss@")
+    user.loads(single.digests, address, http_proxy=server.url)  # so that no name is looked up
+    expected = "Basic " + base64.b64encode(b"me@work:p@ss").decode()
+    assert {request.headers["Authorization"] for request in server.requests} == {expected}
+
+
 def test_a_redirect_to_a_local_file_or_in_a_circle_is_refused(user, server, single):
     single.write(user.home)
     server.script = lambda _: redirect(f"file://{user.home}/model.safetensors")

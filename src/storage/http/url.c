@@ -84,7 +84,12 @@ char *url_display(const char *url) {
 char *url_for_request(const char *url) {
     const url_parts parts = url_split(url);
     builder out = {0};
-    add_range(&out, url, parts.path);
+    for (const char *at = url; at < parts.path; at++) {
+        if (*at == '@' && at + 1 < parts.host) /* libcurl takes the host to start after the first */
+            builder_print(&out, "%%40");
+        else
+            builder_add(&out, at, 1);
+    }
     if (parts.path == parts.query) builder_add(&out, "/", 1);
     for (const char *at = parts.path; at < parts.fragment; at++) {
         if ((uint8_t)*at > ' ' && (uint8_t)*at < 0x7F)
