@@ -1,5 +1,8 @@
 """patch() on diffusers: every model must be what diffusers alone makes of it."""
 
+import gc
+import json
+
 import pytest
 import safetensors.torch
 import torch
@@ -141,3 +144,57 @@ def test_a_state_dict_that_the_user_changed_is_loaded_as_it_is(vae_file, swappin
     state["encoder.conv_in.bias"].numpy()[:] = 7
     model = diffusers.AutoencoderKL.from_single_file(state, config=str(vae_file.parent), device=swapping)
     assert model.encoder.conv_in.bias.unique().tolist() == [7]
+
+
+@pytest.fixture(params=[0, 1, 2, 4])
+def assorted_file(request, tmp_path):
+    """Tensors of many types and shapes, whose data starts so many bytes past a multiple of 8."""
+    kinds = {"F64": 8, "F32": 4, "BF16": 2, "I64": 8, "F8_E4M3": 1, "C64": 8, "U8": 1, "F16": 2}
+    shapes = {"matrix": ([2, 3], 6), "scalar": ([], 1), "empty": ([2, 0], 0)}
+    layouts = [
+        (f"{d}.{n}", d, shape, size * count) for d, size in kinds.items() for n, (shape, count) in shapes.items()
+    ]
+    header, end = {}, 0
+    for name, dtype, shape, size in [*layouts, ("pairs", "F4", [2, 4], 4)]:
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+        end += size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8 + request.param)
+    path = tmp_path / "assorted.safetensors"
+    path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(1 + at % 251 for at in range(end)))
+    return path
+
+
+def map_file(path):
+    """What diffusers gets from the file during `from_pretrained`, once all else has been let go of."""
+    from tensorlift._reader import Reader
+    from tensorlift.integrations.diffusers import _map, _Scope
+
+    tensors = _map(Reader(str(path)), _Scope({}, only_renames=True))
+    gc.collect()
+    return tensors
+
+
+def raw(tensor):
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def contents(tensors):
+    return {
+        name: (each.dtype, each.shape, each.stride(), each.data_ptr() % each.element_size(), raw(each).tolist())
+        for name, each in tensors.items()
+    }
+
+
+def test_mapped_tensors_are_those_of_safetensors(assorted_file):
+    mapped, expected = map_file(assorted_file), safetensors.torch.load_file(assorted_file)
+    assert contents(mapped) == contents(expected)
+
+
+def test_a_write_to_a_mapped_tensor_reaches_neither_the_file_nor_another_tensor(assorted_file):
+    stored, mapped = assorted_file.read_bytes(), map_file(assorted_file)
+    expected = contents(mapped)
+    while mapped:
+        raw(mapped.popitem()[1]).zero_()
+        assert contents(mapped).items() <= expected.items()
+    assert assorted_file.read_bytes() == stored
