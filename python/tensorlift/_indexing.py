@@ -38,7 +38,9 @@ def _one_for_each_dimension(name: str, rank: int, index: Any) -> list[Any]:
 
 
 def _position(name: str, item: Any, size: int) -> int:
-    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "shape", ()) != ():
+    # To PyTorch an array of these types is a mask, even one with no dimensions.
+    is_mask = hasattr(item, "__len__") and str(getattr(item, "dtype", "")).endswith(("bool", "uint8"))
+    if is_mask or isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "shape", ()) != ():
         raise TypeError(f"cannot index {name!r} with a {type(item).__name__} while loading. Use integers and slices.")
     at = operator.index(item)
     if not -size <= at < size:

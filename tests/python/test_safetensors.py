@@ -107,6 +107,9 @@ def test_every_dtype_loads_as_it_does_there(tmp_path, device):
         lambda package, file: package.safe_open(file, "np").get_slice("block")[[]],
         lambda package, file: package.safe_open(file, "pt").get_slice("block")[[3, 0], 1:],
         lambda package, file: package.safe_open(file, "pt").get_slice("block")[torch.tensor([True, False] * 2)],
+        lambda package, file: package.safe_open(file, "pt").get_slice("block")[0, torch.tensor(True)],
+        lambda package, file: package.safe_open(file, "pt").get_slice("block")[torch.tensor(1, dtype=torch.uint8)],
+        lambda package, file: package.safe_open(file, "pt").get_slice("block")[np.uint8(1)],
     ],
 )
 def test_results_are_the_same(file, action):
