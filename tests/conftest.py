@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -32,6 +33,8 @@ def pytest_configure():
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
         os.environ[name] = os.devnull
+    # A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     prefer_developer_build()
 
 

@@ -91,7 +91,7 @@ print(len(tensorlift.load(sys.argv[4], framework="np")), "tensors from a disk", 
 def test_a_process_goes_on_after_its_mount_dies_in_mid_load(volume, export, large, how, raised):
     large.write(export)
     line = [sys.executable, "-c", STALLS_IN_MID_LOAD, volume(2, 20, 20), export / ".stall", how, export]
-    environment = os.environ | {"TENSORLIFT_TIMEOUT": "3" if how == "wait" else "3600"}
+    environment = os.environ | {"TENSORLIFT_TIMEOUT": "3" if how == "wait" else "60"}
     with subprocess.Popen(line, env=environment, stdout=subprocess.PIPE, text=True) as process:
         lines = [process.stdout.readline(), process.stdout.readline()]
         (export / ".stall").unlink()
