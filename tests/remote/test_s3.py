@@ -125,6 +125,11 @@ def test_each_page_of_a_redirected_listing_is_asked_for(user, bucket, server, ot
     user.loads(last.digests, "s3://bucket", **KEYS)
 
 
+def test_a_listing_that_fails_is_not_taken_for_a_missing_key(user, bucket, server):
+    server.script = lambda request: Reply(503, b"") if "list-type" in request.target else bucket.serve(request)
+    assert "503" in user.fails("s3://bucket/one", "--timeout", "1", **KEYS)
+
+
 def test_a_public_bucket_needs_no_credentials_and_no_python(user, bucket, single):
     bucket.public = True
     marker = user.write("python", "#!/bin/sh\ntouch ran\n")

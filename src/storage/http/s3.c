@@ -231,9 +231,11 @@ static tl_status ask_if_folder(s3_target *self, storage_watch *watch, bool *is_f
     if (as_file != TL_ERROR_NOT_FOUND && as_file != TL_ERROR_PERMISSION) return as_file;
 
     text_list names = {0};
-    tl_error ignored;
-    *is_folder = list_folder(self, true, watch, &names, &ignored) == TL_OK && names.count;
+    tl_error cause;
+    const tl_status as_folder = list_folder(self, true, watch, &names, &cause);
+    *is_folder = as_folder == TL_OK && names.count;
     text_list_release(&names);
+    if (storage_is_out_of_reach(as_folder) || as_folder == TL_ERROR_CANCELLED) return error_copy(error, &cause);
     return *is_folder ? TL_OK : as_file;
 }
 
