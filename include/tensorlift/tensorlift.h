@@ -17,7 +17,6 @@
 #include <tensorlift/doctor.h>
 #include <tensorlift/dtype.h>
 #include <tensorlift/engine.h>
-#include <tensorlift/gds.h>
 #include <tensorlift/launch.h>
 #include <tensorlift/measure.h>
 #include <tensorlift/reader.h>

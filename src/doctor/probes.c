@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include <tensorlift/gds.h>
 #include <tensorlift/launch.h>
 #include <tensorlift/measure.h>
 
@@ -11,6 +10,7 @@
 #include "doctor/sample.h"
 #include "engine/engine.h"
 #include "os/thread.h"
+#include "storage/gds/report.h"
 
 /* How long each measurement lasts, if time allows. Storage matters little to a model that is cached. */
 static const double COLD_STORAGE_SECONDS = 2.2, CACHED_STORAGE_SECONDS = 0.4, LINK_SECONDS = 0.2, SAMPLE_SECONDS = 0.7;
@@ -182,12 +182,12 @@ tl_status probe_gpus(const void *argument, void *result, tl_error *error) {
 
 tl_status probe_gds(const void *argument, void *result, tl_error *error) {
     const char *source = ((const visit *)argument)->request->source;
-    tl_gds_report *report;
-    TRY(tl_gds_examine(source && !strstr(source, "://") ? source : NULL, &report, error));
+    gds_report *report;
+    TRY(gds_examine(source && !strstr(source, "://") ? source : NULL, &report, error));
     notes_add(result, "GDS", "", "GPUDirect Storage %s",
               report->met ? "has all that it needs" : "cannot be used, so loads pass through host memory");
     for (size_t i = 0; i < report->count; i++) {
-        const tl_gds_condition *condition = report->conditions[i];
+        const gds_finding *condition = report->conditions[i];
         char topic[sizeof((note *)NULL)->topic];
         text_print(topic, sizeof topic, "GDS %s", condition->name);
         notes_add(result, topic, condition->fix, "%s: %s", condition->met ? "yes" : "no", condition->finding);

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "storage/gds/cufile.h"
+#include "storage/gds/report.h"
 #include "support/gds_machine.h"
 #include "support/standin.h"
 
@@ -73,11 +74,11 @@ CHILD_TEST(test_the_driver_is_closed_before_the_process_ends) {
 CHILD_TEST(test_an_old_release_proves_nothing) {
     standin_library("old/libcufile.so.0");
     cufile_ways ways;
-    tl_gds_report *report;
+    gds_report *report;
     assert_ok(cufile_start(60, &api, &error));
     assert_false(cufile_count(api, false, &ways));
     gds_machine_make();
-    assert_ok(tl_gds_examine(NULL, &report, &error));
+    assert_ok(gds_examine(NULL, &report, &error));
     assert_false(report->met);
     assert_non_null(strstr(report->conditions[report->count - 1]->finding, "no counters"));
 }

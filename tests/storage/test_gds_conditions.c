@@ -1,6 +1,7 @@
 #include "support/support.h"
 
 #include "storage/gds/conditions.h"
+#include "storage/gds/report.h"
 #include "support/gds_machine.h"
 #include "support/standin.h"
 
@@ -14,12 +15,12 @@ static int begin(void **state) {
 /* That `name` alone is unmet, with these words in its finding or fix; or with NULL, that all are met. */
 static void check_unmet(const char *name, const char *words) {
     tl_error error;
-    tl_gds_report *report;
+    gds_report *report;
     char unmet[1024] = "";
     size_t count = 0;
-    assert_ok(tl_gds_examine(scratch_path(""), &report, &error));
+    assert_ok(gds_examine(scratch_path(""), &report, &error));
     for (size_t i = 0; i < report->count; i++) {
-        const tl_gds_condition *condition = report->conditions[i];
+        const gds_finding *condition = report->conditions[i];
         assert_int_equal(condition->met, condition->fix[0] == '\0');
         if (condition->met) continue;
         text_print(unmet, sizeof unmet, "%s: %s. %s", condition->name, condition->finding, condition->fix);
@@ -116,12 +117,12 @@ static void test_comments_and_values_in_the_configuration_enable_nothing(void **
 static void test_without_a_path_only_the_machine_is_examined(void **state) {
     (void)state;
     tl_error error;
-    tl_gds_report *report;
+    gds_report *report;
     mount_as("tmpfs tmpfs rw");
-    assert_ok(tl_gds_examine(NULL, &report, &error));
+    assert_ok(gds_examine(NULL, &report, &error));
     assert_true(report->met);
     tl_free(report);
-    assert_fails(tl_gds_examine(scratch_path("absent"), &report, &error), TL_ERROR_NOT_FOUND, "absent");
+    assert_fails(gds_examine(scratch_path("absent"), &report, &error), TL_ERROR_NOT_FOUND, "absent");
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-#include <tensorlift/gds.h>
+#include "storage/gds/report.h"
 
 #include "base/arena.h"
 #include "storage/gds/conditions.h"
@@ -6,17 +6,17 @@
 
 static void pack_report(parcel *out, const void *from) {
     const gds_verdict *verdict = from;
-    tl_gds_report *report = parcel_add(out, NULL, sizeof *report);
-    const tl_gds_condition **conditions = parcel_add(out, NULL, verdict->count * sizeof *conditions);
+    gds_report *report = parcel_add(out, NULL, sizeof *report);
+    const gds_finding **conditions = parcel_add(out, NULL, verdict->count * sizeof *conditions);
     for (size_t i = 0; i < verdict->count; i++) {
         const gds_condition *ours = &verdict->conditions[i];
-        tl_gds_condition theirs = {.name = ours->name, .met = ours->met, .fix = ours->fix};
+        gds_finding theirs = {.name = ours->name, .met = ours->met, .fix = ours->fix};
         theirs.finding = parcel_text(out, ours->finding);
-        const tl_gds_condition *added = parcel_add(out, &theirs, sizeof theirs);
+        const gds_finding *added = parcel_add(out, &theirs, sizeof theirs);
         if (conditions) conditions[i] = added;
     }
     if (report)
-        *report = (tl_gds_report){.conditions = conditions, .count = verdict->count, .met = !gds_first_unmet(verdict)};
+        *report = (gds_report){.conditions = conditions, .count = verdict->count, .met = !gds_first_unmet(verdict)};
 }
 
 static void judge_library(const os_gds_machine *machine, gds_verdict *verdict) {
@@ -31,7 +31,7 @@ static void judge_library(const os_gds_machine *machine, gds_verdict *verdict) {
                              : why.message);
 }
 
-tl_status tl_gds_examine(const char *path, tl_gds_report **report, tl_error *error) {
+tl_status gds_examine(const char *path, gds_report **report, tl_error *error) {
     os_gds_machine machine;
     os_gds_volume volume;
     os_gds_machine_now(&machine);
