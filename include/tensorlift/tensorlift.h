@@ -17,10 +17,12 @@
 #include <tensorlift/doctor.h>
 #include <tensorlift/dtype.h>
 #include <tensorlift/engine.h>
+#include <tensorlift/kv.h>
 #include <tensorlift/launch.h>
 #include <tensorlift/measure.h>
 #include <tensorlift/reader.h>
 #include <tensorlift/save.h>
+#include <tensorlift/stream.h>
 #include <tensorlift/transfer.h>
 
 #endif

@@ -24,8 +24,24 @@ void transfer_hide(tl_transfer *transfer);
  * to the files. */
 tl_status transfer_add(tl_transfer *transfer, direction way, span *spans, size_t count, tl_error *error);
 
+/* Hears that a batch has ended, and that nothing touches its memory any more. `failure` is NULL if all went well. It
+ * runs on any thread with the engine locked, so it must be quick and call nothing of the engine's; and a lock that it
+ * takes must not be held during any call to the engine. */
+typedef void batch_listener(void *context, const tl_error *failure);
+
+/* The same for a batch that fails alone: the transfer goes on, and its waits do not report the failure. Cancelling the
+ * transfer still ends every batch. Unless this call fails, `listen` runs exactly once, possibly before it returns. */
+tl_status transfer_add_apart(tl_transfer *transfer, direction way, span *spans, size_t count, batch_listener *listen,
+                             void *context, tl_error *error);
+
 /* Waits for every batch, or until `interrupt`, which may be NULL, stops the transfer. */
 tl_status transfer_finish(tl_transfer *transfer, const tl_interrupt *interrupt, tl_error *error);
+
+/* Allocates host memory and shows it as a file, whose `memory` is its address. Spans between it and `device` are
+ * copied with no staging, unless they are inspected. If the driver refuses to pin it, it works all the same, and those
+ * transfers warn. It takes about 0.2 ms a MiB, and freeing it can wait for the device: release it with storage_release,
+ * before the engine ends. */
+tl_status engine_pin(tl_device *device, uint64_t size, storage_file **file, tl_error *error);
 
 /* A job that calls into storage, and so may never return: opening a file and reading its header, listing a folder,
  * a sync. It runs on a worker while the caller waits. Its item must own all that it touches, since the caller may

@@ -7,7 +7,24 @@
 
 #include "storage/storage.h"
 
-/* Rows that lie at even steps in a file, and packed in memory. */
+/* Rows at even steps in memory, once for each page. Its bytes count page by page, and row by row within a page. */
+typedef struct region {
+    void *base; /* as in tl_memory */
+    uint64_t offset;
+    uint64_t size, rows, stride; /* neither of the first two is 0 */
+    const uint64_t *pages;       /* NULL for page 0 alone */
+    size_t page_count;
+    uint64_t page_stride;
+} region;
+
+/* Sees a piece of a span on a worker, several at once and in any order: after it was read and before it is sent on, or
+ * before it is written. `position` counts the span's bytes, and is a multiple of its unit. A failure ends the batch. */
+typedef tl_status span_inspector(void *context, uint64_t position, const void *bytes, size_t size, tl_error *error);
+
+/* The largest unit that a span with an inspector may have. */
+enum { LARGEST_UNIT = 64 << 10 };
+
+/* Rows that lie at even steps in a file, and packed in memory; or one plain range of a file, scattered in memory. */
 typedef struct span {
     storage_file *file;
     uint64_t offset;   /* of the first row */
@@ -19,6 +36,12 @@ typedef struct span {
 
     /* With no device, the result goes to the transfer's `receive`, with `base` as the piece's context. */
     tl_memory memory;
+
+    /* These are for plain ranges only, and what they point to must last until the batch has ended. */
+    const region *regions; /* in place of the memory's base and offset; their bytes add up to `size` */
+    size_t region_count;
+    span_inspector *inspect; /* also for bytes that go nowhere */
+    void *inspect_context;
 } span;
 
 typedef enum direction {

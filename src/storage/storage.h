@@ -53,6 +53,8 @@ typedef struct storage_file {
     volume_kind kind;
     char volume[128];         /* names its mount or host, among whose files requests in flight are limited */
     bool has_modes;           /* storage_io.mode means something: it is a file on a mount */
+    uint8_t *memory;          /* its bytes, if it is host memory shown as a file */
+    const void *pinned_for;   /* the device that can copy to and from those by itself, or NULL */
     _Atomic uint64_t written; /* bytes that storage_write has put in it */
 } storage_file;
 

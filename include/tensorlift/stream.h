@@ -1,0 +1,120 @@
+/* Runs models larger than a device's memory: their weights arrive from the checkpoint just ahead of their use.
+ *
+ * One thread at a time may call a streamer, and its callbacks run inside those calls. */
+#ifndef TENSORLIFT_STREAM_H
+#define TENSORLIFT_STREAM_H
+
+#include <tensorlift/checkpoint.h>
+#include <tensorlift/engine.h>
+
+typedef struct tl_streamer tl_streamer;
+
+/* A budget of no bytes, since 0 asks for the default. */
+#define TL_NO_BYTES UINT64_MAX
+
+/* A budget left zero follows the memory that is free, from step to step. Where the device's memory is the host's RAM
+ * there is one budget: `vram`, else `ram`. */
+typedef struct tl_budget {
+    uint64_t vram; /* for weights on the device */
+    uint64_t ram;  /* for pinned copies of the others */
+} tl_budget;
+
+/* The caller's allocator. Without `allocate`, memory comes from tl_memory_allocate. This struct never grows. */
+typedef struct tl_slot_allocator {
+    /* Sets `base`, `offset` and `stream` to memory that is aligned to 256 bytes; false if there is no room. */
+    bool (*allocate)(void *context, uint64_t bytes, tl_memory *memory);
+
+    /* No copy touches the memory any more, though work on `memory.stream` may still read it. */
+    void (*release)(void *context, tl_memory memory);
+
+    /* Optional: how much more it could allocate, where that is not what the driver says. */
+    uint64_t (*room)(void *context);
+    void *context;
+} tl_slot_allocator;
+
+typedef struct tl_streamer_options {
+    size_t size;
+    tl_budget budget;
+    tl_io io;
+    tl_slot_allocator allocator;
+} tl_streamer_options;
+
+TL_API tl_status tl_streamer_create(tl_device *device, const tl_streamer_options *options, tl_streamer **streamer,
+                                    tl_error *error);
+
+/* Releases every slot, the held ones too. Accepts NULL. */
+TL_API void tl_streamer_destroy(tl_streamer *streamer);
+
+/* Weights that are used together. This struct never grows. */
+typedef struct tl_block {
+    const char *name;
+    const tl_target *targets; /* of `memory`, only `offset` counts: the result's place in the block's slot */
+    size_t target_count;
+    uint64_t scratch; /* what the caller allocates while it holds the block, such as expanded weights */
+    uint32_t depth;   /* how many other blocks are held around it */
+} tl_block;
+
+/* Adds a model, with its blocks in the likely order of their use, and reads nothing yet. The blocks are copied, and
+ * take the numbers from *first on. The checkpoint must stay open until the model is removed. If the budget cannot
+ * work, the error gives the least that would. */
+TL_API tl_status tl_streamer_add(tl_streamer *streamer, const char *name, tl_checkpoint *checkpoint,
+                                 const tl_block *blocks, size_t count, size_t *first, tl_error *error);
+
+/* Removes the model that `block` belongs to, none of whose blocks may be held. Their numbers are not used again. */
+TL_API tl_status tl_streamer_remove(tl_streamer *streamer, size_t block, tl_error *error);
+
+/* Starts the transfers that a use of `block` would, and returns at once. */
+TL_API tl_status tl_streamer_prefetch(tl_streamer *streamer, size_t block, tl_error *error);
+
+/* Waits up to `seconds` (negative is for ever) until a block is on the device, for any stream to read, and holds it
+ * there. After TL_PENDING or an error it is not held, and the call may be repeated. Blocks may come in any order, and
+ * several may be held at once. Their memory must not be written. */
+TL_API tl_status tl_streamer_acquire(tl_streamer *streamer, size_t block, double seconds, tl_memory *memory,
+                                     tl_error *error);
+
+/* Ends one hold. The slot is refilled only after the work that is now on `stream` has finished; with `retire` never,
+ * since the caller still points into it: it goes back to the allocator when the block leaves it. */
+TL_API tl_status tl_streamer_release(tl_streamer *streamer, size_t block, void *stream, bool retire, tl_error *error);
+
+/* Changes the budgets, and gives back at once what exceeds them. */
+TL_API tl_status tl_streamer_resize(tl_streamer *streamer, tl_budget budget, tl_error *error);
+
+/* Gives back memory that is not held, idle models' first, until no more than `keep` is left; here 0 means nothing. The
+ * budgets stay, so the next step fills them again. */
+TL_API tl_status tl_streamer_trim(tl_streamer *streamer, tl_budget keep, tl_error *error);
+
+typedef enum tl_tier {
+    TL_TIER_STORAGE = 0,
+    TL_TIER_RAM = 1,
+    TL_TIER_DEVICE = 2,
+} tl_tier;
+
+typedef struct tl_block_report {
+    size_t number;
+    const char *model, *name;
+    uint64_t bytes;
+    tl_tier planned, current; /* where it stays between its uses */
+    uint64_t uses;
+    double waited_seconds;
+} tl_block_report;
+
+typedef struct tl_streamer_report {
+    tl_budget budget; /* with the defaults worked out; 0 means nothing */
+    tl_budget used;
+    uint64_t least_vram; /* that would work */
+    const tl_block_report *const *blocks;
+    size_t block_count;
+    uint64_t bytes_from_ram, bytes_from_storage;
+    uint64_t bytes_unused; /* of those, fetched on a wrong guess */
+    uint64_t surprises;    /* uses of a block that was not even on its way */
+    double seconds;        /* from the first use to the latest */
+    double waited_seconds; /* of those, inside tl_streamer_acquire */
+    const char *const *warnings;
+    size_t warning_count;
+    const char *text; /* the plan and where the time went, for people; safe to print on a terminal */
+} tl_streamer_report;
+
+/* Release the report with tl_free. */
+TL_API tl_status tl_streamer_describe(tl_streamer *streamer, tl_streamer_report **report, tl_error *error);
+
+#endif
