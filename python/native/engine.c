@@ -32,6 +32,20 @@ static PyObject *engine_open_device(engine_object *self, PyObject *args) {
     return call_end(&open, status) ? PyLong_FromVoidPtr(device) : NULL;
 }
 
+static PyObject *engine_digest(engine_object *Py_UNUSED(self), PyObject *args) {
+    tl_memory memory = {0};
+    unsigned long long bytes = 0;
+    if (!PyArg_ParseTuple(args, "O&O&O&K", read_pointer, &memory.device, read_pointer, &memory.stream, read_pointer,
+                          &memory.base, &bytes))
+        return NULL;
+    uint64_t digest = 0;
+    call read;
+    const tl_interrupt interrupt = call_interrupt(&read);
+    call_begin(&read);
+    tl_status status = tl_memory_digest(memory, bytes, &interrupt, &digest, &read.error);
+    return call_end(&read, status) ? PyLong_FromUnsignedLongLong(digest) : NULL;
+}
+
 static PyObject *engine_stats(engine_object *self, PyObject *Py_UNUSED(args)) {
     tl_stats *stats = NULL;
     tl_error error;
@@ -43,6 +57,7 @@ static PyObject *engine_stats(engine_object *self, PyObject *Py_UNUSED(args)) {
 
 static PyMethodDef methods[] = {
     {"open_device", (PyCFunction)engine_open_device, METH_VARARGS, NULL},
+    {"digest", (PyCFunction)engine_digest, METH_VARARGS, NULL},
     {"stats", (PyCFunction)engine_stats, METH_NOARGS, NULL},
     {0},
 };

@@ -72,6 +72,9 @@ void free_handle(PyObject *self);
 /* Zeroed room for `count` items, to release with PyMem_Free. */
 void *allocate(size_t count, size_t size);
 
+/* A converter for "O&". */
+int read_pointer(PyObject *number, void *pointer);
+
 /* Bytes that are no UTF-8 become lone surrogates, as in file names, so that no name is lost or confused. */
 PyObject *text_from(const char *text, size_t size);
 PyObject *string_from(const char *text);

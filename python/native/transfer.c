@@ -78,11 +78,6 @@ static void transfer_dealloc(transfer_object *self) {
     free_handle(&self->base);
 }
 
-static int read_pointer(PyObject *number, void *pointer) {
-    *(void **)pointer = PyLong_AsVoidPtr(number);
-    return !PyErr_Occurred();
-}
-
 /* A slice's numbers go to `ranges`, which may yet move: until targets_link, `slice` only tells that there is one. */
 static bool target_read(PyObject *tuple, const tl_checkpoint_info *info, numbers *ranges, tl_target *target) {
     static const tl_range unlinked;

@@ -9,6 +9,11 @@ void *allocate(size_t count, size_t size) {
     return items;
 }
 
+int read_pointer(PyObject *number, void *pointer) {
+    *(void **)pointer = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
 PyObject *text_from(const char *text, size_t size) {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)size, "surrogateescape");
 }

@@ -7,6 +7,9 @@ from . import _native
 from ._allocator import configure_allocator
 from ._cache import cached_path
 from ._engine import devices, stats
+from ._kv import KVStore
+from ._kv_blocks import KVPages
+from ._kv_job import KVJob
 from ._load import load, metadata
 from ._model import load_into
 from ._native import Error
@@ -16,6 +19,9 @@ from ._types import Quantized
 
 __all__ = [
     "Error",
+    "KVJob",
+    "KVPages",
+    "KVStore",
     "Quantized",
     "cached_path",
     "configure_allocator",

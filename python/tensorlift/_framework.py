@@ -40,6 +40,9 @@ class Framework(Protocol):
 
     def address(self, tensor: Any) -> int: ...
 
+    def memory_of(self, name: str, tensor: Any) -> tuple[Any, tuple[int, ...]]:
+        """Another view of a tensor, and its strides in bytes. Refuses a tensor whose memory is not its values."""
+
     def pack(self, tensor: Any, to_host: bool) -> Any:
         """A packed tensor with the same values."""
 

@@ -26,10 +26,21 @@ _Target: TypeAlias = tuple[int, tuple[int, ...] | None, int, int, int, int, int 
 # Tensor number, offset, bytes, device, stream, address.
 _Source: TypeAlias = tuple[int, int, int, int, int, int]
 
+# Layer, address, bytes in a row, rows, bytes from row to row, bytes from page to page.
+_KVPart: TypeAlias = tuple[int, int, int, int, int, int]
+
+# Device, stream, parts.
+_KVLayout: TypeAlias = tuple[int, int, tuple[_KVPart, ...]]
+
+# Key, layout number, pages.
+_KVBlock: TypeAlias = tuple[bytes, int, tuple[int, ...]]
+
 @final
 class Engine:
     def open_device(self, name: str, /) -> int:
         """A handle that is valid as long as the engine."""
+    def digest(self, device: int, stream: int, address: int, size: int, /) -> int:
+        """The XXH3-64 of a device's memory."""
     def stats(self) -> Stats: ...
 
 @final
@@ -82,6 +93,48 @@ class Transfer:
     def wait(self, seconds: float, batch: int | None, /) -> bool: ...
     def stats(self) -> Stats: ...
 
+@final
+class KVStore:
+    def __new__(
+        cls,
+        engine: Engine,
+        folders: list[str],
+        namespace: bytes,
+        capacity: int,
+        min_free: int,
+        ram: int,
+        queue: int,
+        timeout: float,
+        io: str | None,
+        device: int,
+        trust_gds: bool,
+        share: bool,
+        /,
+    ) -> KVStore: ...
+    def move(
+        self,
+        put: bool,
+        layouts: tuple[_KVLayout, ...],
+        blocks: tuple[_KVBlock, ...],
+        parent: bytes,
+        timeout: float,
+        owners: object,
+        /,
+    ) -> KVJob: ...
+    def lookup(self, keys: tuple[bytes, ...], prefix: bool, timeout: float, /) -> KVJob: ...
+    def stats(self) -> dict[str, Any]: ...
+
+@final
+class KVJob:
+    """Keeps its owners alive until `wait` or `done` has seen the end. Dropping it cancels it, and waits."""
+
+    def wait(self, seconds: float, layer: int = -1, /) -> tuple[bool, list[int]]:
+        """Whether that layer or, with -1, the end was reached, and each key's result."""
+    def done(self) -> bool: ...
+    def cancel(self) -> None: ...
+    def descriptor(self) -> int: ...
+
+def kv_result_names() -> list[str]: ...
 def cached_path(engine: Engine, source: bytes, cache: bytes | None, /) -> tuple[bytes, str | None]:
     """The path, and a warning."""
 

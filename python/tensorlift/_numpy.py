@@ -60,6 +60,12 @@ def address(tensor: NDArray[Any]) -> int:
     return tensor.ctypes.data
 
 
+def memory_of(name: str, tensor: NDArray[Any]) -> tuple[NDArray[Any], tuple[int, ...]]:
+    if not isinstance(tensor, np.ndarray) or isinstance(tensor, np.ma.MaskedArray) or tensor.dtype.hasobject:
+        raise ValueError(f"{name!r} is a scalar, is masked or holds objects. Use a plain array of numbers.")
+    return tensor.view(), tensor.strides
+
+
 def pack(tensor: NDArray[Any], to_host: bool) -> NDArray[Any]:
     return np.ascontiguousarray(tensor, tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder())
 

@@ -128,6 +128,14 @@ def is_packed(tensor: torch.Tensor) -> bool:
 address = torch.Tensor.data_ptr
 
 
+def memory_of(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    dtype_of(name, tensor)
+    if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
+        raise ValueError(f"{name!r} is quantised, or lazily conjugated or negated. Use a plain tensor.")
+    size = tensor.element_size()
+    return tensor.detach(), tuple(stride * size for stride in tensor.stride())
+
+
 def pack(tensor: torch.Tensor, to_host: bool) -> torch.Tensor:
     packed = empty(tuple(tensor.shape), tensor.dtype, torch.device("cpu") if to_host else tensor.device)
     assign(packed, tensor.detach().resolve_conj().resolve_neg())  # a copy between devices can lose a lazy sign

@@ -43,4 +43,24 @@ class Stats(TypedDict):
     warnings: list[str]
 
 
+class KVCounts(TypedDict):
+    results: dict[str, int]
+    jobs: int
+    bytes: int
+    seconds: float
+    busy_seconds: float
+
+
+class KVStats(TypedDict):
+    puts: KVCounts
+    gets: KVCounts
+    lookups: KVCounts
+    ram_hits: int
+    ram_bytes: int
+    stored_bytes: int
+    evicted_entries: int
+    evicted_bytes: int
+    last_error: str
+
+
 DeviceInfo = TypedDict("DeviceInfo", {"id": str, "name": str, "pci": str, "as": list[str], "memory": int, "kind": str})

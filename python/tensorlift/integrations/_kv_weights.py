@@ -1,0 +1,97 @@
+"""Fingerprints of weights, for a namespace. They cover every byte, and are equal on any host for equal weights."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from .. import _framework
+from .._engine import engine
+from ._kv_keys import digest
+
+_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
+_CONFIGS = ("config.json", "adapter_config.json", "params.json")
+_THREADS = 16
+_SEGMENT_BYTES = 8 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+# A file system's clock can be this coarse, so a younger file could change again and keep its times.
+_SETTLED_SECONDS = 2
+
+
+def fingerprint_files(source: str | os.PathLike[str], memo: str | os.PathLike[str] | None = None) -> bytes:
+    """Of a local file, or of the weights and configuration in a model's or an adapter's folder.
+
+    Each version of a file is read once, and its hash noted in the folder `memo`. After that it costs a few small reads.
+    """
+    source = Path(source)
+    if not source.is_dir():
+        return _remembered(source, memo)
+    files = sorted(file for file in source.iterdir() if file.suffix in _SUFFIXES and file.is_file())
+    if not files:
+        raise FileNotFoundError(f"{str(source)!r} holds no weights. Name the folder that the model is loaded from.")
+    files += [source / name for name in _CONFIGS if (source / name).is_file()]
+    return digest(*(field for file in files for field in (file.name, _remembered(file, memo))))
+
+
+def fingerprint_tensors(tensors: Sequence[Any]) -> list[bytes]:
+    """Of each tensor's dtype, shape and values, as the work on the current stream leaves them."""
+    current = engine()
+
+    def of(tensor: Any, framework: _framework.Framework, place: _framework.Place) -> bytes:
+        values = tensor
+        if not (place.handle and framework.is_packed(tensor)):
+            values, place = framework.pack(tensor, True), framework.place(current, "cpu")
+        content = current.digest(place.handle, place.stream, framework.address(values), values.nbytes)
+        return digest(str(tensor.dtype), *tensor.shape, content)
+
+    frameworks = [_framework.owner("a weight", tensor) for tensor in tensors]
+    places = [each.place(current, each.device_of(tensor)) for each, tensor in zip(frameworks, tensors, strict=True)]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(of, tensors, frameworks, places))
+
+
+def _hash(file: Path, offsets: Iterable[int], size: int) -> bytes:
+    def segment(offset: int) -> bytes:
+        with file.open("rb") as opened:
+            opened.seek(offset)
+            return hashlib.sha256(opened.read(size)).digest()
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return digest(*pool.map(segment, offsets))
+
+
+def _version(file: Path) -> bytes:
+    """The samples tell files apart where an image or a bucket gives all of them the same times."""
+    status = file.stat()
+    samples = _hash(file, (status.st_size * i // _SAMPLES for i in range(_SAMPLES)), _SAMPLE_BYTES)
+    return digest(str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, samples)
+
+
+def _remembered(file: Path, memo: str | os.PathLike[str] | None) -> bytes:
+    version, status = _version(file), file.stat()
+    note = None if memo is None else Path(memo, version.hex())
+    with contextlib.suppress(OSError):
+        if note and (noted := note.read_bytes())[32:] == digest(version, noted[:32]):
+            return noted[:32]
+    settled = abs(time.time() - max(status.st_mtime, status.st_ctime)) > _SETTLED_SECONDS
+    content = _hash(file, range(0, status.st_size, _SEGMENT_BYTES), _SEGMENT_BYTES)
+    if _version(file) != version:
+        raise OSError(f"{str(file)!r} changed while it was read. Start again once it is whole.")
+    if note and settled:
+        with contextlib.suppress(OSError):  # without the note, the next start only takes longer
+            _write(note, content + digest(version, content))
+    return content
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(dir=path.parent)
+    with os.fdopen(handle, "wb") as opened:
+        opened.write(data)
+    os.replace(draft, path)
