@@ -52,8 +52,7 @@ def expand(data: Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) ->
     result = torch.empty((len(blocks), layout.block_elements), dtype=dtype, device=data.device)
     for rows in _pieces(result):
         levels, scales, offsets = _UNPACKERS[type](blocks[rows])
-        runs = (scales.shape[1], -1)
-        levels, out = levels.unflatten(1, runs), result[rows].unflatten(1, runs)
+        levels, out = levels.view(*scales.shape, -1), result[rows].view(*scales.shape, -1)
         if offsets is None:
             torch.mul(levels, scales[..., None], out=out)
         else:  # the product is exact, so a fused multiply-add changes nothing
@@ -93,10 +92,10 @@ def scaled(data: Tensor, scale: Tensor, tile: Sequence[int], dtype: torch.dtype)
             scale = scale.repeat_interleave(extent, dim).narrow(dim, 0, size)
     scale = scale.expand(*data.shape[:-1], -1)
     whole, rest = divmod(data.shape[-1], tile[-1])
-    result = data.to(dtype)  # exact in every wider type
+    result = data.to(dtype, copy=True)  # FP8 is exact in every wider type
     for rows in _pieces(result):
         values, factors = result[rows], scale[rows]
-        values[..., : whole * tile[-1]].unflatten(-1, (whole, tile[-1])).mul_(factors[..., :whole, None])
+        torch.unflatten(values[..., : whole * tile[-1]], -1, (whole, tile[-1])).mul_(factors[..., :whole, None])
         if rest:
             values[..., -rest:].mul_(factors[..., whole:])
     return result
@@ -115,7 +114,7 @@ def _shifts(bits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """A byte for each field of `bits`. Each `run` of bytes gives all its lowest fields, then its next, and so on."""
     width = math.gcd(8, run, packed.stride(0), packed.storage_offset())
-    words = packed.view(_WORDS[width]).unflatten(1, (-1, 1, run // width))
+    words = packed.view(_WORDS[width]).view(len(packed), -1, 1, run // width)
     fields = (words >> _shifts(bits, words.dtype, words.device)).flatten(1).view(torch.uint8)
     fields.view(torch.int64).bitwise_and_(((1 << bits) - 1) * _EACH_BYTE)
     return fields
@@ -142,8 +141,8 @@ def _five_bits(high: Tensor, low: Tensor) -> Tensor:
 
 def _with_six_bit_scales(levels: Tensor, factors: Tensor, packed: Tensor) -> _Unpacked:
     """Eight scales and eight minimums. The last four of each keep their two high bits above the first four."""
-    first = packed[:, :8].unflatten(1, (2, 4))
-    last = _fields(packed[:, 8:], 4, 4).unflatten(1, (2, 4)).add_(first >> 6, alpha=16)
+    first = packed[:, :8].view(-1, 2, 4)
+    last = _fields(packed[:, 8:], 4, 4).view(-1, 2, 4).add_(first >> 6, alpha=16)
     both = torch.cat((first & 63, last), dim=2) * _half(factors)[..., None]
     return _Unpacked(levels, both[:, 0], -both[:, 1])
 
@@ -187,7 +186,7 @@ def _q5_1(blocks: Tensor) -> _Unpacked:
 
 def _q2_k(blocks: Tensor) -> _Unpacked:
     scales, low, factors = blocks.split_with_sizes((16, 64, 4), 1)
-    both = _fields(scales, 4, 16).unflatten(1, (2, 16)) * _half(factors)[..., None]
+    both = _fields(scales, 4, 16).view(-1, 2, 16) * _half(factors)[..., None]
     return _Unpacked(_fields(low, 2, 32), both[:, 0], -both[:, 1])
 
 

@@ -1,7 +1,7 @@
 """Which of a checkpoint's tensors fills which of a model's. It changes nothing."""
 
 import re
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -47,11 +47,18 @@ class Match(NamedTuple):
     unexpected: list[str]
 
 
-def match(model: torch.nn.Module, checkpoint: Checkpoint, stored: dict[str, str], strict: bool) -> Match:
-    """`stored` gives the checkpoint's own name for each name that it offers."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"cannot load into a {type(model).__name__}. Give a torch.nn.Module.")
-    slots = {slot.name: slot for slot in _slots(model)}
+def match(
+    model: torch.nn.Module,
+    checkpoint: Checkpoint,
+    stored: dict[str, str],
+    strict: bool,
+    shape_of: Callable[[Entry], tuple[int, ...]] | None = None,
+) -> Match:
+    """`stored` gives the checkpoint's own name for each name that it offers.
+
+    A caller that expands quantised tensors gives `shape_of`, their shape once expanded. Otherwise they are refused.
+    """
+    slots = slots_of(model)
     offered = {name: checkpoint.tensors[stored[old]] for old, name in _aligned(model, stored, slots).items()}
     entries = {name: entry for name, entry in offered.items() if name in slots and _takes_values(slots[name])}
     groups = _tied_groups(model, slots)
@@ -61,12 +68,31 @@ def match(model: torch.nn.Module, checkpoint: Checkpoint, stored: dict[str, str]
     missing = _without(missing, _HARMLESS_GAPS, model, "_keys_to_ignore_on_load_missing")
     unexpected = [name for name in offered if name not in slots]
     unexpected = _without(unexpected, _HARMLESS_SURPLUS, model, "_keys_to_ignore_on_load_unexpected")
-    if strict and (missing or unexpected):
+    if strict:
+        check_names(missing, unexpected)
+    if shape_of is None:
+        _refuse_quantised(entries, slots, unexpected)
+    _check_values(entries, slots, shape_of or (lambda entry: shape_in(_torch, entry.dtype, entry.shape)))
+    return Match([weight for group in groups for weight in _split(group, entries, checkpoint)], missing, unexpected)
+
+
+def placed(model: torch.nn.Module, stored: dict[str, str]) -> set[str]:
+    """The checkpoint's own names of the tensors that the model has a slot for."""
+    slots = slots_of(model)
+    return {stored[old] for old, name in _aligned(model, stored, slots).items() if name in slots}
+
+
+def slots_of(model: torch.nn.Module) -> dict[str, Slot]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"cannot load into a {type(model).__name__}. Give a torch.nn.Module.")
+    return {slot.name: slot for slot in _slots(model)}
+
+
+def check_names(missing: list[str], unexpected: list[str]) -> None:
+    if missing or unexpected:
         found = {"The checkpoint lacks": missing, "The model has no place for": unexpected}
         causes = " ".join(f"{cause} {listed(names)}." for cause, names in found.items() if names)
         raise Error(f"the names do not match. {causes} Map them with rename=, or pass strict=False.")
-    _check_values(entries, slots, unexpected)
-    return Match([weight for group in groups for weight in _split(group, entries, checkpoint)], missing, unexpected)
 
 
 def listed(names: list[str]) -> str:
@@ -118,9 +144,8 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _check_values(entries: dict[str, Entry], slots: dict[str, Slot], unexpected: list[str]) -> None:
+def _refuse_quantised(entries: dict[str, Entry], slots: dict[str, Slot], unexpected: list[str]) -> None:
     scales = [name for name in unexpected if "scale" in name]
-    misfits = []
     for name, entry in entries.items():
         tensor = slots[name].tensor
         shape = shape_in(_torch, entry.dtype, entry.shape)
@@ -128,13 +153,21 @@ def _check_values(entries: dict[str, Entry], slots: dict[str, Slot], unexpected:
         if shape is None or (cast and entry.dtype == "F4"):
             raise Error(
                 f"{name!r} is quantised as {entry.dtype}, and the model holds it as {tensor.dtype}. "
-                "Use an unquantised checkpoint, or take the blocks from tensorlift.load."
+                "Use an unquantised checkpoint, tensorlift.stream, or take the blocks from tensorlift.load."
             )
         if cast and scales and entry.dtype.startswith("F8"):
             raise Error(
                 f"{name!r} is {entry.dtype}, and would be wrong as {tensor.dtype} without its scale: the model has no "
                 f"place for {listed(scales)}. Build the model with the layers that the checkpoint was made for."
             )
+
+
+def _check_values(
+    entries: dict[str, Entry], slots: dict[str, Slot], shape_of: Callable[[Entry], tuple[int, ...] | None]
+) -> None:
+    misfits = []
+    for name, entry in entries.items():
+        tensor, shape = slots[name].tensor, shape_of(entry) or ()
         if shape != tensor.shape:
             misfits.append(f"{name!r} is {list(shape)} in the checkpoint and {list(tensor.shape)} in the model")
         if not tensor.is_meta:
@@ -152,7 +185,7 @@ def _split(group: list[Slot], entries: dict[str, Entry], checkpoint: Checkpoint)
     weights = [Weight([], entries[first.name])]
     for slot in group:
         entry = entries.get(slot.name, entries[first.name])
-        weight = next((each for each in weights if each.entry and _equal(checkpoint, each.entry, entry)), None)
+        weight = next((each for each in weights if each.entry and same_bytes(checkpoint, each.entry, entry)), None)
         if weight is None:
             cause = f"the model ties {slot.name!r} to {first.name!r}, and the checkpoint gives them different values"
             if sum(other.module is slot.module and other.attribute == slot.attribute for other in group) > 1:
@@ -163,14 +196,14 @@ def _split(group: list[Slot], entries: dict[str, Entry], checkpoint: Checkpoint)
     return weights
 
 
-def _equal(checkpoint: Checkpoint, one: Entry, other: Entry) -> bool:
-    if one is other or one.dtype != other.dtype or not one.bytes:
-        return one.dtype == other.dtype
+def same_bytes(checkpoint: Checkpoint, one: Entry, other: Entry) -> bool:
+    if one is other or (one.dtype, one.shape) != (other.dtype, other.shape) or not one.bytes:
+        return (one.dtype, one.shape) == (other.dtype, other.shape)
     rows = one.shape[0] if one.shape else 1
     step = max(1, _COMPARED_BYTES * rows // one.bytes)
     for start in range(0, rows, step):
         part = slice(start, start + step) if one.shape else None
         left, right = read(checkpoint, [Request(one.name, slice=part), Request(other.name, slice=part)])
-        if not torch.equal(left.view(torch.uint8), right.view(torch.uint8)):
+        if not torch.equal(left.data.view(torch.uint8), right.data.view(torch.uint8)):
             return False
     return True

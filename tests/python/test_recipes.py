@@ -1,0 +1,157 @@
+"""Which stored tensors make each weight, and what values come out."""
+
+import pytest
+import torch
+from support.quantised import gguf_values, random_blocks, write_gguf
+from support.tensors import assert_same
+from torch import nn
+
+import tensorlift
+from tensorlift._checkpoint import Checkpoint
+from tensorlift._read import Request, read
+from tensorlift._recipes import recipes
+
+FP8 = torch.float8_e4m3fn
+
+
+def layer(rows=192, columns=256, dtype=torch.bfloat16):
+    return nn.ModuleDict({"a": nn.Linear(columns, rows, bias=False, dtype=dtype, device="meta")})
+
+
+def fp8(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(FP8)
+
+
+def cooked(model, path, rename=None, strict=True):
+    """Carries out each recipe as a streamer does, and gives the values by the name of each slot."""
+    values = {}
+    with Checkpoint(path) as checkpoint:
+        for slots, ingredients, make in recipes(model, checkpoint, rename, strict):
+            data = read(checkpoint, [Request(each.entry.name, dtype=each.dtype) for each in ingredients])
+            result = make(*(each.data for each in data)) if make else data[0]
+            values.update({slot.name: result for slot in slots})
+    return values
+
+
+def test_a_plain_weight_needs_no_work_on_the_device_even_in_another_dtype(write):
+    weight = torch.randn(192, 256)
+    path = write({"a.weight": weight})
+    with Checkpoint(path) as checkpoint:
+        for dtype, converted in ((torch.float32, None), (torch.bfloat16, "BF16")):
+            (recipe,) = recipes(layer(dtype=dtype), checkpoint, None, True)
+            assert (recipe.make, [each.dtype for each in recipe.ingredients]) == (None, [converted])
+    assert_same(cooked(layer(), path), {"a.weight": weight.bfloat16()})
+    assert_same(cooked(layer(dtype=torch.float64), path), {"a.weight": weight.double()})
+
+
+def test_tied_weights_share_a_recipe_unless_their_blocks_differ(tmp_path):
+    model = nn.ModuleDict({"a": nn.Linear(32, 4, bias=False), "b": nn.Linear(32, 4, bias=False)})
+    model.b.weight = model.a.weight
+    one, other = (random_blocks("Q8_0", (4, 32), seed=seed) for seed in (0, 1))
+    for stored in ({"a.weight": (one, "Q8_0")}, {"a.weight": (one, "Q8_0"), "b.weight": (one, "Q8_0")}):
+        values = cooked(model, write_gguf(tmp_path / "tied.gguf", stored))
+        assert values["a.weight"] is values["b.weight"]
+    path = write_gguf(tmp_path / "untied.gguf", {"a.weight": (one, "Q8_0"), "b.weight": (other, "Q8_0")})
+    with pytest.warns(match="each gets its own"):
+        values = cooked(model, path)
+    assert_same(values, {"a.weight": gguf_values(one, "Q8_0"), "b.weight": gguf_values(other, "Q8_0")})
+
+
+def test_gguf_tensors_take_the_shape_that_comfyui_recorded(tmp_path):
+    blocks, plain = random_blocks("Q4_K", (3, 256)), torch.randn(3, 256)
+    model = nn.ModuleDict({name: nn.Conv2d(4, 48, 2, bias=False, device="meta") for name in "ab"})
+    shapes = dict.fromkeys(("x.a.weight", "x.b.weight"), (48, 4, 2, 2))
+    path = write_gguf(tmp_path / "a.gguf", {"x.a.weight": (blocks, "Q4_K"), "x.b.weight": plain}, shapes)
+    expected = {"a.weight": gguf_values(blocks, "Q4_K").view(48, 4, 2, 2), "b.weight": plain.view(48, 4, 2, 2)}
+    assert_same(cooked(model, path, {"x": ""}), expected)
+
+
+def test_a_recorded_shape_of_another_size_is_refused(tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", {"a.weight": torch.zeros(3, 256)}, {"a.weight": (192, 256)})
+    with pytest.raises(tensorlift.Error, match=r"stored as \[3, 256\].*\[192, 256\]"):
+        cooked(layer(), path)
+
+
+def test_an_unknown_ggml_type_is_refused_by_name_if_the_model_needs_it(tmp_path):
+    blocks = (torch.zeros(192, 66, dtype=torch.uint8), "IQ2_XXS")
+    with pytest.raises(tensorlift.Error, match=r"'a\.weight' is quantised as IQ2_XXS"):
+        cooked(layer(), write_gguf(tmp_path / "a.gguf", {"a.weight": blocks}))
+    path = write_gguf(tmp_path / "b.gguf", {"a.weight": torch.zeros(192, 256), "other": blocks})
+    assert cooked(layer(), path, strict=False).keys() == {"a.weight"}
+
+
+def test_plain_fp8_is_widened(write):
+    assert_same(cooked(layer(), write({"a.weight": fp8(192, 256)})), {"a.weight": fp8(192, 256).bfloat16()})
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "extras"),
+    [
+        ("a.scale_weight", (), {"scaled_fp8": fp8(2), "a.scale_input": torch.ones(())}),
+        ("a.weight_scale", (1,), {"a.comfy_quant": torch.zeros(9, dtype=torch.uint8), "a.input_scale": torch.ones(1)}),
+        ("a.weight_scale", (192, 1), {"k_scale": torch.ones(()), "v_scale": torch.ones(())}),
+        ("a.weight_scale_inv", (2, 2), {"a.activation_scale": torch.ones(())}),
+    ],
+)
+def test_fp8_scales_are_applied_and_their_companions_accepted(name, shape, extras, write):
+    weight, scale = fp8(192, 256), torch.rand(shape)
+    factors = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:192] if shape == (2, 2) else scale
+    path = write({"a.weight": weight, name: scale, **extras})
+    expected = {"a.weight": (weight.float() * factors).bfloat16()}
+    assert_same(cooked(layer(), path), expected)
+    assert_same(cooked(layer(), path, lambda each: each if each == "a.weight" else None), expected)
+
+
+def test_a_model_with_its_own_quantised_layers_gets_the_tensors_as_stored(write):
+    stored = {"weight": fp8(4, 4), "weight_scale": torch.rand(1), "qweight": torch.ones(2, dtype=torch.int32)}
+    model = nn.ModuleDict({"a": nn.Module()})
+    for name, tensor in stored.items():
+        model.a.register_buffer(name, torch.empty_like(tensor, device="meta"))
+    stored = {f"a.{name}": tensor for name, tensor in stored.items()}
+    assert_same(cooked(model, write(stored)), stored)
+
+
+def test_a_channels_last_weight_keeps_its_layout(write):
+    model, weight = nn.Conv2d(3, 4, 2, bias=False).to(memory_format=torch.channels_last), torch.randn(4, 3, 2, 2)
+    made = cooked(model, write({"weight": weight}))["weight"]
+    assert made.stride() == model.weight.stride()
+    assert torch.equal(made, weight)
+
+
+U8, I32 = torch.zeros(192, 128, dtype=torch.uint8), torch.zeros(32, 192, dtype=torch.int32)
+I8, ONE = torch.zeros(192, 256, dtype=torch.int8), torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ({"a.qweight": I32, "a.g_idx": I32, "a.scales": ONE}, "with GPTQ"),
+        ({"a.qweight": I32, "a.qzeros": I32, "a.scales": ONE}, "AWQ"),
+        ({"a.weight": U8, "a.weight.absmax": ONE, "a.weight.quant_state.bitsandbytes__nf4": U8}, "bitsandbytes"),
+        ({"a.weight": I8, "a.SCB": ONE}, "bitsandbytes"),
+        ({"a.weight": U8, "a.weight_scale": fp8(192, 16), "a.weight_scale_2": ONE}, "NVFP4"),
+        ({"a.down_proj_blocks": U8, "a.down_proj_scales": U8}, "MXFP4"),
+        ({"a.weight": U8, "a.weight_scale": U8}, "MXFP4"),
+        ({"a.weight": fp8(192, 256), "a.weight_scale": U8[:, :8]}, "MXFP8"),
+        ({"a.weight": I8, "a.weight_scale": ONE}, "scaled I8"),
+        ({"a.weight": fp8(192, 256), "a.weight_scale": torch.ones(7)}, r"is \[7\], which gives no scale"),
+        ({"a.weight": fp8(192, 256), "a.qscale_weight": ONE}, r"wrong without 'a\.qscale_weight'"),
+        ({"a.weight": fp8(192, 256), "scales.a.weight": ONE}, r"wrong without 'scales\.a\.weight'"),
+        ({"a.weight": fp8(192, 256), "a.weight_scale": ONE, "a.pre_quant_scale": ONE}, "pre_quant_scale"),
+    ],
+)
+def test_other_schemes_are_refused_by_name_even_without_strict(stored, message, write):
+    with pytest.raises(tensorlift.Error, match=message):
+        cooked(layer(), write(stored), strict=False)
+
+
+def test_a_scale_is_not_lost_in_a_model_that_holds_fp8_without_one(write):
+    with pytest.raises(tensorlift.Error, match=r"cannot be expanded to torch\.float8_e4m3fn"):
+        cooked(layer().to(FP8), write({"a.weight": fp8(192, 256), "a.weight_scale": ONE}))
+
+
+def test_wrong_names_and_shapes_are_refused(write):
+    with pytest.raises(tensorlift.Error, match=r"lacks 'a\.weight'.*no place for 'b\.weight'"):
+        cooked(layer(), write({"b.weight": fp8(192, 256), "b.scale_weight": ONE}))
+    with pytest.raises(tensorlift.Error, match=r"\[4, 4\] in the checkpoint and \[192, 256\] in the model"):
+        cooked(layer(), write({"a.weight": fp8(4, 4)}))
