@@ -8,6 +8,7 @@ option(TENSORLIFT_TESTS "Build the tests, the stand-in drivers and the benchmark
 option(TENSORLIFT_PYTHON "Build the Python extension" OFF)
 option(TENSORLIFT_SELF_CONTAINED "Install jansson and xxHash with the library, as a wheel needs" OFF)
 option(TENSORLIFT_WERROR "Treat warnings as errors" OFF)
+option(TENSORLIFT_PORTABLE "Leave out every call that only Linux has, as other systems always do" OFF)
 set(TENSORLIFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -20,6 +21,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON) # so that the build folder can be moved
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
+include(cmake/posix.cmake)
 include(cmake/dependencies.cmake)
 
 if(TENSORLIFT_SANITIZE)
@@ -32,6 +34,7 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmi
 
 # The tests link these objects, to reach what the library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER sources EXCLUDE REGEX /src/os/posix/${unused_variant}/[^/]*$)
 add_library(tensorlift_objects OBJECT ${sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/checksum_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O2") # -O3 is slower
@@ -45,12 +48,12 @@ add_library(tensorlift::tensorlift ALIAS tensorlift)
 target_link_libraries(tensorlift PRIVATE $<BUILD_INTERFACE:tensorlift_objects>)
 target_include_directories(tensorlift PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_options(tensorlift PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/tensorlift.map)
+target_link_options(tensorlift PRIVATE ${export_options})
 set_target_properties(tensorlift PROPERTIES SOVERSION 0)
 
 file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(tensorlift_command ${command_sources})
-target_link_libraries(tensorlift_command PRIVATE tensorlift m)
+target_link_libraries(tensorlift_command PRIVATE tensorlift m ${CMAKE_DL_LIBS})
 set_target_properties(tensorlift_command PROPERTIES OUTPUT_NAME tensorlift)
 
 # `tensorlift run` finds Python's start-up hook from the command's own folder, so that either tree can be moved.

@@ -1,5 +1,6 @@
 #include "system.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
 #include <signal.h>
@@ -84,9 +85,28 @@ const char *absolute_path(const char *path, char *out, size_t capacity) {
     return (size_t)snprintf(out + used, capacity - used, "/%s", path) < capacity - used ? out : path;
 }
 
+#ifdef TENSORLIFT_PORTABLE
+/* The loader tells the program's path on macOS. Elsewhere it may repeat the bare name that was typed. */
+static bool find_program(char program[PATH_MAX]) {
+    Dl_info loaded;
+    if (!dladdr(&on_stop, &loaded)) return false;
+    if (strchr(loaded.dli_fname, '/')) return realpath(loaded.dli_fname, program);
+    for (const char *at = getenv("PATH"); at && *at; at += strcspn(at, ":"), at += *at == ':') {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%.*s/%s", (int)strcspn(at, ":"), at, loaded.dli_fname);
+        if (access(path, X_OK) == 0) return realpath(path, program);
+    }
+    return false;
+}
+#else
+static bool find_program(char program[PATH_MAX]) {
+    return realpath("/proc/self/exe", program);
+}
+#endif
+
 char *find_beside_program(const char *relative) {
     char program[PATH_MAX], path[PATH_MAX];
-    if (!realpath("/proc/self/exe", program)) return NULL;
+    if (!find_program(program)) return NULL;
     const int folder_length = (int)(strrchr(program, '/') - program);
     const size_t length = (size_t)snprintf(path, sizeof path, "%.*s/%s", folder_length, program, relative);
     return length < sizeof path ? realpath(path, NULL) : NULL;

@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(tensorlift_command PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+set_target_properties(tensorlift_command PROPERTIES INSTALL_RPATH "${origin}/${bin_to_lib}")
 
 install(TARGETS tensorlift EXPORT tensorlift LIBRARY COMPONENT runtime NAMELINK_COMPONENT development)
 install(TARGETS tensorlift_command RUNTIME COMPONENT runtime)
@@ -15,7 +15,7 @@ endif()
 # A distribution's static libraries are not built to go inside a shared one, so its shared ones travel beside ours,
 # under the names that the loader asks for. A pinned release is already inside.
 if(TENSORLIFT_SELF_CONTAINED)
-    set_target_properties(tensorlift PROPERTIES INSTALL_RPATH "$ORIGIN")
+    set_target_properties(tensorlift PROPERTIES INSTALL_RPATH "${origin}")
     foreach(name jansson xxhash)
         string(TOUPPER ${name} prefix)
         if(NOT TARGET ${name})

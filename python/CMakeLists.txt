@@ -10,11 +10,12 @@ add_library(tensorlift_python MODULE ${native_sources})
 target_include_directories(tensorlift_python SYSTEM PRIVATE ${python_headers})
 target_compile_definitions(tensorlift_python PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(tensorlift_python PRIVATE tensorlift)
+target_link_options(tensorlift_python PRIVATE ${extension_options})
 set_target_properties(tensorlift_python PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so)
 
 if(SKBUILD)
     # pyproject.toml sends the library to tensorlift/lib, and the command to tensorlift/bin.
-    set_target_properties(tensorlift_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+    set_target_properties(tensorlift_python PROPERTIES INSTALL_RPATH "${origin}/lib")
     install(TARGETS tensorlift_python LIBRARY DESTINATION tensorlift COMPONENT runtime)
 
     # The wheel carries these libraries, so it carries their terms: from the pinned release, Debian or Fedora.
@@ -32,7 +33,7 @@ else()
     set(package ${CMAKE_CURRENT_SOURCE_DIR}/tensorlift)
     file(RELATIVE_PATH build_folder ${package} ${PROJECT_BINARY_DIR})
     set_target_properties(tensorlift_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_WITH_INSTALL_RPATH ON
-                                                       INSTALL_RPATH "$ORIGIN/${build_folder}")
+                                                       INSTALL_RPATH "${origin}/${build_folder}")
     file(MAKE_DIRECTORY ${package}/bin)
     file(CREATE_LINK ../${build_folder}/tensorlift ${package}/bin/tensorlift SYMBOLIC)
 endif()

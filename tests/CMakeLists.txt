@@ -6,6 +6,9 @@ target_compile_definitions(test_support PUBLIC TEST_BUILD_FOLDER="${CMAKE_CURREN
 
 # tests/LAYER/test_NAME.c becomes the program and the test LAYER_NAME.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+if(TENSORLIFT_PORTABLE)
+    list(REMOVE_ITEM test_sources os/test_cgroup.c storage/test_gds_conditions.c storage/test_gds.c) # Linux's alone
+endif()
 foreach(source IN LISTS test_sources)
     string(REGEX REPLACE "(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
     add_executable(${name} ${source})

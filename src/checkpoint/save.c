@@ -285,7 +285,8 @@ static tl_status add_heads(const tl_writer *self, tl_transfer *transfer, tl_erro
     if (!spans) return OUT_OF_MEMORY(error);
     for (size_t i = 0; i < file_count(self); i++) {
         const layout_file *plan = plan_at(self, i);
-        spans[i] = (span){.file = file_at(self, i), .size = plan->head_size, .memory = {cpu, plan->head}};
+        spans[i] =
+            (span){.file = file_at(self, i), .size = plan->head_size, .memory = {.device = cpu, .base = plan->head}};
     }
     return transfer_add(transfer, TO_STORAGE, spans, file_count(self), error);
 }

@@ -77,7 +77,7 @@ uint64_t pace_request_size(const pace *self, uint64_t chunk, uint64_t waiting) {
     if (self->kind == VOLUME_SEQUENTIAL) return LONGEST_RUN;
 
     const bool runs = self->kind == VOLUME_OBJECT;
-    const double seconds = fmax(REQUEST_SECONDS, runs ? RUN_TO_LATENCY * self->latency : 0);
+    const double seconds = fmax(REQUEST_SECONDS, runs ? (double)RUN_TO_LATENCY * self->latency : 0);
     uint64_t size = self->stream_rate > 0 ? (uint64_t)fmin(self->stream_rate * seconds, LONGEST_RUN) : FIRST_RUN;
     size = runs ? larger(size, FIRST_RUN) : smaller(size, chunk);
 

@@ -5,6 +5,7 @@
 #include "os/file.h"
 
 typedef struct os_gds_machine {
+    bool other_system; /* not Linux, or built without what Linux alone has; the rest is then zero */
     bool wsl;
     bool module_list;                             /* /proc/modules can be read */
     bool gpu_driver;                              /* NVIDIA's kernel module is loaded */

@@ -8,14 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/error.h"
-#include "os/thread.h"
+#include "os/posix/variant.h"
 
 /* Memory that both processes see. */
 typedef struct mailbox {
@@ -36,9 +34,7 @@ struct os_running_probe {
 enum { LIFELINE = 3 }; /* the child's end of a pipe, whose closing wakes the parent */
 
 static void close_from(int first) {
-#ifdef SYS_close_range
-    if (syscall(SYS_close_range, first, ~0U, 0) == 0) return;
-#endif
+    if (variant_close_from(first)) return;
     const long most = sysconf(_SC_OPEN_MAX);
     for (int descriptor = first; descriptor < most && descriptor < 65536; descriptor++) close(descriptor);
 }
@@ -49,7 +45,7 @@ static void leave_host(int lifeline) {
     sigset_t none;
     sigemptyset(&none);
     pthread_sigmask(SIG_SETMASK, &none, NULL);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    variant_end_with_parent();
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
 
     dup2(lifeline, LIFELINE);
@@ -107,7 +103,7 @@ static tl_status cannot_start(const os_probe *probe, tl_error *error) {
 
 static tl_status start_child(os_running_probe *self, tl_error *error) {
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0) return cannot_start(&self->probe, error);
+    if (variant_pipe(ends) != 0) return cannot_start(&self->probe, error);
 
     /* No handler of the host's may run in the child before it has dropped them. */
     sigset_t all, before;

@@ -8,11 +8,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { POLL_MS = 50 };
+#include "os/posix/variant.h"
 
-const char *os_program_name(void) {
-    return program_invocation_name;
-}
+enum { POLL_MS = 50 };
 
 static int spawn_with(const char *const *arguments, const posix_spawn_file_actions_t *files, pid_t *child) {
     posix_spawnattr_t attributes;
@@ -23,7 +21,7 @@ static int spawn_with(const char *const *arguments, const posix_spawn_file_actio
     sigemptyset(&none);
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-    cause = posix_spawnp(child, arguments[0], files, &attributes, (char *const *)arguments, environ);
+    cause = posix_spawnp(child, arguments[0], files, &attributes, (char *const *)arguments, variant_environment());
     posix_spawnattr_destroy(&attributes);
     return cause;
 }
@@ -57,7 +55,7 @@ static int collect(int input, bool (*stop)(void *), void *context, builder *outp
 
 int os_program_run(const char *const *arguments, bool (*stop)(void *), void *context, builder *output) {
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0) return errno;
+    if (variant_pipe(ends) != 0) return errno;
 
     pid_t child = 0;
     int cause = spawn(arguments, ends[1], &child);

@@ -28,7 +28,7 @@ bool os_file_locked_by_another(os_file file, uint64_t offset) {
 int os_file_join(const char *path, uint32_t permissions, os_file *file) {
     for (;;) {
         int cause = os_file_create(path, OS_CREATE_NEW, permissions, file);
-        if (!cause) fchmod(*file, permissions);
+        if (!cause) fchmod(*file, (mode_t)permissions);
         if (cause != EEXIST) return cause;
 
         *file = open(path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NOCTTY);
@@ -39,8 +39,8 @@ int os_file_join(const char *path, uint32_t permissions, os_file *file) {
 
 int os_folder_join(const char *path, uint32_t permissions) {
     struct stat found;
-    if (mkdir(path, permissions) == 0) {
-        chmod(path, permissions);
+    if (mkdir(path, (mode_t)permissions) == 0) {
+        chmod(path, (mode_t)permissions);
         return 0;
     }
     const int cause = errno;

@@ -5,11 +5,11 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/text.h"
+#include "os/posix/variant.h"
 
 uint64_t os_process_id(void) {
     return (uint64_t)getpid();
@@ -33,19 +33,13 @@ bool os_read_text(const char *path, char *out, size_t capacity) {
     return got == 0;
 }
 
-int os_pci_numa_node(const char *address) {
-    char path[96], text[16];
-    text_print(path, sizeof path, "/sys/bus/pci/devices/%s/numa_node", address);
-    return os_read_text(path, text, sizeof text) ? (int)strtol(text, NULL, 10) : -1;
-}
-
 tl_status os_library_open(const char *name, void **library, tl_error *error) {
-    *library = dlopen(name, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
+    *library = variant_open_library(name, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
     return *library ? TL_OK : FAIL(error, TL_ERROR_NOT_FOUND, "%s", dlerror());
 }
 
 bool os_library_is_open(const char *name) {
-    void *library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
+    void *library = variant_open_library(name, RTLD_LAZY | RTLD_NOLOAD);
     if (library) dlclose(library);
     return library != NULL;
 }
@@ -57,7 +51,7 @@ bool os_library_symbol(void *library, const char *name, void *function) {
 }
 
 void os_random(void *out, size_t size) {
-    if (getrandom(out, size, GRND_NONBLOCK) == (ssize_t)size) return;
+    if (variant_random(out, size)) return;
 
     /* A sandbox refused the call. Names need to differ, not to be secret. */
     struct timespec now;

@@ -2,16 +2,13 @@
 
 #include <errno.h>
 #include <math.h>
-#include <sched.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "base/text.h"
-#include "os/system.h"
+#include "os/posix/variant.h"
 
 /* Stacks count against a data limit in full, and an engine may have a hundred threads. */
 enum { STACK_BYTES = 2 << 20 };
@@ -32,7 +29,7 @@ tl_status os_thread_start(os_thread *thread, const char *name, void *(*run)(void
         pthread_attr_destroy(&attributes);
     }
     if (cause) return FAIL(error, TL_ERROR_MEMORY, "cannot start a thread: %s", strerror(cause));
-    pthread_setname_np(*thread, name);
+    variant_name_thread(*thread, name);
     return TL_OK;
 }
 
@@ -42,30 +39,6 @@ void os_thread_join(os_thread thread) {
 
 void os_thread_detach(os_thread thread) {
     pthread_detach(thread);
-}
-
-/* Reads a list such as "0-7,16-23". */
-static void node_processors(int node, cpu_set_t *set) {
-    char path[64], list[1024];
-    CPU_ZERO(set);
-    text_print(path, sizeof path, "/sys/devices/system/node/node%d/cpulist", node);
-    if (!os_read_text(path, list, sizeof list)) return;
-    for (char *at = list; *at >= '0' && *at <= '9'; at += *at == ',') {
-        const unsigned long first = strtoul(at, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
-        for (unsigned long processor = first; processor <= last && processor < CPU_SETSIZE; processor++)
-            CPU_SET(processor, set);
-    }
-}
-
-void os_thread_move_to_node(int node, unsigned least) {
-    cpu_set_t allowed, near;
-    if (sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0) return;
-    if (node >= 0) {
-        node_processors(node, &near);
-        CPU_AND(&allowed, &allowed, &near);
-        if ((unsigned)CPU_COUNT(&allowed) < least) return;
-    }
-    sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 void os_call_once(os_once *once, void (*run)(void)) {
@@ -88,14 +61,6 @@ void os_unlock(os_mutex *mutex) {
     pthread_mutex_unlock(mutex);
 }
 
-void os_condition_init(os_condition *condition) {
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(condition, &attributes);
-    pthread_condattr_destroy(&attributes);
-}
-
 void os_condition_destroy(os_condition *condition) {
     pthread_cond_destroy(condition);
 }
@@ -110,7 +75,7 @@ static struct timespec moment(double seconds) {
 }
 
 void os_wait_until(os_condition *condition, os_mutex *mutex, double deadline) {
-    const struct timespec until = moment(deadline);
+    const struct timespec until = moment(variant_condition_time(deadline));
     pthread_cond_timedwait(condition, mutex, &until);
 }
 

@@ -137,6 +137,10 @@ static void judge_disk(const os_gds_machine *machine, const os_gds_volume *volum
 
 gds_verdict gds_judge(const os_gds_machine *machine, const os_gds_volume *volume) {
     gds_verdict verdict = {0};
+    if (machine->other_system) {
+        gds_verdict_add(&verdict, "system", false, "It takes Linux.", "GPUDirect Storage is not on this system");
+        return verdict;
+    }
     judge_machine(machine, &verdict);
     if (volume) judge_file_system(volume, &verdict);
     if (volume && is_local(volume)) judge_disk(machine, volume, &verdict);

@@ -20,7 +20,7 @@ static void pack_report(parcel *out, const void *from) {
 }
 
 static void judge_library(const os_gds_machine *machine, gds_verdict *verdict) {
-    if (machine->wsl) return;
+    if (machine->other_system || machine->wsl) return;
     const cufile_api *cufile;
     tl_error why;
     const bool loaded = cufile_load(&cufile, &why) == TL_OK;

@@ -7,7 +7,7 @@
 #include "storage/http/environment.h"
 
 /* Seconds. A failure is remembered briefly, so that workers do not each find it out in turn. */
-enum { RENEW_EARLY = 300, FAILURE_LASTS = 5 };
+static const double RENEW_EARLY = 300, FAILURE_LASTS = 5;
 
 /* The working folder leaves sys.path first: it may be a download, with a botocore.py in it. Of an exception only the
  * class is told, since the text can quote what a credential process printed. */

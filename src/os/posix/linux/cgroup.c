@@ -1,4 +1,4 @@
-#include "os/posix/cgroup.h"
+#include "os/posix/linux/cgroup.h"
 
 #include <math.h>
 #include <sched.h>

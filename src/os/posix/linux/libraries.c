@@ -1,10 +1,14 @@
-/* Libraries that another library opened. */
 #include <dlfcn.h>
 #include <limits.h>
 #include <link.h>
 
 #include "base/text.h"
+#include "os/posix/variant.h"
 #include "os/system.h"
+
+void *variant_open_library(const char *name, int flags) {
+    return dlopen(name, flags);
+}
 
 typedef struct search {
     size_t wanted, passed;

@@ -1,6 +1,6 @@
 /* What control groups allow this process. `root` is "" but in tests, which build a tree of their own. */
-#ifndef TL_OS_POSIX_CGROUP_H
-#define TL_OS_POSIX_CGROUP_H
+#ifndef TL_OS_POSIX_LINUX_CGROUP_H
+#define TL_OS_POSIX_LINUX_CGROUP_H
 
 #include "os/system.h"
 

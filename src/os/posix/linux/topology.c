@@ -1,10 +1,13 @@
 #include "os/topology.h"
 
 #include <glob.h>
+#include <sched.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/text.h"
 #include "os/system.h"
+#include "os/thread.h"
 
 os_topology os_topology_now(void) {
     const long processors = sysconf(_SC_NPROCESSORS_ONLN);
@@ -37,4 +40,34 @@ os_pci_link os_pci_link_now(const char *address) {
         .speed = pci_number(address, "current_link_speed"),
         .most_speed = pci_number(address, "max_link_speed"),
     };
+}
+
+int os_pci_numa_node(const char *address) {
+    char path[96], text[16];
+    text_print(path, sizeof path, "/sys/bus/pci/devices/%s/numa_node", address);
+    return os_read_text(path, text, sizeof text) ? (int)strtol(text, NULL, 10) : -1;
+}
+
+/* Reads a list such as "0-7,16-23". */
+static void node_processors(int node, cpu_set_t *set) {
+    char path[64], list[1024];
+    CPU_ZERO(set);
+    text_print(path, sizeof path, "/sys/devices/system/node/node%d/cpulist", node);
+    if (!os_read_text(path, list, sizeof list)) return;
+    for (char *at = list; *at >= '0' && *at <= '9'; at += *at == ',') {
+        const unsigned long first = strtoul(at, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+        for (unsigned long processor = first; processor <= last && processor < CPU_SETSIZE; processor++)
+            CPU_SET(processor, set);
+    }
+}
+
+void os_thread_move_to_node(int node, unsigned least) {
+    cpu_set_t allowed, near;
+    if (sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0) return;
+    if (node >= 0) {
+        node_processors(node, &near);
+        CPU_AND(&allowed, &allowed, &near);
+        if ((unsigned)CPU_COUNT(&allowed) < least) return;
+    }
+    sched_setaffinity(0, sizeof allowed, &allowed);
 }

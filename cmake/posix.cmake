@@ -1,0 +1,20 @@
+# What differs between Linux and the other POSIX systems, of which macOS is the one that is provided for.
+if(UNIX AND NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+    set(TENSORLIFT_PORTABLE ON)
+endif()
+if(TENSORLIFT_PORTABLE)
+    set(unused_variant linux)
+    add_compile_definitions(TENSORLIFT_PORTABLE)
+else()
+    set(unused_variant portable)
+endif()
+
+if(APPLE)
+    set(origin @loader_path)
+    set(export_options "") # hidden visibility does it; Mach-O has no versions of symbols
+    set(extension_options LINKER:-undefined,dynamic_lookup) # the interpreter supplies its own functions
+else()
+    set(origin $ORIGIN)
+    set(export_options LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/tensorlift.map)
+    set(extension_options "")
+endif()

@@ -1,0 +1,54 @@
+/* Processes and threads, by what Linux alone has. */
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/random.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "os/posix/variant.h"
+#include "os/program.h"
+
+#ifndef SYS_close_range
+#define SYS_close_range 436
+#endif
+
+const char *os_program_name(void) {
+    return program_invocation_name;
+}
+
+char **variant_environment(void) {
+    return environ;
+}
+
+int variant_pipe(int ends[2]) {
+    return pipe2(ends, O_CLOEXEC);
+}
+
+void variant_end_with_parent(void) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+bool variant_close_from(int first) {
+    return syscall(SYS_close_range, first, ~0U, 0) == 0;
+}
+
+bool variant_random(void *out, size_t size) {
+    return getrandom(out, size, GRND_NONBLOCK) == (ssize_t)size;
+}
+
+void variant_name_thread(os_thread thread, const char *name) {
+    pthread_setname_np(thread, name);
+}
+
+void os_condition_init(os_condition *condition) {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+double variant_condition_time(double deadline) {
+    return deadline;
+}
