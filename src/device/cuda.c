@@ -94,8 +94,9 @@ static bool ask_about(uint8_t *address, pointer_facts *facts) {
     return cuda.pointer_attributes(COUNT_OF(questions), questions, answers, address) == GPU_SUCCESS;
 }
 
-static tl_status cuda_check(const tl_memory *memory, uint64_t bytes, tl_error *error) {
+static tl_status cuda_check(const tl_memory *memory, uint64_t *good, tl_error *error) {
     const tl_device *device = memory->device;
+    const uint64_t bytes = *good;
     if (!bytes) return TL_OK;
     uint8_t *first = (uint8_t *)memory->base + memory->offset;
     pointer_facts facts;
@@ -107,8 +108,12 @@ static tl_status cuda_check(const tl_memory *memory, uint64_t bytes, tl_error *e
         return FAIL(error, TL_ERROR_ARGUMENT, "%p is memory on cuda:%d, not on %s", (void *)first, facts.device,
                     device->label);
 
+    const uint64_t rest = facts.start + facts.size - (uintptr_t)first;
+    if (bytes <= rest) {
+        *good = rest;
+        return TL_OK;
+    }
     /* Memory that was mapped piece by piece may go on beyond the range that the driver names. */
-    if (bytes <= facts.start + facts.size - (uintptr_t)first) return TL_OK;
     if (bytes <= device->identity.memory && (!ask_about(first + bytes - 1, &facts) || facts.type)) return TL_OK;
     return FAIL(error, TL_ERROR_ARGUMENT, "%s at %p run past the end of their allocation on %s",
                 tl_size_format(bytes).text, (void *)first, device->label);

@@ -88,8 +88,12 @@ struct device_ops {
     tl_status (*allocate)(tl_device *device, uint64_t bytes, void **base, tl_error *error);
     void (*release)(tl_device *device, void *base);
 
-    /* Optional: refuses a range that is surely not this device's memory. Called for every span, so it is quick. */
-    tl_status (*check)(const tl_memory *memory, uint64_t bytes, tl_error *error);
+    /* Optional: what could be allocated now, and at most. */
+    tl_status (*memory_free)(tl_device *device, uint64_t *unused, uint64_t *total, tl_error *error);
+
+    /* Optional: refuses a range that is surely not this device's memory. It may raise `bytes` to all that it knows to
+     * be good from that address on, which spares asking about the neighbours. */
+    tl_status (*check)(const tl_memory *memory, uint64_t *bytes, tl_error *error);
 
     /* TL_ERROR_UNSUPPORTED if `on_device` cannot be had. */
     tl_status (*slot_create)(tl_device *device, size_t size, bool on_device, device_slot **slot, tl_error *error);
@@ -99,6 +103,10 @@ struct device_ops {
      * On failure, none of the batch is still running. Downloads never queue in front of uploads. */
     tl_status (*upload)(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
     tl_status (*download)(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
+
+    /* Optional: the same with the bytes of `pinned`, another slot, which many threads may use so at once. */
+    tl_status (*copy_pinned)(device_slot *slot, const device_slot *pinned, bool upload, const device_copy *copies,
+                             size_t count, tl_error *error);
 
     /* Blocks until the slot's last batch has finished, or has failed and stopped. */
     tl_status (*wait)(device_slot *slot, tl_error *error);

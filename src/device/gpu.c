@@ -203,6 +203,18 @@ void gpu_release(tl_device *device, void *base) {
     gpu_leave(self, &visit);
 }
 
+tl_status gpu_memory_free(tl_device *device, uint64_t *unused, uint64_t *total, tl_error *error) {
+    const gpu_device *self = (gpu_device *)device;
+    gpu_visit visit;
+    size_t free_now = 0, all = 0;
+    TRY(gpu_enter(self, &visit, error));
+    const gpu_result result = self->driver->call.memory_info(&free_now, &all);
+    gpu_leave(self, &visit);
+    *unused = free_now;
+    *total = all;
+    return gpu_status(self, result, "ask for the free memory of", error);
+}
+
 /* This comes before any other use of a caller's stream, since even a query would invalidate the capture. */
 static tl_status refuse_capture(const gpu_device *self, gpu_stream stream, tl_error *error) {
     gpu_capture_status capture = GPU_CAPTURE_NONE;

@@ -103,6 +103,7 @@ tl_status gpu_status(const gpu_device *device, gpu_result result, const char *ac
 void gpu_close(tl_device *device);
 tl_status gpu_allocate(tl_device *device, uint64_t bytes, void **base, tl_error *error);
 void gpu_release(tl_device *device, void *base);
+tl_status gpu_memory_free(tl_device *device, uint64_t *unused, uint64_t *total, tl_error *error);
 tl_status gpu_fence_create(tl_device *device, void *stream, device_fence **fence, tl_error *error);
 tl_status gpu_fence_poll(tl_device *device, device_fence *fence, tl_error *error);
 void gpu_fence_destroy(tl_device *device, device_fence *fence);
@@ -111,12 +112,15 @@ tl_status gpu_slot_create(tl_device *device, size_t size, bool on_device, device
 void gpu_slot_destroy(device_slot *slot);
 tl_status gpu_upload(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
 tl_status gpu_download(device_slot *slot, const device_copy *copies, size_t count, tl_error *error);
+tl_status gpu_copy_pinned(device_slot *slot, const device_slot *pinned, bool upload, const device_copy *copies,
+                          size_t count, tl_error *error);
 tl_status gpu_wait(device_slot *slot, tl_error *error);
 tl_status gpu_slot_read(device_slot *slot, size_t at, size_t size, void *out, tl_error *error);
 
 #define GPU_SHARED_OPS                                                                                                 \
-    .close = gpu_close, .allocate = gpu_allocate, .release = gpu_release, .slot_create = gpu_slot_create,              \
-    .slot_destroy = gpu_slot_destroy, .upload = gpu_upload, .download = gpu_download, .wait = gpu_wait,                \
-    .fence_create = gpu_fence_create, .fence_poll = gpu_fence_poll, .fence_destroy = gpu_fence_destroy
+    .close = gpu_close, .allocate = gpu_allocate, .release = gpu_release, .memory_free = gpu_memory_free,              \
+    .slot_create = gpu_slot_create, .slot_destroy = gpu_slot_destroy, .upload = gpu_upload, .download = gpu_download,  \
+    .copy_pinned = gpu_copy_pinned, .wait = gpu_wait, .fence_create = gpu_fence_create, .fence_poll = gpu_fence_poll,  \
+    .fence_destroy = gpu_fence_destroy
 
 #endif

@@ -148,24 +148,26 @@ static gpu_result enqueue(const gpu_slot *self, bool upload, const device_copy *
     gpu_batch batch;
     gpu_address *staged = upload ? batch.from : batch.to;
     gpu_address *remote = upload ? batch.to : batch.from;
-    for (size_t i = 0; i < count;) {
+    gpu_result result = GPU_SUCCESS;
+    for (size_t i = 0; i < count && result == GPU_SUCCESS;) {
         for (batch.count = 0; i < count && batch.count < GPU_BATCH_CAPACITY; i++) {
             if (!copies[i].size) continue;
             staged[batch.count] = self->base.bytes + copies[i].at;
             remote[batch.count] = (uint8_t *)copies[i].base + copies[i].offset;
             batch.sizes[batch.count++] = copies[i].size;
         }
-        const gpu_result result = copy_batch(self, upload, &batch, stream);
-        if (result != GPU_SUCCESS) return result;
+        result = copy_batch(self, upload, &batch, stream);
     }
-    return self->device->driver->call.event_record(self->done, stream);
+    return result;
 }
 
-static tl_status submit(gpu_slot *self, bool upload, const device_copy *copies, size_t count, tl_error *error) {
+static tl_status submit(gpu_slot *self, const gpu_slot *bytes, bool upload, const device_copy *copies, size_t count,
+                        tl_error *error) {
     gpu_device *device = self->device;
     gpu_stream stream;
     TRY(next_stream(device, upload ? &device->uploads : &device->downloads, &stream, error));
-    const gpu_result result = enqueue(self, upload, copies, count, stream);
+    gpu_result result = enqueue(bytes, upload, copies, count, stream);
+    if (result == GPU_SUCCESS) result = device->driver->call.event_record(self->done, stream);
     if (result == GPU_SUCCESS)
         self->busy_on = stream;
     else
@@ -173,20 +175,22 @@ static tl_status submit(gpu_slot *self, bool upload, const device_copy *copies, 
     return gpu_status(device, result, upload ? "copy to" : "copy from", error);
 }
 
-static tl_status start_copies(gpu_slot *self, bool upload, const device_copy *copies, size_t count, tl_error *error) {
+tl_status gpu_copy_pinned(device_slot *slot, const device_slot *pinned, bool upload, const device_copy *copies,
+                          size_t count, tl_error *error) {
+    gpu_slot *self = (gpu_slot *)slot;
     gpu_visit visit;
     TRY(gpu_enter(self->device, &visit, error));
-    const tl_status status = submit(self, upload, copies, count, error);
+    const tl_status status = submit(self, (const gpu_slot *)pinned, upload, copies, count, error);
     gpu_leave(self->device, &visit);
     return status;
 }
 
 tl_status gpu_upload(device_slot *slot, const device_copy *copies, size_t count, tl_error *error) {
-    return start_copies((gpu_slot *)slot, true, copies, count, error);
+    return gpu_copy_pinned(slot, slot, true, copies, count, error);
 }
 
 tl_status gpu_download(device_slot *slot, const device_copy *copies, size_t count, tl_error *error) {
-    return start_copies((gpu_slot *)slot, false, copies, count, error);
+    return gpu_copy_pinned(slot, slot, false, copies, count, error);
 }
 
 /* The driver's own wait either spins, on a processor that a reader could use, or needs an interrupt for every copy,

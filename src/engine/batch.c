@@ -4,6 +4,7 @@
 #include "base/arithmetic.h"
 #include "base/array.h"
 #include "base/dtype.h"
+#include "engine/region.h"
 #include "engine/state.h"
 #include "os/system.h"
 
@@ -23,28 +24,62 @@ static bool within_file(const span *self) {
     return self->offset <= self->file->size && reach <= self->file->size - self->offset;
 }
 
-static tl_status check_memory(const tl_transfer *transfer, direction way, const span *self, tl_error *error) {
+/* The range that the driver last vouched for. Asking about each of 30,000 tensors would take 12 ms. */
+typedef struct vouched {
+    tl_memory start;
+    uint64_t bytes;
+} vouched;
+
+static tl_status check_range(const tl_memory *memory, uint64_t bytes, vouched *known, tl_error *error) {
+    const tl_device *device = memory->device;
+    if (!memory->base) return FAIL(error, TL_ERROR_ARGUMENT, "some memory on %s is NULL", device->label);
+    if (!device->ops->check) return TL_OK;
+    const uint64_t lead = (uintptr_t)memory->base + memory->offset - (uintptr_t)known->start.base - known->start.offset;
+    if (device == known->start.device && lead < known->bytes && bytes <= known->bytes - lead) return TL_OK;
+    uint64_t good = bytes;
+    TRY(device->ops->check(memory, &good, error));
+    if (good > bytes) *known = (vouched){*memory, good};
+    return TL_OK;
+}
+
+static tl_status check_regions(const span *self, vouched *known, tl_error *error) {
+    uint64_t total = 0;
+    for (const region *next = self->regions; next < self->regions + self->region_count; next++) {
+        uint64_t bytes, reach;
+        if (!region_measure(next, &bytes, &reach) || !checked_add(total, bytes, &total))
+            return FAIL(error, TL_ERROR_ARGUMENT, "some scattered memory is empty, or reaches beyond any address");
+        const tl_memory memory = {.device = self->memory.device, .base = next->base, .offset = next->offset};
+        TRY(check_range(&memory, reach, known, error));
+    }
+    if (total == self->size) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "some scattered memory is not the size of its range of %s", self->file->name);
+}
+
+static tl_status check_memory(const tl_transfer *transfer, direction way, const span *self, vouched *known,
+                              tl_error *error) {
     const tl_memory *memory = &self->memory;
     if (!memory->device) {
-        if (way == TO_MEMORY && transfer->options.receive) return TL_OK;
+        if (way == TO_MEMORY && transfer->options.receive && !self->regions) return TL_OK;
         return FAIL(error, TL_ERROR_ARGUMENT, "some memory names no device%s",
                     way == TO_MEMORY ? ", and the transfer has no `receive` callback" : "");
     }
     if (memory->device->engine != transfer->engine)
         return FAIL(error, TL_ERROR_ARGUMENT, "%s was opened on another engine", memory->device->label);
-    if (!memory->base) return FAIL(error, TL_ERROR_ARGUMENT, "some memory on %s is NULL", memory->device->label);
-    const device_ops *ops = memory->device->ops;
-    return ops->check ? ops->check(memory, span_result_offset(self, self->size), error) : TL_OK;
+    if (self->regions) return check_regions(self, known, error);
+    return check_range(memory, span_result_offset(self, self->size), known, error);
 }
 
-static tl_status check_span(const tl_transfer *transfer, direction way, const span *self, tl_error *error) {
+static tl_status check_span(const tl_transfer *transfer, direction way, const span *self, vouched *known,
+                            tl_error *error) {
     if (!within_file(self))
         return FAIL(error, TL_ERROR_ARGUMENT, "a range reaches past the end of %s", self->file->name);
-    if (way == TO_STORAGE && span_reshapes(self))
-        return FAIL(error, TL_ERROR_UNSUPPORTED, "only plain ranges can be written");
+    if ((way == TO_STORAGE || self->regions || self->inspect) && span_reshapes(self))
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "only plain ranges can be written, scattered or inspected");
+    if (self->inspect && self->unit > LARGEST_UNIT)
+        return FAIL(error, TL_ERROR_ARGUMENT, "a range's unit is too large to be inspected");
     if (self->from != self->to && !(dtype_converts(self->from) && dtype_converts(self->to)))
         return FAIL(error, TL_ERROR_UNSUPPORTED, "only F32, F16 and BF16 can be converted");
-    return way == TO_NOWHERE ? TL_OK : check_memory(transfer, way, self, error);
+    return way == TO_NOWHERE ? TL_OK : check_memory(transfer, way, self, known, error);
 }
 
 /* Files keep the order in which the caller first named them, which is the order in which it wants them. */
@@ -53,7 +88,7 @@ static tl_status part_for(batch *self, storage_file *file, size_t *capacity, siz
         if (self->parts[*index].file == file) return TL_OK;
     if (!ARRAY_RESERVE(self->parts, *capacity, self->part_count + 1)) return OUT_OF_MEMORY(error);
     *index = self->part_count++;
-    self->parts[*index] = (part){.batch = self, .file = storage_retain(file), .warm = !volume_is_remote(file->kind)};
+    self->parts[*index] = (part){.batch = self, .file = storage_retain(file), .unstaged = file->pinned != NULL};
     return TL_OK;
 }
 
@@ -95,8 +130,21 @@ static void deal_pieces(batch *self, size_t count) {
 /* Faults, not copying, are most of what filling fresh host memory costs. */
 static void prefer_huge_pages(const span *self) {
     const tl_memory *memory = &self->memory;
-    if (memory->device && memory->device->ops->host_memory)
+    if (memory->device && memory->device->ops->host_memory && !self->regions)
         os_pages_prefer_huge((char *)memory->base + memory->offset, span_result_offset(self, self->size));
+}
+
+static void note_needs(batch *self, part *owner, const span *next) {
+    const storage_file *file = next->file;
+    owner->unstaged &=
+        file->pinned && file->pinned->device == next->memory.device && !span_reshapes(next) && !next->inspect;
+    owner->warm = !volume_is_remote(file->kind) && !owner->unstaged;
+    self->bytes += next->size;
+    self->calls_back |= self->way == TO_MEMORY && !next->memory.device;
+    self->reshapes |= span_reshapes(next);
+    self->inspects |= next->inspect != NULL;
+    self->scatters |= next->regions != NULL;
+    self->fills_ram |= next->memory.device && next->memory.device->identity.kind != TL_DEVICE_DISCRETE;
 }
 
 static tl_status fill(batch *self, size_t span_count, tl_error *error) {
@@ -104,22 +152,22 @@ static tl_status fill(batch *self, size_t span_count, tl_error *error) {
     if (!self->pieces) return OUT_OF_MEMORY(error);
 
     size_t count = 0, part_capacity = 0, fence_capacity = 0;
+    vouched known = {0};
     for (size_t i = 0; i < span_count; i++) {
         span *next = &self->spans[i];
         if (!next->size) continue;
         if (self->way == TO_NOWHERE) next->memory = (tl_memory){0};
         simplify(next);
         size_t owner;
-        TRY(check_span(self->transfer, self->way, next, error));
+        TRY(check_span(self->transfer, self->way, next, &known, error));
         TRY(part_for(self, next->file, &part_capacity, &owner, error));
-        TRY(add_fence(self, &next->memory, &fence_capacity, error));
+        if (!next->unfenced) TRY(add_fence(self, &next->memory, &fence_capacity, error));
         self->pieces[count++] = (piece){next, owner, next->size};
-        self->bytes += next->size;
+        note_needs(self, &self->parts[owner], next);
         if (self->way == TO_MEMORY) prefer_huge_pages(next);
-        self->calls_back |= self->way == TO_MEMORY && !next->memory.device;
-        self->reshapes |= span_reshapes(next);
-        self->fills_ram |= next->memory.device && next->memory.device->identity.kind != TL_DEVICE_DISCRETE;
     }
+    if (self->scatters && self->reshapes)
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "a batch with scattered memory can hold plain ranges only");
     deal_pieces(self, count);
     return TL_OK;
 }

@@ -38,7 +38,7 @@ static bool stays_fenced(tl_engine *engine, batch *self) {
     const tl_status status = poll_fences(self, &error);
     os_lock(&engine->lock);
     if (status == TL_OK && self->fenced) schedule_unfence(self);
-    if (status != TL_OK && status != TL_PENDING) transfer_fail(self->transfer, &error);
+    if (status != TL_OK && status != TL_PENDING) batch_fail(self, &error);
     return self->fenced;
 }
 
@@ -76,7 +76,7 @@ static void fail_starved_transfers(tl_engine *engine, double now) {
         if (now - fmax(each->progress_at, head->batch->added_at) <= engine->settings.timeout) continue;
         tl_error error;
         stall_error(engine, head->file->name, &error);
-        transfer_fail(head->batch->transfer, &error);
+        batch_fail(head->batch, &error);
     }
 }
 

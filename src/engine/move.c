@@ -84,6 +84,7 @@ static bool goes_in_place(const move *self, tl_io mode) {
     const plan *contents = &self->window.contents;
     const storage_file *file = self->worker->request.file;
     if (!self->device || !self->device->ops->host_memory || self->batch->reshapes) return false;
+    if (self->batch->inspects || self->batch->scatters) return false;
     if (volume_is_remote(file->kind) ? !self->cached : mode != TL_IO_BUFFERED) return false;
     return contents->count == 1 || self->window.bytes / contents->count >= WORTH_ITS_OWN_CALL;
 }
@@ -150,7 +151,10 @@ static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *e
         io->in_place = false;
     }
     TRY(staging_take(owner, self->device ? self->device : owner->engine->host, io_is_on_device(mode), error));
-    if (self->batch->way == TO_STORAGE) TRY(gather(self, error));
+    if (self->batch->way == TO_STORAGE) {
+        TRY(copy_and_wait(self, error));
+        TRY(inspect(self, error));
+    }
     self->began = os_now();
     return call_through_slot(self, error);
 }
@@ -262,7 +266,20 @@ static tl_status move_window(move *self, tl_error *error) {
     const double processor_before = job->warm ? 0 : os_thread_seconds();
     TRY(use_storage(self, error));
     record(self, job->warm ? 0 : os_thread_seconds() - processor_before, guess_warmth);
+    if (way != TO_STORAGE) TRY(inspect(self, error));
     return way == TO_MEMORY && !job->io.in_place ? scatter(self, error) : TL_OK;
+}
+
+static tl_status move_unstaged(move *self, tl_error *error) {
+    request *job = &self->worker->request;
+    TRY(staging_take(self->worker, self->device, false, error));
+    job->io.path = "memory";
+    job->io.reason = "the other end is in pinned memory";
+    job->io.warning = job->file->pinned->slower[0] ? job->file->pinned->slower : NULL;
+    self->began = os_now();
+    TRY(copy_and_wait(self, error));
+    record(self, 0, false);
+    return TL_OK;
 }
 
 static tl_status move_windows(worker *self, tl_error *error) {
@@ -279,7 +296,7 @@ static tl_status move_windows(worker *self, tl_error *error) {
         next.opens_run = first && job->file->kind == VOLUME_OBJECT;
         if (left->count) job->io.run_end = job->range.end;
 
-        tl_status status = move_window(&next, error);
+        tl_status status = (job->part->unstaged ? move_unstaged : move_window)(&next, error);
         if (status == TL_PENDING) {
             /* Beside a read that waits for storage a copy is short, and is not worth a second buffer. */
             if (job->warm && !left->count && !job->io.cursor) return TL_PENDING;

@@ -16,7 +16,7 @@ typedef struct move {
     char reason[320];
 } move;
 
-/* Where the window's first byte lies in the worker's slot. */
+/* Where the window's first byte lies in the worker's slot, or in the file if that is copied unstaged. */
 size_t move_lead(const move *self);
 
 /* These are called without the lock. */
@@ -24,8 +24,12 @@ size_t move_lead(const move *self);
 /* Sends what was read into the slot on to its targets. TL_PENDING while an upload from the slot is still running. */
 tl_status scatter(move *self, tl_error *error);
 
-/* Fills the slot with what is to be written. */
-tl_status gather(move *self, tl_error *error);
+/* Copies between the slot and the device, in the batch's direction, and waits. For an unstaged part the bytes are the
+ * file's own, and the slot only tells when the copies have finished. */
+tl_status copy_and_wait(move *self, tl_error *error);
+
+/* Shows the window's pieces, as they lie in the slot, to their spans' inspectors. */
+tl_status inspect(const move *self, tl_error *error);
 
 /* Maps the pages of a piece's result, in host memory, in one step rather than a fault at a time. */
 void piece_prepare_memory(const piece *self);

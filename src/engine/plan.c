@@ -33,7 +33,7 @@ static uint64_t bytes_before(const span *self, uint64_t offset) {
 
 /* A plain copy can stop at any byte, which keeps the next window aligned. */
 static uint64_t unit_of(const span *self) {
-    return converts(self) ? width(self->from) : self->memory.device ? 1 : larger(self->unit, 1);
+    return converts(self) ? width(self->from) : self->memory.device && !self->inspect ? 1 : larger(self->unit, 1);
 }
 
 static uint64_t first_offset(const piece *self) {

@@ -1,10 +1,14 @@
 /* Between a slot and the caller's memory or callback. */
+#include <stdlib.h>
+
 #include "base/arithmetic.h"
 #include "engine/move.h"
+#include "engine/region.h"
 #include "os/system.h"
 
 size_t move_lead(const move *self) {
-    return self->window.start % self->worker->request.file->alignment;
+    const request *job = &self->worker->request;
+    return job->part->unstaged ? self->window.start : self->window.start % job->file->alignment;
 }
 
 static size_t place_in_slot(const move *self, const piece *part_of) {
@@ -96,28 +100,91 @@ static tl_status hand_to_caller(move *self, tl_error *error) {
     return status;
 }
 
-static tl_status start_copies(move *self, bool upwards, tl_error *error) {
-    slot *used = self->worker->request.slot;
+static tl_status start_copies(move *self, size_t count, tl_error *error) {
+    const request *job = &self->worker->request;
     const device_ops *ops = self->device->ops;
+    const device_copy *copies = self->worker->copies;
+    const bool upwards = self->batch->way == TO_MEMORY;
+    if (job->part->unstaged)
+        return ops->copy_pinned(job->slot->buffer, job->file->pinned, upwards, copies, count, error);
+    return (upwards ? ops->upload : ops->download)(job->slot->buffer, copies, count, error);
+}
+
+/* Adds a scattered piece's runs to the list of copies, which is sent off whenever it is full. */
+static tl_status list_runs(move *self, const piece *next, size_t *count, tl_error *error) {
+    worker *owner = self->worker;
+    const span *whole = next->whole;
+    const region packed = {.base = whole->memory.base, .offset = whole->memory.offset, .size = whole->size, .rows = 1};
+    region_cursor cursor = region_seek(whole->regions ? whole->regions : &packed, next->from);
+    for (size_t at = place_in_slot(self, next), end = at + (next->to - next->from); at < end;) {
+        if (*count == MOST_PIECES) {
+            TRY(start_copies(self, *count, error));
+            TRY(self->device->ops->wait(owner->request.slot->buffer, error));
+            *count = 0;
+        }
+        const region_run run = region_next(&cursor, end - at);
+        owner->copies[(*count)++] = (device_copy){.at = at, .size = run.size, .base = run.base, .offset = run.offset};
+        at += run.size;
+    }
+    return TL_OK;
+}
+
+static tl_status start_window(move *self, tl_error *error) {
+    const plan *contents = &self->window.contents;
+    size_t count = self->batch->scatters ? 0 : contents->count;
+    if (!self->batch->scatters) list_copies(self);
+    slot *used = self->worker->request.slot;
     used->bytes = self->window.bytes;
     used->copy_began = os_now();
-    return (upwards ? ops->upload : ops->download)(used->buffer, self->worker->copies, self->window.contents.count,
-                                                   error);
+    for (size_t i = 0; self->batch->scatters && i < contents->count; i++)
+        TRY(list_runs(self, &contents->pieces[i], &count, error));
+    return start_copies(self, count, error);
 }
 
 tl_status scatter(move *self, tl_error *error) {
-    if (self->device && self->device->ops->host_memory) {
+    if (!self->device) {
+        list_copies(self);
+        return hand_to_caller(self, error);
+    }
+    const bool on_host = self->device->ops->host_memory;
+    if (on_host && !self->batch->scatters) {
         scatter_on_host(self);
         return TL_OK;
     }
-    list_copies(self);
-    if (!self->device) return hand_to_caller(self, error);
-    TRY(start_copies(self, true, error));
-    return TL_PENDING;
+    TRY(start_window(self, error));
+    return on_host ? TL_OK : TL_PENDING;
 }
 
-tl_status gather(move *self, tl_error *error) {
-    list_copies(self);
-    TRY(start_copies(self, false, error));
+tl_status copy_and_wait(move *self, tl_error *error) {
+    TRY(start_window(self, error));
     return slot_wait(self->worker->engine, self->worker->request.slot, error);
+}
+
+/* With GPUDirect Storage the slot is on the device, so the piece is read back first. */
+static tl_status inspect_on_device(const move *self, const piece *next, tl_error *error) {
+    const device_ops *ops = self->device->ops;
+    const size_t size = next->to - next->from;
+    void *copy = malloc(size);
+    tl_status status = copy ? ops->enter(self->device, error) : OUT_OF_MEMORY(error);
+    if (status == TL_OK) {
+        status = ops->slot_read(self->worker->request.slot->buffer, place_in_slot(self, next), size, copy, error);
+        ops->leave(self->device);
+    }
+    if (status == TL_OK) status = next->whole->inspect(next->whole->inspect_context, next->from, copy, size, error);
+    free(copy);
+    return status;
+}
+
+tl_status inspect(const move *self, tl_error *error) {
+    for (size_t i = 0; self->batch->inspects && i < self->window.contents.count; i++) {
+        const piece *next = &self->window.contents.pieces[i];
+        const span *whole = next->whole;
+        const device_slot *buffer = self->worker->request.slot->buffer;
+        if (!whole->inspect) continue;
+        TRY(buffer->on_device
+                ? inspect_on_device(self, next, error)
+                : whole->inspect(whole->inspect_context, next->from, buffer->bytes + place_in_slot(self, next),
+                                 next->to - next->from, error));
+    }
+    return TL_OK;
 }

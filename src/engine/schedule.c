@@ -25,12 +25,16 @@ static unsigned volume_share(const tl_engine *engine, unsigned stuck) {
     return (unsigned)clamped(free_to_use * 3 / 4, 1, MOST_WORKERS / 2);
 }
 
-static lane *lane_for(tl_engine *engine, const storage_file *file, bool writes) {
+static lane *lane_for(tl_engine *engine, const part *user) {
+    const storage_file *file = user->file;
+    const bool writes = user->batch->way == TO_STORAGE;
     size_t unused = 0;
     lane **link = &engine->lanes;
     while (*link) {
         lane *next = *link;
-        if (next->writes == writes && next->pace.kind == file->kind && !strcmp(next->volume, file->volume)) return next;
+        if (next->writes == writes && next->unstaged == user->unstaged && next->pace.kind == file->kind &&
+            !strcmp(next->volume, file->volume))
+            return next;
         if (!next->users && ++unused > KEPT_LANES) {
             *link = next->next;
             free(next);
@@ -44,7 +48,9 @@ static lane *lane_for(tl_engine *engine, const storage_file *file, bool writes) 
     const uint64_t most = smaller(volume_share(engine, 0), shallow ? DEEPEST_DISK_QUEUE : MOST_WORKERS);
     memcpy(added->volume, file->volume, sizeof added->volume);
     added->writes = writes;
-    added->pace = pace_start(file->kind, false, engine->settings.requests, (unsigned)most);
+    added->unstaged = user->unstaged;
+    added->pace =
+        pace_start(file->kind, false, user->unstaged ? UNSTAGED_DEPTH : engine->settings.requests, (unsigned)most);
     added->buffered_pace = pace_start(file->kind, true, engine->settings.requests, (unsigned)most);
     return added;
 }
@@ -91,6 +97,8 @@ void batch_drop_hold(batch *self) {
     const double now = os_now();
     ledger_close_batch(&transfer->ledger, now);
     if (!transfer->hidden) ledger_close_batch(&transfer->engine->ledger, now);
+    const tl_error *failure = self->failure.code ? &self->failure : &transfer->failure;
+    if (self->listen) self->listen(self->listen_context, failure->code ? failure : NULL);
     os_broadcast(&transfer->changed);
 }
 
@@ -110,7 +118,7 @@ tl_status schedule_batch(batch *added, tl_error *error) {
     TRY(workers_ensure(engine, error));
     for (size_t i = 0; i < added->part_count; i++) {
         part *next = &added->parts[i];
-        next->lane = lane_for(engine, next->file, added->way == TO_STORAGE);
+        next->lane = lane_for(engine, next);
         if (!next->lane) {
             leave_lanes(added);
             return OUT_OF_MEMORY(error);
@@ -134,16 +142,33 @@ tl_status schedule_batch(batch *added, tl_error *error) {
     return TL_OK;
 }
 
+static void drop_waiting_work(batch *self) {
+    if (!self->fenced) self->holds++; /* else it has the fences' hold, which goes now */
+    self->fenced = false;
+    for (size_t i = 0; i < self->part_count; i++)
+        if (self->parts[i].queued) dequeue(&self->parts[i]);
+    batch_drop_hold(self);
+}
+
+void batch_fail(batch *self, const tl_error *cause) {
+    tl_engine *engine = self->transfer->engine;
+    if (!self->listen) {
+        transfer_fail(self->transfer, cause);
+    } else if (!self->failure.code && !self->transfer->failure.code) {
+        self->failure = *cause;
+        for (worker *next = engine->workers; next; next = next->next)
+            if (next->request.part && next->request.part->batch == self) worker_cancel(next);
+        drop_waiting_work(self);
+        workers_call(engine);
+    }
+}
+
 void transfer_fail(tl_transfer *self, const tl_error *cause) {
     if (self->failure.code) return;
     self->failure = *cause;
     for (batch *next = self->open, *after; next; next = after) {
         after = next->next;
-        if (!next->fenced) next->holds++; /* else it has the fences' hold, which goes now */
-        next->fenced = false;
-        for (size_t i = 0; i < next->part_count; i++)
-            if (next->parts[i].queued) dequeue(&next->parts[i]);
-        batch_drop_hold(next);
+        drop_waiting_work(next);
     }
     for (worker *next = self->engine->workers; next; next = next->next)
         if (next->request.part && next->request.part->batch->transfer == self) worker_cancel(next);
@@ -225,7 +250,9 @@ bool request_ready(const tl_engine *engine) {
 plan_limits window_limits(const tl_engine *engine, const part *from) {
     const uint64_t chunk = engine->settings.chunk_size,
                    gap = volume_is_remote(from->file->kind) ? REMOTE_GAP : LOCAL_GAP;
-    return (plan_limits){.size = from->batch->reshapes ? chunk / 2 : chunk,
+    return (plan_limits){.size = from->unstaged          ? UNSTAGED_WINDOW
+                                 : from->batch->reshapes ? chunk / 2
+                                                         : chunk,
                          .alignment = from->file->alignment,
                          .gap = from->batch->way == TO_STORAGE ? 0 : gap,
                          .output = chunk / 2,

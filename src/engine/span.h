@@ -36,6 +36,7 @@ typedef struct span {
 
     /* With no device, the result goes to the transfer's `receive`, with `base` as the piece's context. */
     tl_memory memory;
+    bool unfenced; /* the work on the memory's stream is known not to matter, so the batch need not wait for it */
 
     /* These are for plain ranges only, and what they point to must last until the batch has ended. */
     const region *regions; /* in place of the memory's base and offset; their bytes add up to `size` */

@@ -130,7 +130,7 @@ void staging_reap(tl_engine *engine) {
     if (status == TL_OK)
         transfer_count_bytes(owner->transfer, oldest->bytes);
     else
-        transfer_fail(owner->transfer, &error);
+        batch_fail(owner, &error);
     oldest->batch = NULL;
     staging_give_back(engine, oldest);
     batch_drop_hold(owner);

@@ -22,6 +22,10 @@ enum {
     MOST_PIECES = 1024, /* in a request */
     MOST_WORKERS = 256, /* the stuck ones included */
     PRIORITIES = 3,
+
+    /* Enough to keep the link busy while a worker wakes, and little for a more urgent copy to queue behind. */
+    UNSTAGED_DEPTH = 4,
+    UNSTAGED_WINDOW = 16 << 20,
 };
 
 /* How often a stall or an interrupt is looked for. */
@@ -35,7 +39,7 @@ typedef struct errand_group errand_group;
 typedef struct lane {
     struct lane *next;
     char volume[sizeof(((storage_file *)0)->volume)];
-    bool writes;
+    bool writes, unstaged;
     pace pace, buffered_pace; /* the second is for cold reads from a disk through the page cache */
     part *queue;              /* by priority, then by age */
     uint64_t waiting;         /* bytes in the queue */
@@ -53,7 +57,8 @@ struct part {
     plan plan;
     uint64_t waiting; /* bytes in the plan */
     bool queued;
-    bool warm; /* its last window was at hand, so the next is likely to need a processor rather than the volume */
+    bool unstaged; /* the file is pinned memory, which the device copies by itself */
+    bool warm;     /* its last window was at hand, so the next is likely to need a processor rather than the volume */
 };
 
 typedef struct fence {
@@ -72,10 +77,15 @@ struct batch {
     /* It ends with its last hold: one for its fences, and one for each queued part, request and copy. */
     size_t holds;
 
+    tl_error failure; /* of one that fails alone; its code is TL_OK until then */
+
     /* Constant. */
+    batch_listener *listen; /* NULL unless it fails alone */
+    void *listen_context;
     direction way;
     uint64_t bytes;
     bool reshapes; /* so half of each slot is kept for results */
+    bool inspects, scatters;
     bool fills_ram, calls_back;
     span *spans;
     piece *pieces;
@@ -228,6 +238,7 @@ void batch_free_all(tl_engine *engine, batch *first);
 tl_status schedule_batch(batch *added, tl_error *error);
 void schedule_unfence(batch *self);
 void batch_drop_hold(batch *self);
+void batch_fail(batch *self, const tl_error *cause); /* and its transfer, unless it fails alone */
 void transfer_fail(tl_transfer *self, const tl_error *cause);
 void transfer_warn(tl_transfer *self, const char *warning);
 void transfer_count_bytes(tl_transfer *self, uint64_t bytes);

@@ -50,6 +50,11 @@ static void unlock_and_free_spent(tl_transfer *self) {
 }
 
 tl_status transfer_add(tl_transfer *transfer, direction way, span *spans, size_t count, tl_error *error) {
+    return transfer_add_apart(transfer, way, spans, count, NULL, NULL, error);
+}
+
+tl_status transfer_add_apart(tl_transfer *transfer, direction way, span *spans, size_t count, batch_listener *listen,
+                             void *context, tl_error *error) {
     tl_engine *engine = transfer->engine;
     tl_status status = engine_check(engine, error);
     if (status != TL_OK) {
@@ -58,6 +63,8 @@ tl_status transfer_add(tl_transfer *transfer, direction way, span *spans, size_t
     }
     batch *added;
     TRY(batch_build(transfer, way, spans, count, &added, error));
+    added->listen = listen;
+    added->listen_context = context;
     os_lock(&engine->lock);
     status = schedule_batch(added, error);
     unlock_and_free_spent(transfer);

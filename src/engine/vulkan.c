@@ -33,7 +33,7 @@ tl_status tl_vulkan_locate(tl_memory memory, uint64_t bytes, tl_vulkan_range *ra
     TRY(check_device(memory.device, "tl_vulkan_locate", error));
     if (!range || bytes == 0)
         return FAIL(error, TL_ERROR_ARGUMENT, "tl_vulkan_locate needs at least one byte, and a place for its result");
-    TRY(vulkan_check_memory(&memory, bytes, error));
+    TRY(vulkan_check_memory(&memory, &bytes, error));
     *range = vulkan_locate(memory.base, memory.offset, bytes);
     return TL_OK;
 }

@@ -41,7 +41,7 @@ static bool run_request(worker *self) {
     if (self->abandoned)
         return_from_request(self);
     else if (status != TL_OK && status != TL_PENDING)
-        transfer_fail(job->part->batch->transfer, &error);
+        batch_fail(job->part->batch, &error);
 
     if (status == TL_PENDING)
         staging_leave_copying(engine, job->slot, job->part->batch);
@@ -158,7 +158,7 @@ static void abandon_request(worker *self, bool stalled) {
     if (stalled) {
         tl_error error;
         stall_error(self->engine, job->file->name, &error);
-        transfer_fail(job->part->batch->transfer, &error);
+        batch_fail(job->part->batch, &error);
     }
     storage_retain(job->file);
     job->lane->stuck++;

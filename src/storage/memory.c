@@ -6,13 +6,14 @@
 
 typedef struct memory_file {
     storage_file base;
-    uint8_t *bytes;
+    void (*release)(void *context);
+    void *context;
 } memory_file;
 
 static uint8_t *begin(storage_file *file, storage_io *io) {
     io->path = "memory";
     io->reason = "the other end is in host memory";
-    return ((memory_file *)file)->bytes + io->offset;
+    return file->memory + io->offset;
 }
 
 static tl_status memory_read(storage_file *file, storage_io *io, tl_error *error) {
@@ -28,12 +29,19 @@ static tl_status memory_write(storage_file *file, storage_io *io, tl_error *erro
 }
 
 static void memory_close(storage_file *file) {
-    free(file);
+    memory_file *self = (memory_file *)file;
+    if (self->release) self->release(self->context);
+    free(self);
 }
 
 static const storage_ops memory_ops = {.read = memory_read, .write = memory_write, .close = memory_close};
 
 tl_status storage_open_memory(void *bytes, uint64_t size, storage_file **file, tl_error *error) {
+    return storage_own_memory(bytes, size, NULL, NULL, file, error);
+}
+
+tl_status storage_own_memory(void *bytes, uint64_t size, void (*release)(void *context), void *context,
+                             storage_file **file, tl_error *error) {
     memory_file *self = calloc(1, sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
     const tl_status status = storage_file_init(&self->base, &memory_ops, "the data in memory", error);
@@ -41,7 +49,9 @@ tl_status storage_open_memory(void *bytes, uint64_t size, storage_file **file, t
         storage_release(&self->base);
         return status;
     }
-    self->bytes = bytes;
+    self->release = release;
+    self->context = context;
+    self->base.memory = bytes;
     self->base.size = size;
     self->base.kind = VOLUME_RAM;
     text_print(self->base.volume, sizeof self->base.volume, "memory");

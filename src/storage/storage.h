@@ -51,11 +51,11 @@ typedef struct storage_file {
     uint64_t size;
     uint32_t alignment; /* a power of two up to STORAGE_MAX_ALIGNMENT: see storage_io.buffer */
     volume_kind kind;
-    char volume[128];         /* names its mount or host, among whose files requests in flight are limited */
-    bool has_modes;           /* storage_io.mode means something: it is a file on a mount */
-    uint8_t *memory;          /* its bytes, if it is host memory shown as a file */
-    const void *pinned_for;   /* the device that can copy to and from those by itself, or NULL */
-    _Atomic uint64_t written; /* bytes that storage_write has put in it */
+    char volume[128];           /* names its mount or host, among whose files requests in flight are limited */
+    bool has_modes;             /* storage_io.mode means something: it is a file on a mount */
+    uint8_t *memory;            /* its bytes, if it is host memory shown as a file */
+    struct device_slot *pinned; /* the same, if a device has pinned it; only the engine looks inside */
+    _Atomic uint64_t written;   /* bytes that storage_write has put in it */
 } storage_file;
 
 enum { STORAGE_MAX_ALIGNMENT = 256 << 10 };
@@ -159,6 +159,10 @@ tl_status storage_open(storage *self, const char *location, const char *cache, s
 
 /* Shows the caller's memory as a file. */
 tl_status storage_open_memory(void *bytes, uint64_t size, storage_file **file, tl_error *error);
+
+/* The same for memory that `release` frees when the file closes. If this fails, it is still the caller's. */
+tl_status storage_own_memory(void *bytes, uint64_t size, void (*release)(void *context), void *context,
+                             storage_file **file, tl_error *error);
 
 storage_file *storage_retain(storage_file *file);
 

@@ -195,11 +195,14 @@ static void test_a_captured_stream_is_refused_and_its_capture_survives_other_cop
 static void test_check_refuses_what_is_not_this_devices_memory(void **state) {
     (void)state;
     tl_device *other = open_device("cuda:1");
-    assert_fails(gpu->ops->check(&(tl_memory){gpu, &error, 0, NULL}, 8, &error), TL_ERROR_ARGUMENT, "the host's");
-    assert_fails(gpu->ops->check(&(tl_memory){gpu, slot->bytes, 0, NULL}, 8, &error), TL_ERROR_ARGUMENT, "the host's");
-    assert_fails(gpu->ops->check(&(tl_memory){other, memory, 0, NULL}, 8, &error), TL_ERROR_ARGUMENT,
+    assert_fails(gpu->ops->check(&(tl_memory){gpu, &error, 0, NULL}, &(uint64_t){8}, &error), TL_ERROR_ARGUMENT,
+                 "the host's");
+    assert_fails(gpu->ops->check(&(tl_memory){gpu, slot->bytes, 0, NULL}, &(uint64_t){8}, &error), TL_ERROR_ARGUMENT,
+                 "the host's");
+    assert_fails(gpu->ops->check(&(tl_memory){other, memory, 0, NULL}, &(uint64_t){8}, &error), TL_ERROR_ARGUMENT,
                  "on cuda:0, not on cuda:1");
-    assert_fails(gpu->ops->check(&(tl_memory){gpu, memory, 1, NULL}, SIZE, &error), TL_ERROR_ARGUMENT, "past the end");
+    assert_fails(gpu->ops->check(&(tl_memory){gpu, memory, 1, NULL}, &(uint64_t){SIZE}, &error), TL_ERROR_ARGUMENT,
+                 "past the end");
     other->ops->close(other);
 }
 
@@ -209,7 +212,7 @@ static void test_check_accepts_memory_that_goes_on_in_the_next_mapping(void **st
     void *next;
     assert_ok(gpu->ops->allocate(gpu, SIZE, &next, &error));
     assert_ptr_equal(next, (char *)memory + SIZE);
-    assert_ok(gpu->ops->check(&(tl_memory){gpu, memory, 8, NULL}, SIZE, &error));
+    assert_ok(gpu->ops->check(&(tl_memory){gpu, memory, 8, NULL}, &(uint64_t){SIZE}, &error));
     gpu->ops->release(gpu, next);
 }
 

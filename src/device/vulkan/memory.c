@@ -153,7 +153,9 @@ tl_status vulkan_wrap(tl_device *device, const tl_vulkan_range *ranges, size_t c
     return TL_OK;
 }
 
-tl_status vulkan_check_memory(const tl_memory *memory, uint64_t bytes, tl_error *error) {
+/* NOLINTNEXTLINE(readability-non-const-parameter): a handle is no address, so it says nothing of its neighbours */
+tl_status vulkan_check_memory(const tl_memory *memory, uint64_t *good, tl_error *error) {
+    const uint64_t bytes = *good;
     const allocation *self = memory->base;
     if (!self || self->device != memory->device)
         return FAIL(error, TL_ERROR_ARGUMENT,

@@ -7,7 +7,7 @@
 /* As in device_ops. */
 tl_status vulkan_allocate(tl_device *device, uint64_t bytes, void **base, tl_error *error);
 void vulkan_release(tl_device *device, void *base);
-tl_status vulkan_check_memory(const tl_memory *memory, uint64_t bytes, tl_error *error);
+tl_status vulkan_check_memory(const tl_memory *memory, uint64_t *good, tl_error *error);
 
 tl_status vulkan_wrap(tl_device *device, const tl_vulkan_range *ranges, size_t count, void **base, tl_error *error);
 

@@ -241,9 +241,10 @@ static void test_check_accepts_the_devices_memory_and_no_more(void **state) {
     (void)state;
     if (!ops->check) skip_because("this device does not check ranges");
     void *base = allocate(SLOT);
-    assert_ok(ops->check(&(tl_memory){.device = device, .base = base}, SLOT, &error));
-    assert_ok(ops->check(&(tl_memory){.device = device, .base = base, .offset = SLOT - 1}, 1, &error));
-    assert_fails(ops->check(&(tl_memory){.device = device, .base = base}, GIB << 10, &error), TL_ERROR_ARGUMENT, "");
+    assert_ok(ops->check(&(tl_memory){.device = device, .base = base}, &(uint64_t){SLOT}, &error));
+    assert_ok(ops->check(&(tl_memory){.device = device, .base = base, .offset = SLOT - 1}, &(uint64_t){1}, &error));
+    assert_fails(ops->check(&(tl_memory){.device = device, .base = base}, &(uint64_t){GIB << 10}, &error),
+                 TL_ERROR_ARGUMENT, "");
     ops->release(device, base);
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "device/conformance/conformance.h"
+#include "support/scripted.h"
 
 static tl_error error;
 static tl_engine *engine;
@@ -136,10 +137,68 @@ static void test_a_load_leaves_memory_alone_while_the_callers_stream_is_busy(voi
     free(data);
 }
 
+static void move_span(direction way, span range) {
+    tl_transfer *transfer;
+    assert_ok(tl_transfer_create(engine, NULL, &transfer, &error));
+    assert_ok(add_spans(transfer, way, &range, 1, &error));
+    finish(transfer);
+}
+
+enum { PAGED_BYTES = 24 << 20, PAGE_COUNT = 5 };
+
+/* Pages out of order and in a row, thousands of tiny rows, and one plain run. Returns where each byte lies. */
+static size_t lay_out_regions(tl_memory memory, region *regions, uint32_t *places) {
+    static const uint64_t pages[PAGE_COUNT] = {7, 2, 3, 4, 0};
+    regions[0] = (region){memory.base, 1, 18432, 9, 18432, pages, PAGE_COUNT, UINT64_C(9) * 18432};
+    regions[1] = (region){memory.base, 2 * MIB, 7, 900, 11, pages, PAGE_COUNT, 10000};
+    regions[2] = (region){memory.base, 3 * MIB + 5, 19 * MIB, 1, 0, NULL, 0, 0};
+    size_t size = 0;
+    for (const region *next = regions; next < regions + 3; next++)
+        for (size_t page = 0; page < (next->pages ? PAGE_COUNT : 1); page++)
+            for (uint64_t row = 0; row < next->rows; row++)
+                for (uint64_t i = 0; i < next->size; i++)
+                    places[size++] =
+                        (uint32_t)(next->offset + pages[page] * next->page_stride + row * next->stride + i);
+    return size;
+}
+
+static void test_pinned_and_plain_host_memory_go_to_pages_and_rows_and_back(void **state) {
+    (void)state;
+    uint32_t *places = malloc(PAGED_BYTES * sizeof *places);
+    uint8_t *expected = noise(PAGED_BYTES, 6), *plain = malloc(PAGED_BYTES);
+    const tl_memory memory = filled_with(expected, PAGED_BYTES);
+    region regions[3];
+    const size_t size = lay_out_regions(memory, regions, places);
+    storage_file *files[2];
+    assert_ok(engine_pin(device, size + 3, &files[0], &error));
+    assert_ok(storage_open_memory(plain, size + 3, &files[1], &error));
+
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        uint8_t *data = noise(size, 7 + i), *host = files[i]->memory + 3;
+        const span range = {
+            .file = files[i], .offset = 3, .size = size, .memory = memory, .regions = regions, .region_count = 3};
+        memcpy(host, data, size);
+        move_span(TO_MEMORY, range);
+        for (size_t at = 0; at < size; at++) expected[places[at]] = data[at];
+        assert_holds(memory, expected, PAGED_BYTES);
+
+        memset(host, 0, size);
+        move_span(TO_STORAGE, range);
+        assert_true(memcmp(host, data, size) == 0);
+        storage_release(files[i]);
+        free(data);
+    }
+    tl_memory_free(memory);
+    free(places);
+    free(expected);
+    free(plain);
+}
+
 int run_transfers(void) {
     const struct CMUnitTest transfers[] = {
         cmocka_unit_test(test_host_bytes_go_there_and_back_with_the_same_digest),
         cmocka_unit_test(test_small_and_large_tensors_load_to_scattered_unaligned_places),
+        cmocka_unit_test(test_pinned_and_plain_host_memory_go_to_pages_and_rows_and_back),
         cmocka_unit_test(test_a_load_leaves_memory_alone_while_the_callers_stream_is_busy),
     };
     return cmocka_run_group_tests(transfers, open_device, close_device);
