@@ -20,8 +20,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON) # so that the build folder can be moved
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# The system's own code is in src/os/${os}/, cli/os/${os}.c and cmake/${os}.cmake.
+if(WIN32)
+    set(os windows)
+else()
+    set(os posix)
+endif()
+
 include(GNUInstallDirs)
-include(cmake/posix.cmake)
+include(cmake/${os}.cmake)
 include(cmake/dependencies.cmake)
 
 if(TENSORLIFT_SANITIZE)
@@ -33,8 +40,8 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmi
                     $<$<BOOL:${TENSORLIFT_WERROR}>:-Werror>)
 
 # The tests link these objects, to reach what the library hides.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER sources EXCLUDE REGEX /src/os/posix/${unused_variant}/[^/]*$)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
+list(FILTER sources EXCLUDE REGEX "^src/os/(${unused_os_sources})")
 add_library(tensorlift_objects OBJECT ${sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/checksum_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O2") # -O3 is slower
@@ -52,7 +59,7 @@ target_link_options(tensorlift PRIVATE ${export_options})
 set_target_properties(tensorlift PROPERTIES SOVERSION 0)
 
 file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c)
-add_executable(tensorlift_command ${command_sources})
+add_executable(tensorlift_command ${command_sources} cli/os/${os}.c)
 target_link_libraries(tensorlift_command PRIVATE tensorlift m ${CMAKE_DL_LIBS})
 set_target_properties(tensorlift_command PROPERTIES OUTPUT_NAME tensorlift)
 

@@ -5,7 +5,14 @@
 #include <tensorlift/tensorlift.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-#define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+
+/* To GCC for Windows, `printf` means Microsoft's dialect. */
+#ifdef __clang__
+#define PRINTF_STYLE printf
+#else
+#define PRINTF_STYLE gnu_printf
+#endif
+#define PRINTF_LIKE(format_index) __attribute__((format(PRINTF_STYLE, format_index, (format_index) + 1)))
 
 /* The arguments may point into `error`. The message is escaped, so names may go into it as they are. */
 void explain(tl_error *error, tl_status code, const char *format, ...) PRINTF_LIKE(3);

@@ -70,7 +70,7 @@ tl_status source_open_scratch(source *self, uint64_t bytes, tl_error *error) {
     free(file.noise);
 
     if (status == TL_OK) status = source_open(self, path, error);
-    remove(path);
-    remove(folder);
+    remove_scratch(path);
+    remove_scratch(folder);
     return status;
 }

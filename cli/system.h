@@ -1,10 +1,13 @@
-/* Every system call that the command makes for itself. */
+/* Every system call that the command makes for itself. os/ has the bodies for each system. */
 #ifndef CLI_SYSTEM_H
 #define CLI_SYSTEM_H
 
 #include <stdio.h>
 
 #include "cli.h"
+
+/* Call it first, with what main was given. It returns the same words in UTF-8, which the terminal then takes too. */
+char **prepare_process(char **words);
 
 /* Seconds on a clock that never goes back. */
 double now(void);
@@ -21,8 +24,9 @@ extern const tl_interrupt on_stop;
 /* Ends the process by the signal that asked for it, if one did, so that a shell's loop stops too. */
 void stop_if_asked(void);
 
-/* Makes a private folder for temporary files, on a disk unless TMPDIR says otherwise. remove() takes it away. */
+/* Makes a private folder for temporary files, on a disk unless TMPDIR says otherwise. */
 tl_status make_scratch_folder(char *path, size_t capacity, tl_error *error);
+void remove_scratch(const char *path); /* that folder, or a file in it */
 
 /* Writes `path`, as seen from any folder, to `out`. It returns `path` itself if that needs no change, or allows none.
  */
@@ -31,6 +35,8 @@ const char *absolute_path(const char *path, char *out, size_t capacity);
 /* The absolute form of a path that starts in this program's folder, for the caller to free; NULL if nothing is there.
  */
 char *find_beside_program(const char *relative);
+
+bool has_variable(const char *name); /* that is not empty */
 
 /* A NULL value removes the variable. */
 tl_status set_variable(const char *name, const char *value, tl_error *error);

@@ -8,10 +8,18 @@
 
 #define TL_VERSION "0.1.0"
 
-#ifdef __cplusplus
-#define TL_API extern "C" __attribute__((visibility("default")))
+#if !defined(_WIN32)
+#define TL_VISIBLE __attribute__((visibility("default")))
+#elif defined(TL_BUILDING_DLL)
+#define TL_VISIBLE __declspec(dllexport)
 #else
-#define TL_API extern __attribute__((visibility("default")))
+#define TL_VISIBLE
+#endif
+
+#ifdef __cplusplus
+#define TL_API extern "C" TL_VISIBLE
+#else
+#define TL_API extern TL_VISIBLE
 #endif
 
 typedef struct tl_engine tl_engine;

@@ -19,8 +19,8 @@ static void store_message(tl_error *error, const char *text, size_t length) {
     tl_text_escape(error->message + head + 3, END, text + length - tail, tail);
 }
 
-__attribute__((format(printf, 3, 0))) static void format_message(tl_error *error, const char *suffix,
-                                                                 const char *format, va_list arguments) {
+__attribute__((format(PRINTF_STYLE, 3, 0))) static void format_message(tl_error *error, const char *suffix,
+                                                                       const char *format, va_list arguments) {
     char brief[2 * sizeof error->message];
     const size_t suffix_length = strlen(suffix);
     va_list again;

@@ -4,7 +4,13 @@
 
 #include <tensorlift/base.h>
 
-#define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+/* To GCC for Windows, `printf` means Microsoft's dialect. */
+#ifdef __clang__
+#define PRINTF_STYLE printf
+#else
+#define PRINTF_STYLE gnu_printf
+#endif
+#define PRINTF_LIKE(format_index) __attribute__((format(PRINTF_STYLE, format_index, (format_index) + 1)))
 
 /* Messages are escaped whole, so names from users' files may go into them as they are. `error` may be NULL, and the
  * arguments may point into it. */

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/text.h"
+#include "os/path.h"
 
 static const char BLANKS[] = " \t\n";
 
@@ -70,10 +71,10 @@ objection objection_in_settings(const char *settings) {
 /* Whether a word is this program, at any path, or a module of this package. */
 static bool word_names(const char *word, size_t length, const char *program) {
     size_t start = length;
-    while (start && word[start - 1] != '/') start--;
+    while (start && !os_is_separator(word[start - 1])) start--;
     if (!start && text_starts_with(word, "-m")) start = strlen("-m");
     const size_t end = start + strlen(program);
-    return end <= length && text_starts_with(word + start, program) && (end == length || word[end] == '.');
+    return end <= length && text_starts_with_any_case(word + start, program) && (end == length || word[end] == '.');
 }
 
 /* Any word counts, since the program may stand behind `python -m`, `uv run`, `env` or `sh -c`. */

@@ -21,7 +21,7 @@ static void cpu_close(tl_device *device) {
 static tl_status cpu_allocate(tl_device *device, uint64_t bytes, void **base, tl_error *error) {
     enum { CACHE_LINE = 64 };
     const bool possible = bytes <= SIZE_MAX / 2;
-    *base = possible ? aligned_alloc(CACHE_LINE, round_up(larger(bytes, 1), CACHE_LINE)) : NULL;
+    *base = possible ? os_aligned_allocate(CACHE_LINE, round_up(larger(bytes, 1), CACHE_LINE)) : NULL;
     if (*base) return TL_OK;
     return FAIL(error, TL_ERROR_MEMORY, "out of host memory: %s were asked for, and there are %s in all",
                 tl_size_format(bytes).text, tl_size_format(device->identity.memory).text);
@@ -29,7 +29,7 @@ static tl_status cpu_allocate(tl_device *device, uint64_t bytes, void **base, tl
 
 static void cpu_release(tl_device *device, void *base) {
     (void)device;
-    free(base);
+    os_aligned_free(base);
 }
 
 static tl_status cpu_slot_create(tl_device *device, size_t size, bool on_device, device_slot **slot, tl_error *error) {

@@ -2,6 +2,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "device/gpu.h"
+#include "os/vendors.h"
 
 static gpu_driver driver;
 static struct {
@@ -14,8 +15,7 @@ static void cuda_load(void) {
 #define REQUIRED(field, symbol, ...) {#symbol, (void *)&cuda.field, false},
 #define OPTIONAL(field, symbol, ...) {#symbol, (void *)&cuda.field, true},
     static const gpu_symbol symbols[] = {GPU_SHARED_CALLS(SHARED) CUDA_CALLS(REQUIRED) CUDA_BATCH_CALLS(OPTIONAL)};
-    static const char *const libraries[] = {"libcuda.so.1", NULL};
-    gpu_load(&driver, libraries, symbols, COUNT_OF(symbols));
+    gpu_load(&driver, os_cuda_libraries, symbols, COUNT_OF(symbols));
 }
 
 static const char *cuda_explain(gpu_result result) {

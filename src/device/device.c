@@ -14,8 +14,8 @@ const device_ops *const device_apis[] = {&cuda_ops, &hip_ops, &vulkan_ops, NULL}
 /* Generous, since starting a driver first wakes every idle GPU. */
 static const double DRIVER_SECONDS = 10;
 
-static tl_status list_in_child(const void *api, void *list, tl_error *error) {
-    return ((const device_ops *)api)->list(list, error);
+static tl_status list_in_child(const void *place, void *list, tl_error *error) {
+    return device_apis[*(const size_t *)place]->list(list, error);
 }
 
 static tl_status read_time_limit(double *seconds, tl_error *error) {
@@ -30,12 +30,17 @@ static tl_status read_time_limit(double *seconds, tl_error *error) {
 static tl_status list_isolated(const device_ops *api, device_list *list, tl_error *error) {
     char subject[32];
     text_print(subject, sizeof subject, "the %s driver", api->name);
-    os_probe probe = {.subject = subject, .run = list_in_child, .argument = api, .result_size = sizeof *list};
+    size_t place = 0;
+    while (device_apis[place] != api) place++;
+    os_probe probe = {subject, list_in_child, &place, sizeof place, sizeof *list, 0};
     TRY(read_time_limit(&probe.seconds, error));
 
-    /* A driver that refuses the child is already up in this process, where asking it can spoil nothing more. */
+    const size_t first = list->count;
     const tl_status status = os_probe_run(&probe, list, error);
-    return status == TL_ERROR_FORKED ? api->list(list, error) : status;
+    for (size_t i = first; i < list->count; i++) list->items[i].ops = api; /* the child's address may be another */
+
+    /* A driver that refuses the child is already up in this process, where asking it can spoil nothing more. */
+    return status == TL_ERROR_FORKED || status == TL_ERROR_UNSUPPORTED ? api->list(list, error) : status;
 }
 
 void catalog_gather(catalog *self, const device_ops *api, bool isolated) {

@@ -1,6 +1,7 @@
 /* AMD GPUs, through HIP. */
 #include "base/arithmetic.h"
 #include "device/gpu.h"
+#include "os/vendors.h"
 
 static gpu_driver driver;
 static struct {
@@ -12,13 +13,7 @@ static void hip_load(void) {
 #define SHARED(field, cuda, symbol, ...) {#symbol, (void *)&driver.call.field, false},
 #define OWN(field, symbol, ...) {#symbol, (void *)&hip.field, false},
     static const gpu_symbol symbols[] = {GPU_SHARED_CALLS(SHARED) HIP_CALLS(OWN) OWN(error_text, hipGetErrorString, )};
-    static const char *const libraries[] = {"libamdhip64.so.7",
-                                            "libamdhip64.so.6",
-                                            "libamdhip64.so.5",
-                                            "libamdhip64.so",
-                                            "/opt/rocm/lib/libamdhip64.so",
-                                            NULL};
-    gpu_load(&driver, libraries, symbols, COUNT_OF(symbols));
+    gpu_load(&driver, os_hip_libraries, symbols, COUNT_OF(symbols));
 }
 
 static const char *hip_explain(gpu_result result) {

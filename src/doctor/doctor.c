@@ -5,6 +5,7 @@
 
 #include "base/arena.h"
 #include "base/arithmetic.h"
+#include "base/builder.h"
 #include "base/options.h"
 #include "doctor/findings.h"
 #include "doctor/probes.h"
@@ -28,6 +29,7 @@ typedef struct job {
 
 typedef struct examination {
     visit call;
+    builder packed; /* `call`, and then its texts */
     job jobs[JOB_COUNT];
     tl_error failures[JOB_COUNT]; /* the code is TL_OK where there was none */
     facts known;
@@ -49,11 +51,13 @@ static void list_jobs(examination *self) {
 /* Runs the jobs from `first` to `last` at once, until the clock reads `end`. */
 static void run_round(examination *self, size_t first, size_t last, double end) {
     self->call.deadline = end - MARGIN_SECONDS;
+    memcpy(self->packed.bytes, &self->call, sizeof self->call);
     os_running_probe *running[JOB_COUNT] = {0};
     for (size_t i = first; i <= last; i++) {
         const job *next = &self->jobs[i];
         const double seconds = round((end - os_now()) * 10) / 10; /* a message may quote it */
-        const os_probe probe = {next->subject, next->run, &self->call, next->result_size, seconds};
+        const os_probe probe = {next->subject,     next->run,         self->packed.bytes,
+                                self->packed.size, next->result_size, seconds};
         os_probe_start(&probe, next->result, &running[i], &self->failures[i]);
     }
     for (size_t i = first; i <= last; i++)
@@ -88,14 +92,27 @@ static void conclude(examination *self) {
     self->outcome = verdict_for(&self->known);
 }
 
-static tl_status examine(examination *self, const tl_diagnosis_options *request, tl_error *error) {
-    const double start = os_now();
+static size_t pack_text(builder *packed, const char *text) {
+    const size_t place = text ? packed->size : 0;
+    if (text) builder_add(packed, text, strlen(text) + 1);
+    return place;
+}
+
+static tl_status plan_visit(examination *self, const tl_diagnosis_options *request, tl_error *error) {
     visit *call = &self->call;
-    call->request = request;
     TRY(options_read(&call->settings, sizeof call->settings, request->settings, "tl_engine_options", error));
     call->settings.size = sizeof call->settings;
-    call->settings.trace = ""; /* or each child would overwrite that of the load in question */
+    builder_add(&self->packed, (const char *)call, sizeof *call);
+    call->source = pack_text(&self->packed, request->source);
+    call->variant = pack_text(&self->packed, request->variant);
+    call->device = pack_text(&self->packed, request->device);
+    call->cache = pack_text(&self->packed, call->settings.cache);
+    return self->packed.failed ? OUT_OF_MEMORY(error) : TL_OK;
+}
 
+static tl_status examine(examination *self, const tl_diagnosis_options *request, tl_error *error) {
+    const double start = os_now();
+    TRY(plan_visit(self, request, error));
     self->known = (facts){
         .has_source = request->source != NULL,
         .source = {.remote = request->source && strstr(request->source, "://"), .cached = -1},
@@ -108,7 +125,8 @@ static tl_status examine(examination *self, const tl_diagnosis_options *request,
     TRY(keep_failure(&self->failures[JOB_DEVICE], &self->known.device.failure, error));
 
     if (self->known.source.bytes && !self->known.source.failure.code && !self->known.device.failure.code) {
-        call->sampled = &self->known.source;
+        self->call.sampled = true;
+        self->call.model = self->known.source;
         run_round(self, JOB_DEVICE, JOB_DEVICE, start + ALL_SECONDS);
     }
     conclude(self);
@@ -148,6 +166,7 @@ tl_status tl_diagnose(const tl_diagnosis_options *options, tl_diagnosis **diagno
     tl_status status = examine(self, &request, error);
     if (status == TL_OK) *diagnosis = parcel_pack(pack_diagnosis, self);
     if (status == TL_OK && !*diagnosis) status = OUT_OF_MEMORY(error);
+    builder_release(&self->packed);
     free(self);
     return status;
 }

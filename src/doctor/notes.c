@@ -8,8 +8,8 @@
 #include "base/arithmetic.h"
 #include "base/text.h"
 
-__attribute__((format(printf, 4, 0))) static void fill(note *self, const char *topic, const char *fix,
-                                                       const char *format, va_list arguments) {
+__attribute__((format(PRINTF_STYLE, 4, 0))) static void fill(note *self, const char *topic, const char *fix,
+                                                             const char *format, va_list arguments) {
     char text[sizeof self->text];
     vsnprintf(text, sizeof text, format, arguments);
     text_print(self->topic, sizeof self->topic, "%s", topic);

@@ -23,13 +23,20 @@ typedef struct patient {
     tl_checkpoint *checkpoint;
 } patient;
 
+static const char *text_at(const visit *call, size_t place) {
+    return place ? (const char *)call + place : NULL;
+}
+
 static bool is_overdue(void *call) {
     return os_now() > ((const visit *)call)->deadline;
 }
 
 static tl_status admit(patient *self, const visit *call, tl_error *error) {
     *self = (patient){.call = call, .overdue = {is_overdue, (void *)call}};
-    return tl_engine_create(&call->settings, &self->engine, error);
+    tl_engine_options settings = call->settings;
+    settings.cache = text_at(call, call->cache);
+    settings.trace = ""; /* or each child would overwrite that of the load in question */
+    return tl_engine_create(&settings, &self->engine, error);
 }
 
 static void discharge(patient *self) {
@@ -44,10 +51,10 @@ static double allowed_seconds(const patient *self, double wanted) {
 
 /* Past the local cache, since reading through it would fill it. */
 static tl_status open_source(patient *self, tl_error *error) {
-    const tl_diagnosis_options *request = self->call->request;
+    const visit *call = self->call;
     const tl_checkpoint_options options = {
-        .size = sizeof options, .variant = request->variant, .cache = "", .interrupt = self->overdue};
-    return tl_checkpoint_open(self->engine, request->source, &options, &self->checkpoint, error);
+        .size = sizeof options, .variant = text_at(call, call->variant), .cache = "", .interrupt = self->overdue};
+    return tl_checkpoint_open(self->engine, text_at(call, call->source), &options, &self->checkpoint, error);
 }
 
 static void describe_source(const patient *self, source_facts *out) {
@@ -125,7 +132,7 @@ static tl_status first_warning(tl_engine *engine, device_facts *out, tl_error *e
 }
 
 static tl_status time_load(patient *self, tl_device *device, load_sample *sample, tl_error *error) {
-    const source_facts *source = self->call->sampled;
+    const source_facts *source = &self->call->model;
     const double seconds = allowed_seconds(self, 2 * SAMPLE_SECONDS) / 2; /* freeing takes time too */
     const double cached = cached_share(source);
     if (cached < 1 && cached * (double)source->bytes < SAMPLE_PIECE_BYTES)
@@ -137,7 +144,7 @@ static tl_status time_load(patient *self, tl_device *device, load_sample *sample
 static tl_status measure_device(patient *self, device_facts *out, tl_error *error) {
     const double start = os_now();
     tl_device *device;
-    TRY(tl_device_open(self->engine, self->call->request->device, &device, error));
+    TRY(tl_device_open(self->engine, text_at(self->call, self->call->device), &device, error));
     out->start_seconds = os_now() - start;
 
     const tl_device_info *info = tl_device_describe(device);
@@ -181,7 +188,8 @@ tl_status probe_gpus(const void *argument, void *result, tl_error *error) {
 }
 
 tl_status probe_gds(const void *argument, void *result, tl_error *error) {
-    const char *source = ((const visit *)argument)->request->source;
+    const visit *call = argument;
+    const char *source = text_at(call, call->source);
     gds_report *report;
     TRY(gds_examine(source && !strstr(source, "://") ? source : NULL, &report, error));
     notes_add(result, "GDS", "", "GPUDirect Storage %s",

@@ -8,10 +8,11 @@
 #include "doctor/notes.h"
 
 typedef struct visit {
-    const tl_diagnosis_options *request;
-    tl_engine_options settings;
-    double deadline;             /* on os_now's clock; the child is killed soon after */
-    const source_facts *sampled; /* the model whose load the device's probe should time, or NULL */
+    size_t source, variant, device, cache; /* how far from its start these texts follow it; 0 for NULL */
+    tl_engine_options settings;            /* but for their texts */
+    double deadline;                       /* on os_now's clock; the child is killed soon after */
+    bool sampled;                          /* the device's probe should time the load of `model` */
+    source_facts model;
 } visit;
 
 tl_status probe_source(const void *argument, void *result, tl_error *error); /* gives source_facts */

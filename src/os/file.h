@@ -4,10 +4,20 @@
 #ifndef TL_OS_FILE_H
 #define TL_OS_FILE_H
 
+#include <errno.h>
+
 #include "base/text.h"
 
+#ifdef _WIN32
+typedef intptr_t os_file;
+enum { ESTALE = 200, EDQUOT, EHOSTDOWN }; /* which its C library lacks */
+#else
 typedef int os_file;
+#endif
 #define OS_NO_FILE (-1)
+
+/* Like strerror. */
+const char *os_cause_text(int cause);
 
 /* "cannot VERB PATH: the cause", with the fitting code. */
 tl_status os_file_error(tl_error *error, int cause, const char *verb, const char *path);

@@ -28,6 +28,10 @@ bool os_read_text(const char *path, char *out, size_t capacity);
 
 size_t os_page_size(void);
 
+/* aligned_alloc and its free, which not every C library has. `size` is a multiple of `alignment`. */
+void *os_aligned_allocate(size_t alignment, size_t size);
+void os_aligned_free(void *memory);
+
 /* Zeroed pages, huge where the system has them. A forked child does not get them, so a fork cannot move them from
  * under a direct read or a copy. With `for_dma` they are resident at once, so that pinning them is quick. */
 tl_status os_pages_allocate(size_t size, bool for_dma, void **pages, tl_error *error);

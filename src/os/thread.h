@@ -2,15 +2,25 @@
 #ifndef TL_OS_THREAD_H
 #define TL_OS_THREAD_H
 
-#include <pthread.h>
-
 #include <tensorlift/base.h>
+
+#ifdef _WIN32
+/* Each holds what <windows.h> would, which would bring thousands of names into every file. */
+typedef void *os_thread;
+typedef struct os_word {
+    void *state;
+} os_mutex, os_condition, os_once;
+#define OS_ONCE_INIT                                                                                                   \
+    { NULL }
+#else
+#include <pthread.h>
 
 typedef pthread_t os_thread;
 typedef pthread_mutex_t os_mutex;
 typedef pthread_cond_t os_condition;
 typedef pthread_once_t os_once;
 #define OS_ONCE_INIT PTHREAD_ONCE_INIT
+#endif
 
 /* The thread receives no signals but its own faults: they are the host program's. `name` has 15 characters at most. */
 tl_status os_thread_start(os_thread *thread, const char *name, void *(*run)(void *), void *argument, tl_error *error);

@@ -11,6 +11,7 @@
 #include <xxhash.h>
 
 #include "base/arithmetic.h"
+#include "os/path.h"
 #include "os/sharing.h"
 #include "os/system.h"
 #include "storage/file.h"
@@ -99,7 +100,7 @@ tl_status draft_check_path(const char *path, tl_error *error) {
         return FAIL(error, TL_ERROR_UNSUPPORTED, "cannot save to an address: save to a local folder, then upload it");
     os_file_facts old = {0};
     const int cause = os_path_facts(path, &old);
-    if (!*path || text_ends_with_any_case(path, "/") || (!cause && old.type != OS_REGULAR))
+    if (!*path || os_is_separator(path[strlen(path) - 1]) || (!cause && old.type != OS_REGULAR))
         return FAIL(error, TL_ERROR_ARGUMENT, "cannot save as \"%s\", a folder or a device: give a file's name", path);
     return cause == ENAMETOOLONG ? os_file_error(error, cause, "write", path) : TL_OK;
 }

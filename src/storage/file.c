@@ -42,7 +42,7 @@ tl_status file_verify(mounted_file *self, tl_error *error) {
 
 static tl_status refuse_direct(mounted_file *self, int cause, tl_error *error) {
     atomic_store(&self->direct_refusal, cause);
-    return FAIL(error, TL_ERROR_UNSUPPORTED, "%s refused direct I/O (%s)", self->mount.type, strerror(cause));
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "%s refused direct I/O (%s)", self->mount.type, os_cause_text(cause));
 }
 
 tl_status file_direct_handle(mounted_file *self, os_file *handle, tl_error *error) {

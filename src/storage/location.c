@@ -2,6 +2,7 @@
  * with every file in it, as a container's access token needs. */
 #include <string.h>
 
+#include "os/path.h"
 #include "storage/http/url.h"
 #include "storage/storage.h"
 
@@ -10,24 +11,29 @@ size_t storage_scheme_length(const char *location) {
     return length > 1 && text_starts_with(location + length, "://") ? length + 3 : 0;
 }
 
+static bool separates(const char *location, size_t at) {
+    return storage_scheme_length(location) ? location[at] == '/' : os_is_separator(location[at]);
+}
+
 /* Offsets in a location. */
 typedef struct path_parts {
-    size_t root;           /* where the path starts: after the host or bucket of an address */
+    size_t root;           /* where the path starts: after the host or bucket of an address, or after a drive */
     size_t name, name_end; /* its last part, without trailing slashes */
     size_t end;
 } path_parts;
 
 static path_parts find_path(const char *location) {
     const size_t scheme = storage_scheme_length(location);
-    path_parts path = {.root = scheme ? scheme + strcspn(location + scheme, "/") : 0, .end = strlen(location)};
+    path_parts path = {.root = scheme ? scheme + strcspn(location + scheme, "/") : os_path_drive_length(location),
+                       .end = strlen(location)};
     if (url_is_http(location)) {
         const url_parts url = url_split(location);
         path.root = (size_t)(url.path - location);
         path.end = (size_t)(url.query - location);
     }
     path.name_end = path.end;
-    while (path.name_end > path.root + 1 && location[path.name_end - 1] == '/') path.name_end--;
-    for (path.name = path.name_end; path.name > path.root && location[path.name - 1] != '/';) path.name--;
+    while (path.name_end > path.root + 1 && separates(location, path.name_end - 1)) path.name_end--;
+    for (path.name = path.name_end; path.name > path.root && !separates(location, path.name - 1);) path.name--;
     return path;
 }
 
@@ -35,7 +41,8 @@ char *storage_join(const char *folder, const char *relative) {
     const size_t end = find_path(folder).end;
     builder joined = {0};
     builder_add(&joined, folder, end);
-    if (end && folder[end - 1] != '/') builder_add(&joined, "/", 1);
+    const bool bare_drive = end == 2 && os_path_drive_length(folder); /* "C:" is not "C:/" */
+    if (end && !bare_drive && !separates(folder, end - 1)) builder_add(&joined, "/", 1);
     if (url_is_http(folder))
         url_encode(&joined, relative, "/");
     else

@@ -21,7 +21,8 @@ static tl_status select_here(const void *name, void *result, tl_error *problem) 
 /* As a new program would. */
 static selection last;
 static tl_status select_device(const char *name) {
-    return os_probe_run(&(os_probe){"the test", select_here, name, sizeof last, 60}, &last, &error);
+    return os_probe_run(&(os_probe){"the test", select_here, name, name ? strlen(name) + 1 : 0, sizeof last, 60}, &last,
+                        &error);
 }
 
 #define assert_selects(name, wanted_label, wanted_id)                                                                  \

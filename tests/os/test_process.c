@@ -12,7 +12,7 @@
 typedef tl_status probe_body(const void *argument, void *result, tl_error *error);
 
 static tl_status ask(probe_body *body, int argument, int *result, double seconds, tl_error *error) {
-    const os_probe probe = {"the subject", body, &argument, sizeof *result, seconds};
+    const os_probe probe = {"the subject", body, &argument, sizeof argument, sizeof *result, seconds};
     return os_probe_run(&probe, result, error);
 }
 

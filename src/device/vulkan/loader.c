@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "os/system.h"
+#include "os/vendors.h"
 
 /* A driver's threads, locks and connection to the kernel do not survive a fork. */
 static struct {
@@ -42,7 +43,7 @@ static tl_status open_loader(PFN_vkGetInstanceProcAddr *find, tl_error *error) {
     if (atomic_load(&in_use.instances) && atomic_load(&in_use.process) != os_process_id())
         return FAIL(error, TL_ERROR_FORKED, "Vulkan was in use when this process forked: start it with spawn");
     void *library;
-    TRY(os_library_open("libvulkan.so.1", &library, error));
+    TRY(os_library_open(os_vulkan_library, &library, error));
     return os_library_symbol(library, "vkGetInstanceProcAddr", find) ? TL_OK : lacks("vkGetInstanceProcAddr", error);
 }
 

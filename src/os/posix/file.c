@@ -20,37 +20,8 @@
 /* Linux shortens a longer read or write than it can do, but macOS refuses one of 2 GiB. */
 static const uint64_t MOST_AT_ONCE = GIB;
 
-static tl_status status_of(int cause) {
-    switch (cause) {
-    case ENOENT:
-    case ENOTDIR: return TL_ERROR_NOT_FOUND;
-    case EACCES:
-    case EPERM:
-    case EROFS: return TL_ERROR_PERMISSION;
-    case ENOSPC:
-    case EDQUOT:
-    case EFBIG: return TL_ERROR_NO_SPACE;
-    case ENOMEM:
-    case EMFILE:
-    case ENFILE: return TL_ERROR_MEMORY;
-    case ETIMEDOUT: return TL_ERROR_TIMEOUT;
-    default: return TL_ERROR_IO;
-    }
-}
-
-static const char *way_out(int cause) {
-    switch (cause) {
-    case EACCES: return ". Check its owner and permissions, and those of its folders.";
-    case EMFILE: return ". Raise the limit with `ulimit -n`.";
-    case ENOSPC:
-    case EDQUOT: return ". Free some space, or choose another disk.";
-    case ENOTCONN: return ". Its mount has lost its server: mount it again.";
-    default: return "";
-    }
-}
-
-tl_status os_file_error(tl_error *error, int cause, const char *verb, const char *path) {
-    return FAIL(error, status_of(cause), "cannot %s %s: %s%s", verb, path, strerror(cause), way_out(cause));
+const char *os_cause_text(int cause) {
+    return strerror(cause);
 }
 
 static int64_t nanoseconds(struct timespec time) {
@@ -107,16 +78,6 @@ int os_file_read_once(os_file file, void *buffer, size_t size, uint64_t offset, 
     while (got < 0 && errno == EINTR);
     *done = got < 0 ? 0 : (size_t)got;
     return got < 0 ? errno : 0;
-}
-
-int os_file_read(os_file file, void *buffer, size_t size, uint64_t offset, size_t *done) {
-    for (*done = 0; *done < size;) {
-        size_t got;
-        const int cause = os_file_read_once(file, (char *)buffer + *done, size - *done, offset + *done, &got);
-        if (cause || !got) return cause;
-        *done += got;
-    }
-    return 0;
 }
 
 int os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset) {

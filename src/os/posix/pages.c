@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,6 +11,14 @@
 
 size_t os_page_size(void) {
     return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+void *os_aligned_allocate(size_t alignment, size_t size) {
+    return aligned_alloc(alignment, size);
+}
+
+void os_aligned_free(void *memory) {
+    free(memory);
 }
 
 tl_status os_pages_allocate(size_t size, bool for_dma, void **pages, tl_error *error) {

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "os/path.h"
 #include "os/sharing.h"
 #include "storage/lock.h"
 
@@ -53,6 +54,7 @@ static char *copy_name(const char *source) {
     const char *tail = slash ? slash + 1 : base;
     while (strlen(tail) > MOST_NAME_BYTES || (*tail & 0xC0) == 0x80) tail++;
     char *name = text_format("%s%s", *tail && *tail != '.' ? "" : "_", tail);
+    if (name) os_name_tame(name);
     free(base);
     return name;
 }

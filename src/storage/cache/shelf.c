@@ -167,9 +167,7 @@ static int remove_files(const char *folder, const char *index_path) {
         free(path);
     }
     text_list_release(&names);
-    if (!cause) cause = os_path_remove(index_path);
-    if (!cause) os_path_remove(folder); /* unless someone has just begun the entry again */
-    return cause;
+    return cause ? cause : os_path_remove(index_path);
 }
 
 static int remove_entry(const shelf *self, const char *key) {
@@ -182,8 +180,9 @@ static int remove_entry(const shelf *self, const char *key) {
     } else if (!cause) {
         cause = lock_take(&(lock_request){index_path, self->file_permissions, .exclusive = true}, &index);
         if (!cause) cause = remove_files(folder, index_path);
+        lock_release(index);                /* first, or the open file would stay in the folder on some systems */
+        if (!cause) os_path_remove(folder); /* unless someone has just begun the entry again */
     }
-    lock_release(index);
     free(index_path);
     free(folder);
     return cause == ETIMEDOUT ? EBUSY : cause == ENOENT ? 0 : cause;

@@ -25,7 +25,7 @@ static tl_status register_file(const cufile_api *api, mounted_file *file, gds_se
     if (cause) return FAIL(error, TL_ERROR_UNSUPPORTED, "the file cannot be opened again: %s", strerror(cause));
 
     void *handle;
-    cufile_source source = {.type = CUFILE_DESCRIPTOR, .handle.descriptor = descriptor};
+    cufile_source source = {.type = CUFILE_DESCRIPTOR, .handle.descriptor = (int)descriptor};
     seat->refusal = api->HandleRegister(&handle, &source).code;
     if (seat->refusal) {
         os_file_close(descriptor);

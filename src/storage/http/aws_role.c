@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "os/program.h"
+#include "os/vendors.h"
 #include "storage/http/environment.h"
 
 /* Seconds. A failure is remembered briefly, so that workers do not each find it out in turn. */
@@ -46,7 +47,7 @@ static const char *interpreter(void) {
     const char *chosen = environment_value("TENSORLIFT_PYTHON");
     if (chosen) return chosen;
     const char *self = os_program_name(), *slash = strrchr(self, '/');
-    return text_starts_with(slash ? slash + 1 : self, "python") ? self : "python3";
+    return text_starts_with(slash ? slash + 1 : self, "python") ? self : os_python_program;
 }
 
 typedef struct patience {

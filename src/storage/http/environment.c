@@ -5,6 +5,7 @@
 
 #include "base/builder.h"
 #include "os/file.h"
+#include "os/path.h"
 #include "os/system.h"
 
 enum { MOST_FILE_BYTES = 16 << 20 };
@@ -25,8 +26,8 @@ bool environment_means_yes(const char *text) {
 }
 
 char *environment_path(const char *path, const char *suffix) {
-    if (path[0] != '~' || (path[1] && path[1] != '/')) return text_format("%s%s", path, suffix);
-    const char *home = environment_value("HOME");
+    if (path[0] != '~' || (path[1] && !os_is_separator(path[1]))) return text_format("%s%s", path, suffix);
+    const char *home = os_home_folder();
     return text_format("%s%s%s", home ? home : "", path + 1, suffix);
 }
 

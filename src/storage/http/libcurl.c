@@ -1,8 +1,9 @@
 #include "storage/http/libcurl.h"
 
-#include "base/arithmetic.h"
+#include "base/error.h"
 #include "os/system.h"
 #include "os/thread.h"
+#include "os/vendors.h"
 
 enum { OLDEST_VERSION = 0x073600 }; /* 7.54 can hide a proxy's own reply */
 
@@ -10,13 +11,10 @@ static libcurl functions;
 static tl_error outcome;
 
 static tl_status find_library(void **library, tl_error *error) {
-    static const char *const names[] = {"libcurl.so.4", "libcurl-gnutls.so.4"};
     tl_error first = {0};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (os_library_open(names[i], library, i ? NULL : &first) == TL_OK) return TL_OK;
-    return FAIL(error, TL_ERROR_UNSUPPORTED,
-                "addresses need libcurl (%s). Install it: the package is libcurl4 on Debian and Ubuntu.",
-                first.message);
+    for (size_t i = 0; os_curl_libraries[i]; i++)
+        if (os_library_open(os_curl_libraries[i], library, i ? NULL : &first) == TL_OK) return TL_OK;
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "addresses need libcurl (%s). %s", first.message, os_curl_advice);
 }
 
 static tl_status load(tl_error *error) {

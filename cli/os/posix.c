@@ -1,4 +1,4 @@
-#include "system.h"
+#include "../system.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -10,6 +10,10 @@
 #include <sys/time.h>
 #include <time.h>
 #include <unistd.h>
+
+char **prepare_process(char **words) {
+    return words;
+}
 
 double now(void) {
     struct timespec time;
@@ -79,6 +83,10 @@ tl_status make_scratch_folder(char *path, size_t capacity, tl_error *error) {
                 strerror(errno));
 }
 
+void remove_scratch(const char *path) {
+    remove(path);
+}
+
 const char *absolute_path(const char *path, char *out, size_t capacity) {
     if (*path == '/' || !getcwd(out, capacity)) return path;
     const size_t used = strlen(out);
@@ -110,6 +118,11 @@ char *find_beside_program(const char *relative) {
     const int folder_length = (int)(strrchr(program, '/') - program);
     const size_t length = (size_t)snprintf(path, sizeof path, "%.*s/%s", folder_length, program, relative);
     return length < sizeof path ? realpath(path, NULL) : NULL;
+}
+
+bool has_variable(const char *name) {
+    const char *value = getenv(name);
+    return value && *value;
 }
 
 tl_status set_variable(const char *name, const char *value, tl_error *error) {
