@@ -21,7 +21,7 @@ typedef struct tl_budget {
 
 /* The caller's allocator. Without `allocate`, memory comes from tl_memory_allocate. This struct never grows. */
 typedef struct tl_slot_allocator {
-    /* Sets `base`, `offset` and `stream` to memory that is aligned to 256 bytes; false if there is no room. */
+    /* Sets `base`, `offset` and `stream`; false if there is no room. */
     bool (*allocate)(void *context, uint64_t bytes, tl_memory *memory);
 
     /* No copy touches the memory any more, though work on `memory.stream` may still read it. */
@@ -73,7 +73,8 @@ TL_API tl_status tl_streamer_acquire(tl_streamer *streamer, size_t block, double
                                      tl_error *error);
 
 /* Ends one hold. The slot is refilled only after the work that is now on `stream` has finished; with `retire` never,
- * since the caller still points into it: it goes back to the allocator when the block leaves it. */
+ * since the caller still points into it: it goes back to the allocator when the block leaves it. The stream
+ * must last as long as the streamer. */
 TL_API tl_status tl_streamer_release(tl_streamer *streamer, size_t block, void *stream, bool retire, tl_error *error);
 
 /* Changes the budgets, and gives back at once what exceeds them. */
@@ -108,7 +109,7 @@ typedef struct tl_streamer_report {
     uint64_t bytes_unused; /* of those, fetched on a wrong guess */
     uint64_t surprises;    /* uses of a block that was not even on its way */
     double seconds;        /* from the first use to the latest */
-    double waited_seconds; /* of those, inside tl_streamer_acquire */
+    double waited_seconds; /* of those, with the device idle for want of a block */
     const char *const *warnings;
     size_t warning_count;
     const char *text; /* the plan and where the time went, for people; safe to print on a terminal */

@@ -109,6 +109,7 @@ static bool add_members(PyObject *module) {
            add_type(module, PyType_FromSpec(&writer_spec), &writer_type) &&
            add_type(module, PyType_FromSpec(&transfer_spec), NULL) &&
            add_type(module, PyType_FromSpec(&reader_spec), NULL) &&
+           add_type(module, PyType_FromSpec(&streamer_spec), NULL) &&
            add_type(module, PyStructSequence_NewType(&entry_fields), &entry_type) &&
            PyModule_AddStringConstant(module, "version", tl_version()) == 0;
 }
@@ -119,5 +120,6 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && !add_members(module)) Py_CLEAR(module);
     if (module) (void)Py_AtExit(stop_transfers); /* its table of 32 is full only in theory */
+    if (module) (void)Py_AtExit(stop_streamers);
     return module;
 }

@@ -39,7 +39,7 @@ typedef struct writer_object {
     call blocking;   /* the commit uses the interrupt that opening was given */
 } writer_object;
 
-extern PyType_Spec engine_spec, checkpoint_spec, transfer_spec, reader_spec, writer_spec;
+extern PyType_Spec engine_spec, checkpoint_spec, transfer_spec, reader_spec, streamer_spec, writer_spec;
 extern PyStructSequence_Desc entry_fields;
 
 extern PyTypeObject *engine_type, *checkpoint_type, *writer_type, *entry_type;
@@ -47,6 +47,9 @@ extern PyObject *error_type;
 
 /* Brings the transfers that daemon threads left behind to rest. It runs after the interpreter has gone. */
 void stop_transfers(void);
+
+/* streamer.c: the same for streamers. */
+void stop_streamers(void);
 
 /* cache.c */
 PyObject *cached_path(PyObject *module, PyObject *args);

@@ -15,6 +15,7 @@ from ._model import load_into
 from ._native import Error
 from ._patch import patch, unpatch
 from ._save import save
+from ._stream import Streamer, stream
 from ._types import Quantized
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "KVPages",
     "KVStore",
     "Quantized",
+    "Streamer",
     "cached_path",
     "configure_allocator",
     "devices",
@@ -32,6 +34,7 @@ __all__ = [
     "patch",
     "save",
     "stats",
+    "stream",
     "unpatch",
 ]
 __version__ = _native.version

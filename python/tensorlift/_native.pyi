@@ -1,9 +1,9 @@
 """The extension: the C library's handles, each of which ends with its last reference."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, Protocol, TypeAlias, final
 
-from ._types import DeviceInfo, Stats
+from ._types import DeviceInfo, Stats, StreamReport
 
 version: str
 
@@ -22,6 +22,15 @@ class Entry(NamedTuple):
 # Tensor number; start, stop and step of each dimension in turn; dtype code; bytes; device; stream; address.
 # With device 0, a function that receives (offset, piece) takes the place of the address.
 _Target: TypeAlias = tuple[int, tuple[int, ...] | None, int, int, int, int, int | Callable[[int, bytearray], None]]
+
+# Name; targets, whose addresses count from the start of the slot; scratch bytes; depth.
+_Block: TypeAlias = tuple[str, list[_Target], int, int]
+
+class _Allocator(Protocol):
+    def allocate(self, size: int, /) -> tuple[int, int] | None:
+        """The address and the stream, if there is room."""
+    def release(self, address: int, stream: int, /) -> None: ...
+    def room(self) -> int: ...
 
 # Tensor number, offset, bytes, device, stream, address.
 _Source: TypeAlias = tuple[int, int, int, int, int, int]
@@ -66,6 +75,24 @@ class Reader:
     def __new__(cls, checkpoint: Checkpoint, /) -> Reader: ...
     def read(self, targets: list[_Target], /) -> None:
         """Blocks. Each target must name a device."""
+
+@final
+class Streamer:
+    """For one thread at a time. A budget of 0 is the default."""
+
+    def __new__(
+        cls, engine: Engine, device: int, vram: int, ram: int, io: str | None, allocator: _Allocator, /
+    ) -> Streamer: ...
+    def add(self, name: str, checkpoint: Checkpoint, blocks: list[_Block], /) -> int:
+        """The first block's number."""
+    def remove(self, block: int, /) -> None: ...
+    def prefetch(self, block: int, /) -> None: ...
+    def acquire(self, block: int, /) -> int:
+        """The address of its slot."""
+    def release(self, block: int, stream: int, retire: bool, /) -> None: ...
+    def resize(self, vram: int, ram: int, /) -> None: ...
+    def trim(self, vram: int, ram: int, /) -> None: ...
+    def describe(self) -> StreamReport: ...
 
 @final
 class Writer:

@@ -64,3 +64,34 @@ class KVStats(TypedDict):
 
 
 DeviceInfo = TypedDict("DeviceInfo", {"id": str, "name": str, "pci": str, "as": list[str], "memory": int, "kind": str})
+
+
+class Budget(TypedDict):
+    vram: int
+    ram: int
+
+
+class BlockReport(TypedDict):
+    model: str
+    name: str
+    bytes: int
+    planned: str
+    """Where it should stay between its uses: "device", "ram" or "storage"."""
+    current: str
+    uses: int
+    waited_seconds: float
+
+
+class StreamReport(TypedDict):
+    budget: Budget
+    used: Budget
+    least_vram: int
+    blocks: list[BlockReport]
+    bytes_from_ram: int
+    bytes_from_storage: int
+    bytes_unused: int
+    surprises: int
+    seconds: float
+    waited_seconds: float
+    warnings: list[str]
+    text: str

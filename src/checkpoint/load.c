@@ -30,12 +30,8 @@ static tl_status check_conversion(const tl_tensor *tensor, tl_dtype to, tl_error
         tensor->name, tl_dtype_describe(tensor->dtype)->name, wanted->name);
 }
 
-static tl_status check_memory(const tl_tensor *tensor, const tl_target *target, uint64_t bytes, tl_error *error) {
-    if (target->bytes != bytes)
-        return FAIL(error, TL_ERROR_ARGUMENT,
-                    "the target for tensor \"%s\" has %" PRIu64 " bytes, and the result takes %" PRIu64, tensor->name,
-                    target->bytes, bytes);
-    if (bytes && target->memory.device && !target->memory.base)
+static tl_status check_memory(const tl_tensor *tensor, const tl_target *target, tl_error *error) {
+    if (target->bytes && target->memory.device && !target->memory.base)
         return FAIL(error, TL_ERROR_ARGUMENT, "the target for tensor \"%s\" names a device and no memory on it",
                     tensor->name);
     if (!target->memory.device && target->memory.base)
@@ -66,17 +62,40 @@ static tl_status add_spans(span_list *spans, span first, const slice_layout *lay
     return TL_OK;
 }
 
-static tl_status add_target(span_list *spans, const tl_checkpoint *checkpoint, const tl_target *target,
-                            tl_error *error) {
+static tl_dtype result_type(const tl_tensor *tensor, const tl_target *target) {
+    return target->dtype == TL_DTYPE_STORED ? tensor->dtype : target->dtype;
+}
+
+static tl_status lay_out(const tl_checkpoint *checkpoint, const tl_target *target, slice_layout *layout,
+                         tl_error *error) {
     if (target->tensor >= checkpoint->info.tensor_count)
         return FAIL(error, TL_ERROR_ARGUMENT, "a target names tensor %zu, and the checkpoint has %zu", target->tensor,
                     checkpoint->info.tensor_count);
     const tl_tensor *tensor = &checkpoint->tensors[target->tensor];
-    const tl_dtype to = target->dtype == TL_DTYPE_STORED ? tensor->dtype : target->dtype;
-    slice_layout layout;
+    const tl_dtype to = result_type(tensor, target);
     TRY(check_conversion(tensor, to, error));
-    TRY(slice_lay_out(tensor, target->slice, &layout, error));
-    TRY(check_memory(tensor, target, result_bytes(layout.bytes, tensor->dtype, to), error));
+    TRY(slice_lay_out(tensor, target->slice, layout, error));
+    const uint64_t bytes = result_bytes(layout->bytes, tensor->dtype, to);
+    if (target->bytes == bytes) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT,
+                "the target for tensor \"%s\" has %" PRIu64 " bytes, and the result takes %" PRIu64, tensor->name,
+                target->bytes, bytes);
+}
+
+tl_status checkpoint_check_target(const tl_checkpoint *checkpoint, const tl_target *target, uint64_t *stored,
+                                  tl_error *error) {
+    slice_layout layout;
+    TRY(lay_out(checkpoint, target, &layout, error));
+    *stored = layout.bytes;
+    return TL_OK;
+}
+
+static tl_status add_target(span_list *spans, const tl_checkpoint *checkpoint, const tl_target *target,
+                            tl_error *error) {
+    slice_layout layout;
+    TRY(lay_out(checkpoint, target, &layout, error));
+    const tl_tensor *tensor = &checkpoint->tensors[target->tensor];
+    TRY(check_memory(tensor, target, error));
     if (!layout.bytes) return TL_OK;
 
     const span first = {
@@ -84,7 +103,7 @@ static tl_status add_target(span_list *spans, const tl_checkpoint *checkpoint, c
         .offset = tensor->offset + layout.offset,
         .unit = tl_dtype_describe(tensor->dtype)->block_bytes,
         .from = tensor->dtype,
-        .to = to,
+        .to = result_type(tensor, target),
         .memory = target->memory.device ? target->memory : (tl_memory){.base = target->context},
     };
     return add_spans(spans, first, &layout, error);

@@ -1,0 +1,278 @@
+/* Streamer: a tl_streamer, whose slots come from a Python object. */
+#include "native.h"
+
+/* Signals are looked for this often while a block is awaited. */
+static const double WAIT_SECONDS = 0.05;
+
+typedef struct streamer_object {
+    PyObject base;
+    tl_streamer *streamer;
+    PyObject *engine, *allocator;
+    PyObject *checkpoints; /* by the number of the model's first block */
+    call *inside;          /* the call in which the allocator may be asked; NULL once Python has gone */
+    struct streamer_object *previous, *next;
+} streamer_object;
+
+/* The streamers that exist, under the GIL. */
+static streamer_object *living;
+
+/* Each has blocks on their way, which must not arrive while the GPU driver's exit handler takes it apart. One that a
+ * daemon thread is inside cannot be touched. */
+void stop_streamers(void) {
+    for (streamer_object *each = living; each; each = each->next)
+        if (!each->inside) tl_streamer_destroy(each->streamer);
+    living = NULL;
+}
+
+/* The library goes on after a callback has raised, so later ones run with that exception put aside. */
+static PyObject *call_allocator(streamer_object *self, const char *method, PyObject *arguments) {
+    PyObject *type = NULL, *value = NULL, *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *function = arguments ? PyObject_GetAttrString(self->allocator, method) : NULL;
+    PyObject *result = function ? PyObject_CallObject(function, arguments) : NULL;
+    Py_XDECREF(function);
+    Py_XDECREF(arguments);
+    if (type) PyErr_Restore(type, value, traceback);
+    return result;
+}
+
+static bool allocate_slot(void *context, uint64_t bytes, tl_memory *memory) {
+    streamer_object *self = context;
+    PyEval_RestoreThread(self->inside->thread);
+    PyObject *result = PyErr_Occurred() ? NULL : call_allocator(self, "allocate", Py_BuildValue("(K)", bytes));
+    const bool allocated = result && result != Py_None &&
+                           PyArg_ParseTuple(result, "O&O&", read_pointer, &memory->base, read_pointer, &memory->stream);
+    Py_XDECREF(result);
+    self->inside->thread = PyEval_SaveThread();
+    return allocated;
+}
+
+static void release_slot(void *context, tl_memory memory) {
+    streamer_object *self = context;
+    if (!self->inside) return;
+    PyEval_RestoreThread(self->inside->thread);
+    Py_XDECREF(call_allocator(self, "release", Py_BuildValue("KK", (uintptr_t)memory.base, (uintptr_t)memory.stream)));
+    self->inside->thread = PyEval_SaveThread();
+}
+
+static uint64_t room_for_slots(void *context) {
+    streamer_object *self = context;
+    PyEval_RestoreThread(self->inside->thread);
+    PyObject *result = call_allocator(self, "room", PyTuple_New(0));
+    const uint64_t bytes = result ? PyLong_AsUnsignedLongLongMask(result) : 0;
+    Py_XDECREF(result);
+    self->inside->thread = PyEval_SaveThread();
+    return bytes;
+}
+
+static bool enter(streamer_object *self, call *started) {
+    if (self->inside) {
+        PyErr_SetString(PyExc_RuntimeError, "the streamer is in the middle of another call");
+        return false;
+    }
+    self->inside = started;
+    call_begin(started);
+    return true;
+}
+
+static bool leave(streamer_object *self, tl_status status) {
+    const bool succeeded = call_end(self->inside, status);
+    self->inside = NULL;
+    return succeeded;
+}
+
+static PyObject *none_if(bool succeeded) {
+    return succeeded ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *streamer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    engine_object *engine = NULL;
+    tl_device *device = NULL;
+    const char *io = NULL;
+    PyObject *allocator = NULL;
+    tl_streamer_options options = {.size = sizeof options};
+    if (!PyArg_ParseTuple(args, "O!O&KKzO", engine_type, &engine, read_pointer, &device, &options.budget.vram,
+                          &options.budget.ram, &io, &allocator))
+        return NULL;
+    tl_error error;
+    if (io && tl_io_parse(io, &options.io, &error) != TL_OK) return raise_error(&error);
+    PyObject *checkpoints = PyDict_New();
+    streamer_object *self = checkpoints ? (streamer_object *)PyType_GenericAlloc(type, 0) : NULL;
+    if (!self) {
+        Py_XDECREF(checkpoints);
+        return NULL;
+    }
+    self->engine = Py_NewRef((PyObject *)engine);
+    self->allocator = Py_NewRef(allocator);
+    self->checkpoints = checkpoints;
+    self->next = living;
+    if (living) living->previous = self;
+    living = self;
+
+    options.allocator = (tl_slot_allocator){allocate_slot, release_slot, room_for_slots, self};
+    if (tl_streamer_create(device, &options, &self->streamer, &error) == TL_OK) return &self->base;
+    self->streamer = NULL;
+    Py_DECREF(self);
+    return raise_error(&error);
+}
+
+/* The slots go with the allocator, so it need not be called. */
+static void streamer_dealloc(streamer_object *self) {
+    *(self->previous ? &self->previous->next : &living) = self->next;
+    if (self->next) self->next->previous = self->previous;
+    PyThreadState *thread = PyEval_SaveThread();
+    tl_streamer_destroy(self->streamer);
+    PyEval_RestoreThread(thread);
+    Py_DECREF(self->checkpoints);
+    Py_DECREF(self->allocator);
+    Py_DECREF(self->engine);
+    free_handle(&self->base);
+}
+
+static bool block_read(PyObject *tuple, const tl_checkpoint *checkpoint, tl_block *block, targets *wanted) {
+    PyObject *list = NULL;
+    if (!tuple ||
+        !PyArg_ParseTuple(tuple, "sO!KI", &block->name, &PyList_Type, &list, &block->scratch, &block->depth) ||
+        !targets_read(list, checkpoint, wanted))
+        return false;
+    for (size_t i = 0; i < wanted->count; i++)
+        wanted->items[i].memory = (tl_memory){.offset = (uintptr_t)wanted->items[i].memory.base};
+    block->targets = wanted->items;
+    block->target_count = wanted->count;
+    return true;
+}
+
+/* A model whose checkpoint cannot be kept must not stay. */
+static PyObject *keep_checkpoint(streamer_object *self, size_t first, PyObject *checkpoint) {
+    PyObject *number = PyLong_FromSize_t(first);
+    if (number && PyDict_SetItem(self->checkpoints, number, checkpoint) == 0) return number;
+    Py_XDECREF(number);
+    call remove;
+    if (enter(self, &remove)) leave(self, tl_streamer_remove(self->streamer, first, &remove.error));
+    return NULL;
+}
+
+static PyObject *streamer_add(streamer_object *self, PyObject *args) {
+    const char *name = NULL;
+    checkpoint_object *source = NULL;
+    PyObject *list = NULL;
+    if (!PyArg_ParseTuple(args, "sO!O!", &name, checkpoint_type, &source, &PyList_Type, &list)) return NULL;
+    size_t count = (size_t)PyList_Size(list), first = 0;
+    tl_block *blocks = allocate(count, sizeof *blocks);
+    targets *wanted = blocks ? allocate(count, sizeof *wanted) : NULL;
+    bool added = wanted != NULL;
+    for (size_t i = 0; added && i < count; i++)
+        added = block_read(PyList_GetItem(list, (Py_ssize_t)i), source->checkpoint, &blocks[i], &wanted[i]);
+    call add;
+    added = added && enter(self, &add) &&
+            leave(self, tl_streamer_add(self->streamer, name, source->checkpoint, blocks, count, &first, &add.error));
+    for (size_t i = 0; wanted && i < count; i++) targets_free(&wanted[i]);
+    PyMem_Free(wanted);
+    PyMem_Free(blocks);
+    return added ? keep_checkpoint(self, first, &source->base) : NULL;
+}
+
+static PyObject *streamer_remove(streamer_object *self, PyObject *number) {
+    const size_t first = PyLong_AsSize_t(number);
+    call remove;
+    return none_if(!PyErr_Occurred() && enter(self, &remove) &&
+                   leave(self, tl_streamer_remove(self->streamer, first, &remove.error)) &&
+                   PyDict_DelItem(self->checkpoints, number) == 0);
+}
+
+static PyObject *streamer_prefetch(streamer_object *self, PyObject *number) {
+    const size_t block = PyLong_AsSize_t(number);
+    call prefetch;
+    return none_if(!PyErr_Occurred() && enter(self, &prefetch) &&
+                   leave(self, tl_streamer_prefetch(self->streamer, block, &prefetch.error)));
+}
+
+static PyObject *streamer_acquire(streamer_object *self, PyObject *number) {
+    const size_t block = PyLong_AsSize_t(number);
+    tl_memory memory = {0};
+    call acquire;
+    for (tl_status status = TL_PENDING; status == TL_PENDING;) {
+        if (PyErr_Occurred() || PyErr_CheckSignals() < 0 || !enter(self, &acquire)) return NULL;
+        status = tl_streamer_acquire(self->streamer, block, WAIT_SECONDS, &memory, &acquire.error);
+        if (leave(self, status == TL_PENDING ? TL_OK : status)) continue;
+        if (status == TL_OK && enter(self, &acquire)) /* the allocator raised, so nobody will release the block */
+            leave(self, tl_streamer_release(self->streamer, block, memory.stream, false, &acquire.error));
+        return NULL;
+    }
+    return PyLong_FromVoidPtr(memory.base);
+}
+
+static PyObject *streamer_release(streamer_object *self, PyObject *args) {
+    Py_ssize_t block = 0;
+    void *stream = NULL;
+    int retire = 0;
+    call release;
+    return none_if(PyArg_ParseTuple(args, "nO&p", &block, read_pointer, &stream, &retire) && enter(self, &release) &&
+                   leave(self, tl_streamer_release(self->streamer, (size_t)block, stream, retire, &release.error)));
+}
+
+static PyObject *with_budget(streamer_object *self, PyObject *args,
+                             tl_status (*apply)(tl_streamer *, tl_budget, tl_error *)) {
+    tl_budget budget = {0};
+    call change;
+    return none_if(PyArg_ParseTuple(args, "KK", &budget.vram, &budget.ram) && enter(self, &change) &&
+                   leave(self, apply(self->streamer, budget, &change.error)));
+}
+
+static PyObject *streamer_resize(streamer_object *self, PyObject *args) {
+    return with_budget(self, args, tl_streamer_resize);
+}
+
+static PyObject *streamer_trim(streamer_object *self, PyObject *args) {
+    return with_budget(self, args, tl_streamer_trim);
+}
+
+static PyObject *block_at(const void *report, size_t index) {
+    static const char *const tiers[] = {
+        [TL_TIER_STORAGE] = "storage", [TL_TIER_RAM] = "ram", [TL_TIER_DEVICE] = "device"};
+    const tl_block_report *block = ((const tl_streamer_report *)report)->blocks[index];
+    return Py_BuildValue("{sN sN sK ss ss sK sd}", "model", string_from(block->model), "name", string_from(block->name),
+                         "bytes", block->bytes, "planned", tiers[block->planned], "current", tiers[block->current],
+                         "uses", block->uses, "waited_seconds", block->waited_seconds);
+}
+
+static PyObject *budget_from(tl_budget budget) {
+    return Py_BuildValue("{sK sK}", "vram", budget.vram, "ram", budget.ram);
+}
+
+static PyObject *report_from(const tl_streamer_report *report) {
+    return Py_BuildValue("{sN sN sK sN sK sK sK sK sd sd sN sN}", "budget", budget_from(report->budget), "used",
+                         budget_from(report->used), "least_vram", report->least_vram, "blocks",
+                         list_from(report, report->block_count, block_at), "bytes_from_ram", report->bytes_from_ram,
+                         "bytes_from_storage", report->bytes_from_storage, "bytes_unused", report->bytes_unused,
+                         "surprises", report->surprises, "seconds", report->seconds, "waited_seconds",
+                         report->waited_seconds, "warnings", strings_from(report->warnings, report->warning_count),
+                         "text", string_from(report->text));
+}
+
+static PyObject *streamer_describe(streamer_object *self, PyObject *Py_UNUSED(args)) {
+    tl_streamer_report *report = NULL;
+    call describe;
+    const bool described =
+        enter(self, &describe) && leave(self, tl_streamer_describe(self->streamer, &report, &describe.error));
+    PyObject *result = described ? report_from(report) : NULL;
+    tl_free(report);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"add", (PyCFunction)streamer_add, METH_VARARGS, NULL},
+    {"remove", (PyCFunction)streamer_remove, METH_O, NULL},
+    {"prefetch", (PyCFunction)streamer_prefetch, METH_O, NULL},
+    {"acquire", (PyCFunction)streamer_acquire, METH_O, NULL},
+    {"release", (PyCFunction)streamer_release, METH_VARARGS, NULL},
+    {"resize", (PyCFunction)streamer_resize, METH_VARARGS, NULL},
+    {"trim", (PyCFunction)streamer_trim, METH_VARARGS, NULL},
+    {"describe", (PyCFunction)streamer_describe, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, streamer_new}, {Py_tp_dealloc, streamer_dealloc}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec streamer_spec = {"tensorlift._native.Streamer", sizeof(streamer_object), 0, HANDLE_FLAGS, slots};

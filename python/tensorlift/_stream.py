@@ -1,0 +1,193 @@
+"""`stream` and `Streamer`."""
+
+import os
+import weakref
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import _native
+from ._checkpoint import Checkpoint
+from ._native import Error
+from ._types import Device, Path, Rename, StreamReport
+
+if TYPE_CHECKING:
+    import torch
+
+    from ._recipe import Recipe
+    from ._streaming.model import StreamedModel
+
+Model = TypeVar("Model", bound="torch.nn.Module")
+Size = int | str
+
+_NO_BYTES = _EVERYTHING = 2**64 - 1
+
+_members: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[Streamer, StreamedModel]]" = weakref.WeakKeyDictionary()
+
+
+def _bytes(name: str, size: Size) -> int:
+    if isinstance(size, str):
+        return _native.parse_size(size)
+    if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size < _EVERYTHING:
+        raise ValueError(f"{name}={size!r} is no size. Give bytes, or text such as '3GiB'.")
+    return int(size)
+
+
+def _budget(name: str, size: Size | None) -> int:
+    return 0 if size is None else _bytes(name, size) or _NO_BYTES
+
+
+class Streamer:
+    """One budget of a device's memory and of RAM, which streamed models share. An idle model yields its part.
+
+    Printing it shows the plan, and where the time went.
+
+    Args:
+        device: Where the models run, in any form that `load` takes.
+        vram: The most that weights may take on the device, such as "3GiB". By default it follows the free memory.
+        ram: The most pinned RAM for the other weights. On the CPU it is the one budget. By default, half of what is
+            available.
+        io: "auto", "buffered", "direct", "gds" or "cufile".
+    """
+
+    def __init__(
+        self, device: Device = "auto", *, vram: Size | None = None, ram: Size | None = None, io: str | None = None
+    ) -> None:
+        from . import _torch
+        from ._streaming.session import Session
+
+        self._session = Session(_torch.resolve(device), _budget("vram", vram), _budget("ram", ram), io)
+
+    @property
+    def device(self) -> "torch.device":
+        return self._session.device
+
+    @staticmethod
+    def of(model: Any) -> "Streamer":
+        """The streamer of a model, of one that wraps it, or of a pipeline."""
+        parts = model.modules() if hasattr(model, "modules") else getattr(model, "components", {}).values()
+        for part in parts:
+            if hasattr(part, "modules") and part in _members:
+                return _members[part][0]
+        raise ValueError(f"this {type(model).__name__} is not streamed. Pass it to tensorlift.stream first.")
+
+    def add(
+        self,
+        model: Model,
+        source: Path,
+        *,
+        strict: bool = True,
+        rename: Rename = None,
+        cache: Path | None = None,
+        variant: str | None = None,
+    ) -> Model:
+        """Streams a model, as `stream` does."""
+        from ._recipes import recipes
+        from ._streaming.model import refuse_streamed
+
+        refuse_streamed(model)
+        with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
+            return self._add(model, checkpoint, recipes(model, checkpoint, rename, strict), type(model).__name__)
+
+    def _add(self, model: Model, checkpoint: Checkpoint, recipes: "list[Recipe]", name: str) -> Model:
+        from ._streaming.model import StreamedModel
+
+        budget = self.report()["budget"]["vram"]
+        _members[model] = self, StreamedModel(self._session, model, checkpoint, recipes, name, budget)
+        return model
+
+    def _member(self, model: "torch.nn.Module") -> "StreamedModel":
+        if model not in _members or _members[model][0] is not self:
+            raise ValueError(f"this {type(model).__name__} was not added to this streamer.")
+        return _members[model][1]
+
+    def remove(self, model: "torch.nn.Module") -> None:
+        """Frees a model's memory, and puts its weights back on the meta device. Dropping the model does the first too."""
+        with self._session.turn():
+            self._member(model).detach(model)
+            del _members[model]
+        self._session.allocator.flush()
+
+    def prefetch(self, model: "torch.nn.Module") -> None:
+        """Starts to fetch a model's first blocks, and returns at once."""
+        with self._session.turn():
+            for block in self._member(model).blocks[:1]:
+                self._session.native.prefetch(block.number)
+
+    def resize(self, vram: Size | None = None, ram: Size | None = None) -> None:
+        """Sets both budgets, as when it was made, and gives back at once what exceeds them."""
+        with self._session.turn():
+            self._session.native.resize(_budget("vram", vram), _budget("ram", ram))
+
+    def trim(self, vram: Size | None = 0, ram: Size | None = None) -> None:
+        """Gives back memory until no more than this is left; None keeps all. The next step fills the budgets again."""
+        keep = (_EVERYTHING if size is None else _bytes(name, size) for name, size in (("vram", vram), ("ram", ram)))
+        with self._session.turn():
+            self._session.native.trim(*keep)
+            self._session.allocator.flush()
+
+    def report(self) -> StreamReport:
+        """The budgets, each block's place, and what has been moved and waited for."""
+        with self._session.turn():
+            return self._session.native.describe()
+
+    def close(self) -> None:
+        """Removes every model, and frees all memory."""
+        for model in [model for model, (streamer, _) in _members.items() if streamer is self]:
+            self.remove(model)
+        self._session.close()
+
+    def __str__(self) -> str:
+        try:
+            return self.report()["text"].rstrip()
+        except Error:
+            return "A closed streamer"
+
+    def __enter__(self) -> "Streamer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def stream(
+    model: "torch.nn.Module | Path",
+    source: Path | None = None,
+    *,
+    device: "Device | None" = None,
+    vram: Size | None = None,
+    ram: Size | None = None,
+    streamer: Streamer | None = None,
+    strict: bool = True,
+    rename: Rename = None,
+    io: str | None = None,
+    cache: Path | None = None,
+    variant: str | None = None,
+    **pretrained: Any,
+) -> Any:
+    """Makes a model run in less memory than its weights take: they arrive from `source` just ahead of their use.
+
+    Names and shapes are checked before the model is changed. `device`, `vram`, `ram` and `io` are `Streamer`'s, and the
+    others `load_into`'s.
+
+    Args:
+        model: A PyTorch module, best on the meta device. Or the name or folder of a transformers or diffusers model or
+            pipeline, whose `from_pretrained` arguments, such as `dtype`, may then be given too.
+        streamer: One whose device and budget the model should share with others.
+
+    Returns:
+        The model. `Streamer.of(model)` gives its streamer.
+    """
+    if streamer is None:
+        streamer = Streamer("auto" if device is None else device, vram=vram, ram=ram, io=io)
+    elif any(each is not None for each in (device, vram, ram, io)):
+        raise ValueError("device, vram, ram and io belong to the streamer. Give them to tensorlift.Streamer.")
+    if isinstance(model, str | bytes | os.PathLike):
+        from .integrations._pretrained import stream_pretrained
+
+        return stream_pretrained(
+            model, streamer, source=source, strict=strict, rename=rename, cache=cache, variant=variant, **pretrained
+        )
+    if source is None:
+        raise TypeError("a module needs a source: the checkpoint that holds its weights.")
+    for name in pretrained:
+        raise TypeError(f"{name}= goes with a model's name or folder. Build a module as you want it to run.")
+    return streamer.add(model, source, strict=strict, rename=rename, cache=cache, variant=variant)

@@ -1,0 +1,119 @@
+"""A block's weights, as tensors for as long as it is held."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from .. import _dtypes
+from .._native import Error
+from .partition import Group
+from .session import Session
+from .sizes import aligned, arrival, ingredient_bytes, scratch_bytes
+from .slots import SlotMemory, current_stream
+
+if TYPE_CHECKING:
+    from .._native import _Block, _Target
+
+
+class View(NamedTuple):
+    """Where a tensor lies in some memory, in its own elements."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def of(self, memory: torch.Tensor) -> torch.Tensor:
+        return memory.view(self.dtype).as_strided(self.shape, self.strides, self.offset)
+
+
+class Weight(NamedTuple):
+    name: str
+    views: list[View]
+    make: Callable[..., torch.Tensor] | None
+    places: list[tuple["weakref.ref[torch.nn.Module]", str, bool]]
+    """Module, attribute, and whether that is a parameter."""
+    trainable: bool
+    """It was a parameter that required gradients."""
+
+
+def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def lay_out(group: Group) -> tuple[list[Weight], "_Block"]:
+    """The group's weights, and what the streamer needs to know of them."""
+    weights, offset = [], 0
+    targets: list[_Target] = []
+    for recipe in group.recipes:
+        views = []
+        for ingredient in recipe.ingredients:
+            (dtype, shape), size = arrival(ingredient), ingredient_bytes(ingredient)
+            code = _dtypes.describe(ingredient.dtype or ingredient.entry.dtype).code
+            targets.append((ingredient.entry.number, None, code, size, 1, 0, offset))
+            views.append(View(dtype, shape, _packed(shape), offset // dtype.itemsize))
+            offset += aligned(size)
+        first = recipe.slots[0]
+        places = {(slot.module, slot.attribute): slot.attribute in slot.module._parameters for slot in recipe.slots}
+        referred = [(weakref.ref(module), attribute, kind) for (module, attribute), kind in places.items()]
+        weights.append(Weight(first.name, views, recipe.make, referred, first.tensor.requires_grad))
+    return weights, (group.name, targets, sum(map(scratch_bytes, group.recipes)), group.depth)
+
+
+class Block:
+    """Its methods are for the thread whose turn it is."""
+
+    def __init__(self, session: Session, number: int, name: str, weights: list[Weight], membership: object) -> None:
+        self.session, self.number, self.name, self.weights = session, number, name, weights
+        self.membership = membership  # keeps its model in the streamer
+        self.removed = False
+        self.slot: SlotMemory | None = None
+        self._holds = 0
+
+    def hold(self) -> SlotMemory:
+        if self.removed:
+            raise Error(f"{self.name!r} has no weights, since its model was removed from the streamer. Add it again.")
+        self.slot = self.session.allocator.slots[self.session.native.acquire(self.number)]
+        self._holds += 1
+        return self.slot
+
+    def release(self) -> None:
+        slot, native = self.slot, self.session.native
+        if slot is None:
+            return
+        self._holds -= 1
+        if not self._holds:
+            self.slot = None
+        # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
+        native.release(self.number, current_stream(self.session.device), not self._holds and slot.has_views())
+        if not self._holds and slot.was_written():
+            native.trim(0, 0)
+            raise Error(
+                f"{self.name!r} changed its weights in place, and streamed weights are read-only: they come from the "
+                "checkpoint again at each use. Load this model with tensorlift.load_into."
+            )
+
+    def linger(self) -> SlotMemory:
+        """Holds it until some other block is needed. The turn must have begun with `keep` set to this one."""
+        if self.slot:
+            return self.slot
+        slot = self.hold()
+        self.session.lingering = self
+        return slot
+
+    def make(self, index: int, slot: SlotMemory) -> torch.Tensor:
+        weight = self.weights[index]
+        ingredients = [view.of(slot.bytes) for view in weight.views]
+        return weight.make(*ingredients) if weight.make else ingredients[0]
+
+    def as_parameter(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        # matmul picks its kernel by this flag even where no gradient is recorded, and the results differ.
+        flag = self.weights[index].trainable and not torch.is_grad_enabled()
+        if type(tensor) is torch.Tensor:
+            return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, flag and tensor.is_floating_point())
+        return tensor

@@ -1,0 +1,112 @@
+"""Gives a module its weights for the length of each call.
+
+The module's class is replaced by a subclass, since a forward hook would run inside what `module.compile()` compiles,
+and after the user's own hooks.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from . import autograd
+from .block import Block
+from .placeholder import Placeholder
+
+_BLOCKS = "_tensorlift_blocks"
+
+
+class _Call:
+    """The blocks that one call holds, and the placeholders that it has put aside."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self._session = blocks[0].session
+        self._blocks = blocks
+        self._held: list[Block] = []
+        self._aside: list[tuple[dict[str, Any], str, Placeholder]] = []
+        self._saving: autograd.Saving | None = None
+
+    @torch.compiler.disable
+    def __enter__(self) -> None:
+        self._session.begin_turn()
+        try:
+            self._saving = autograd.Saving.begin()
+            for block in self._blocks:
+                self._install(block)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def _install(self, block: Block) -> None:
+        slot = block.hold()
+        self._held.append(block)
+        for index, weight in enumerate(block.weights):
+            tensor = block.make(index, slot)
+            if self._saving:
+                self._saving.add(block, index, tensor)
+            for reference, attribute, is_parameter in weight.places:
+                module = reference()
+                table: dict[str, Any] = (
+                    {} if module is None else module._parameters if is_parameter else module._buffers
+                )
+                found = table.get(attribute)
+                if type(found) is Placeholder and found.block is block:  # else the user has given it a tensor
+                    self._aside.append((table, attribute, found))
+                    table[attribute] = block.as_parameter(index, tensor) if is_parameter else tensor
+
+    @torch.compiler.disable
+    def __exit__(self, *exception: object) -> None:
+        for table, attribute, placeholder in self._aside:
+            table[attribute] = placeholder
+        if self._saving:
+            self._saving.end()
+        try:
+            self._release_all()
+        finally:
+            self._session.end_turn()
+
+    def _release_all(self) -> None:
+        if self._held:
+            try:
+                self._held.pop().release()
+            finally:
+                self._release_all()
+
+
+def _rebuild(kind: type[torch.nn.Module]) -> torch.nn.Module:
+    return kind.__new__(kind)
+
+
+@functools.cache
+def _streaming_class(kind: type[torch.nn.Module]) -> type[torch.nn.Module]:
+    def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        blocks = self.__dict__.get(_BLOCKS)
+        if not blocks:
+            return kind.__call__(self, *args, **kwargs)
+        with _Call(blocks):
+            return kind.__call__(self, *args, **kwargs)
+
+    def reduce(self: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+        """A copy has weights of its own, and is of the plain class."""
+        return _rebuild, (kind,), {key: value for key, value in self.__getstate__().items() if key != _BLOCKS}  # type: ignore[no-untyped-call]
+
+    members = {
+        "__call__": torch.compiler.disable(call, recursive=False),
+        "__reduce_ex__": reduce,
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__doc__": kind.__doc__,
+        "_tensorlift_class": kind,
+    }
+    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc, no-any-return]
+
+
+def host(module: torch.nn.Module, block: Block) -> None:
+    if "_tensorlift_class" not in vars(type(module)):
+        module.__class__ = _streaming_class(type(module))
+    vars(module).setdefault(_BLOCKS, []).append(block)
+
+
+def unhost(module: torch.nn.Module) -> None:
+    vars(module).pop(_BLOCKS, None)
+    module.__class__ = vars(type(module)).get("_tensorlift_class", type(module))

@@ -1,0 +1,151 @@
+"""What stands in a model for a streamed weight, outside its block's call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from .._native import Error
+from .block import Block
+
+_FACTS = frozenset(
+    """__get__ __hash__ __len__ __dir__ dim ndimension size numel nelement element_size stride storage_offset get_device
+    is_contiguous is_floating_point is_complex is_signed is_inference is_pinned is_conj is_neg is_shared has_names
+    _is_view result_type""".split()
+)
+_VALUES = frozenset({"T", "mT", "H", "mH", "real", "imag"})  # properties that are no mere facts
+_MOVES = frozenset("to cpu cuda float half bfloat16 double contiguous".split())
+_ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"})
+_WRITES = frozenset(f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow imod iand ior ixor".split())
+
+
+class Placeholder(torch.Tensor):
+    """It has the weight's shape, dtype and device, and fetches the values when an operation reads them."""
+
+    block: Block
+    place: int
+
+    def __new__(cls, block: Block, place: int, like: torch.Tensor) -> "Placeholder":
+        with torch.inference_mode(False):
+            self: Placeholder = torch.Tensor._make_wrapper_subclass(
+                cls, like.shape, strides=like.stride(), dtype=like.dtype, device=block.session.device
+            )
+        self.block, self.place = block, place
+        return self
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"<streamed weight {self._name()!r}: {self.dtype} {list(self.shape)} on {self.device}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._copy()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._copy().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def _copy(self) -> torch.Tensor:
+        return torch.nn.Parameter(self.clone(), False) if isinstance(self, torch.nn.Parameter) else self.clone()
+
+    def _name(self) -> str:
+        return self.block.weights[self.place].name
+
+    def _fetch(self) -> torch.Tensor:
+        """If another block is fetched before the result has been used, its slot is retired."""
+        with self.block.session.turn(keep=self.block):
+            return self.block.as_parameter(self.place, self.block.make(self.place, self.block.linger()))
+
+    def _refuse(self, action: str) -> NoReturn:
+        raise Error(
+            f"cannot {action} {self._name()!r}: it is streamed, and comes from the checkpoint at each use. Choose the "
+            "device and dtype when you stream, keep LoRAs unmerged, or load the model with tensorlift.load_into."
+        )
+
+    def _refuse_gradient(self) -> NoReturn:
+        raise Error(
+            f"{self._name()!r} is streamed, and cannot have gradients. Train a LoRA on the streamed model, or load it "
+            "with tensorlift.load_into."
+        )
+
+    def _is_same(self, other: object) -> bool:
+        return isinstance(other, Placeholder) and (other.block, other.place) == (self.block, self.place)
+
+    def _stays(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether a call such as .to("cuda") has nothing to do."""
+        probe = _stand_in(self)
+        return self.is_contiguous() and function(probe, *tree_map_only(Placeholder, _stand_in, args), **kwargs) is probe
+
+    def _set(self, attribute: str, value: object) -> bool:
+        """Whether the setting is dealt with."""
+        if attribute == "requires_grad" and value:
+            self._refuse_gradient()
+        if attribute == "data" and not self._is_same(value):
+            self._refuse("replace")
+        return attribute == "data"
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+        if (name in _FACTS and attribute not in _VALUES) or (name == "type" and len(args) + len(kwargs) == 1):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        if name in ("grad", "backward"):
+            _first(args, kwargs)._refuse_gradient()
+        self = args[0] if args and isinstance(args[0], Placeholder) else None
+        if name.endswith("_like") or name.startswith("new_") or (name in ("to", "type_as") and self is None):
+            return function(*tree_map_only(Placeholder, _shaped_stand_in, args), **kwargs)
+        if isinstance(kwargs.get("out"), Placeholder):
+            kwargs["out"]._refuse("change")
+        if self is None:
+            return _run(function, args, kwargs)
+        return self._call(name, attribute, function, args, kwargs)
+
+    def _call(self, name: str, attribute: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if name == "__set__":
+            with torch._C.DisableTorchFunctionSubclass():
+                return None if self._set(attribute, args[1]) else function(*args)
+        if name == "requires_grad_":
+            self._set("requires_grad", args[1] if len(args) > 1 else kwargs.get("requires_grad", True))
+            return self
+        if name == "_has_compatible_shallow_copy_type":  # Module.to asks this before it replaces a parameter
+            return self._is_same(args[1]) or self._refuse("move or convert")
+        if name == "detach":
+            return Placeholder(self.block, self.place, self)
+        if name in _MOVES and self._stays(function, args[1:], kwargs):
+            return self
+        if name in _ADDRESSES:
+            self._refuse("take the address of")
+        if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+            self._refuse("change")
+        return _run(function, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Only `.data`, and calls that go around Python, come this far."""
+        if function is torch.ops.aten.detach.default:
+            return Placeholder(args[0].block, args[0].place, args[0])
+        if function._schema.is_mutable and isinstance(args[0], Placeholder):
+            args[0]._refuse("change")
+        return _run(function, args, kwargs or {})
+
+
+def _first(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Placeholder:
+    return next(each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Placeholder))
+
+
+def _stand_in(weight: Placeholder) -> torch.Tensor:
+    return torch.empty((0,) * weight.dim(), dtype=weight.dtype, device=weight.device)
+
+
+def _shaped_stand_in(weight: Placeholder) -> torch.Tensor:
+    return torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+
+
+@torch.compiler.disable
+def _run(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    args, kwargs = tree_map_only(Placeholder, Placeholder._fetch, (args, kwargs))
+    return function(*args, **kwargs)

@@ -1,0 +1,145 @@
+/* The plan, and where the time went: as numbers and as text. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/builder.h"
+#include "stream/state.h"
+
+enum { TIERS = TL_TIER_DEVICE + 1, WAITS_SHOWN = 3, WIDEST_MAP = 200 };
+
+typedef struct escaped {
+    char text[128];
+} escaped;
+
+static escaped escape(const char *text) {
+    escaped out;
+    tl_text_escape(out.text, sizeof out.text, text, strlen(text));
+    return out;
+}
+
+static tl_tier current_tier(const stream_block *block) {
+    return block->slot == &block->own && !block->arriving ? TL_TIER_DEVICE
+           : block->copied                                ? TL_TIER_RAM
+                                                          : TL_TIER_STORAGE;
+}
+
+static void print_model(builder *out, const tl_streamer *self, const stream_model *model) {
+    builder_print(out, "%s: %s in %zu blocks", escape(model->name).text, tl_size_format(model->bytes).text,
+                  model->count);
+    if (!model->active) {
+        builder_print(out, ", idle\n");
+        return;
+    }
+    uint64_t bytes[TIERS] = {0};
+    for (size_t i = 0; i < model->count; i++) bytes[model->blocks[i].plan.tier] += model->blocks[i].plan.bytes;
+    builder_print(out, "; %s stay on %s (#)", tl_size_format(bytes[TL_TIER_DEVICE]).text, self->device->label);
+    if (!self->unified) builder_print(out, ", %s in pinned RAM (+)", tl_size_format(bytes[TL_TIER_RAM]).text);
+    builder_print(out, " and %s in storage (.)\n  ", tl_size_format(bytes[TL_TIER_STORAGE]).text);
+    for (size_t i = 0; i < smaller(model->count, WIDEST_MAP); i++)
+        builder_add(out, &".+#"[model->blocks[i].plan.tier], 1);
+    builder_print(out, "%s\n", model->count > WIDEST_MAP ? " and so on" : "");
+}
+
+static void print_plan(builder *out, const tl_streamer *self) {
+    uint64_t slot_bytes = 0;
+    for (size_t i = 0; i < self->slot_plan.count; i++) slot_bytes += self->slot_plan.sizes[i];
+    builder_print(out, "Budget: %s on %s", tl_size_format(self->budget.vram).text, self->device->label);
+    if (slot_bytes)
+        builder_print(out, ", of which %s in %zu slots", tl_size_format(slot_bytes).text, self->slot_plan.count);
+    if (self->scratch) builder_print(out, ", %s for expanded weights", tl_size_format(self->scratch).text);
+    if (!self->unified) builder_print(out, "; %s of pinned RAM", tl_size_format(self->budget.ram).text);
+    builder_print(out, "\n");
+    for (const stream_model *next = self->models; next; next = next->next) print_model(out, self, next);
+}
+
+static void print_longest_waits(builder *out, const tl_streamer *self) {
+    const stream_block *shown = NULL;
+    for (int i = 0; i < WAITS_SHOWN; i++) {
+        const stream_block *longest = NULL;
+        EACH_BLOCK (next, self)
+            if (next->waited > (longest ? longest->waited : 0) && (!shown || next->waited < shown->waited))
+                longest = next;
+        if (!longest) break;
+        builder_print(out, "%s%s %.3f s", shown ? ", " : "; longest for ", escape(longest->name).text, longest->waited);
+        shown = longest;
+    }
+}
+
+static void print_time(builder *out, const tl_streamer *self) {
+    const double seconds = self->latest_use - self->first_use;
+    if (seconds <= 0) return;
+    const uint64_t moved = self->bytes_from_ram + self->bytes_from_storage;
+    builder_print(out, "In %.3f s: %s from storage and %s from RAM, %s/s in all; %s on wrong guesses\n", seconds,
+                  tl_size_format(self->bytes_from_storage).text, tl_size_format(self->bytes_from_ram).text,
+                  tl_size_format((uint64_t)((double)moved / seconds)).text, tl_size_format(self->bytes_unused).text);
+    builder_print(out, "%s stood idle for %.3f s for want of weights", self->device->label, self->waited);
+    print_longest_waits(out, self);
+    if (self->waited_ahead > 0)
+        builder_print(out, "; another %.3f s of waiting were hidden behind its work", self->waited_ahead);
+    builder_print(out, "\n");
+}
+
+typedef struct snapshot {
+    const tl_streamer *streamer;
+    const char *text;
+} snapshot;
+
+static const tl_block_report *pack_block(parcel *out, const stream_block *block) {
+    const tl_block_report report = {.number = block->number,
+                                    .model = parcel_text(out, block->model->name),
+                                    .name = parcel_text(out, block->name),
+                                    .bytes = block->plan.bytes,
+                                    .planned = block->plan.tier,
+                                    .current = current_tier(block),
+                                    .uses = block->uses,
+                                    .waited_seconds = block->waited};
+    return parcel_add(out, &report, sizeof report);
+}
+
+static void pack(parcel *out, const void *from) {
+    const tl_streamer *self = ((const snapshot *)from)->streamer;
+    tl_streamer_report *placed = parcel_add(out, NULL, sizeof *placed);
+    tl_streamer_report report = {.budget = self->budget,
+                                 .used = {self->used.vram, copies_pinned_bytes(self)},
+                                 .bytes_from_ram = self->bytes_from_ram,
+                                 .bytes_from_storage = self->bytes_from_storage,
+                                 .bytes_unused = self->bytes_unused,
+                                 .surprises = self->surprises,
+                                 .seconds = self->latest_use - self->first_use,
+                                 .waited_seconds = self->waited,
+                                 .warning_count = self->warnings.count,
+                                 .text = parcel_text(out, ((const snapshot *)from)->text)};
+    for (const stream_model *next = self->models; next; next = next->next)
+        report.least_vram = larger(report.least_vram, next->least);
+
+    const tl_block_report **blocks =
+        (const tl_block_report **)parcel_add(out, NULL, self->block_count * sizeof(void *));
+    EACH_BLOCK (next, self) {
+        const tl_block_report *packed = pack_block(out, next);
+        if (blocks) blocks[report.block_count++] = packed;
+    }
+    const char **warnings = (const char **)parcel_add(out, NULL, self->warnings.count * sizeof(char *));
+    for (size_t i = 0; i < self->warnings.count; i++) {
+        const char *packed = parcel_text(out, self->warnings.items[i]);
+        if (warnings) warnings[i] = packed;
+    }
+    report.blocks = blocks;
+    report.warnings = warnings;
+    if (placed) *placed = report;
+}
+
+tl_status tl_streamer_describe(tl_streamer *streamer, tl_streamer_report **report, tl_error *error) {
+    TRY(engine_check(streamer->device->engine, error));
+    TRY(budget_update_plan(streamer, error));
+    copies_collect_warnings(streamer);
+    builder out = {0};
+    print_plan(&out, streamer);
+    print_time(&out, streamer);
+    for (size_t i = 0; i < streamer->warnings.count; i++)
+        builder_print(&out, "Warning: %s\n", streamer->warnings.items[i]);
+    char *text = builder_finish(&out);
+    *report = text ? parcel_pack(pack, &(snapshot){streamer, text}) : NULL;
+    free(text);
+    return *report ? TL_OK : OUT_OF_MEMORY(error);
+}
