@@ -113,11 +113,14 @@ def _takes_values(slot: Slot) -> bool:
 
 def _aligned(model: torch.nn.Module, offered: Collection[str], slots: Collection[str]) -> dict[str, str]:
     """The model's name for each offered one. In transformers, a model with a head and one without share checkpoints."""
+    compiled = {name.replace("_orig_mod.", ""): name for name in slots if "_orig_mod." in name}
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     aligned = {}
     for name in offered:
         other = name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
         aligned[name] = other if name not in slots and other in slots and other not in offered else name
+        if name not in slots and compiled.get(name, name) not in offered:  # torch.compile adds a level to names
+            aligned[name] = compiled[name]
     return aligned
 
 

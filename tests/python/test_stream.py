@@ -289,6 +289,14 @@ def test_compiled_blocks_share_one_graph_and_are_exact(pair, tokens, how):
     assert len(graphs) == 1 or (how == "whole" and graphs)
 
 
+def test_blocks_may_be_compiled_before_they_are_streamed(pair, tokens, tmp_path, device):
+    resident, _ = pair()
+    model = Model()
+    model.blocks = nn.ModuleList(torch.compile(block, backend="eager", fullgraph=True) for block in model.blocks)
+    tensorlift.stream(model, tmp_path / "0.safetensors", device=device, vram=BUDGET)
+    assert torch.equal(model(tokens), resident(tokens))
+
+
 @pytest.mark.full
 def test_blocks_compiled_by_inductor_match_compiled_resident_ones(pair, tokens):
     resident, model = pair()

@@ -26,6 +26,9 @@ class View(NamedTuple):
     offset: int
 
     def of(self, memory: torch.Tensor) -> torch.Tensor:
+        if torch.is_inference_mode_enabled():  # or it would be an inference tensor, which a model's weights are not
+            with torch.inference_mode(False):
+                return self.of(memory)
         return memory.view(self.dtype).as_strided(self.shape, self.strides, self.offset)
 
 
