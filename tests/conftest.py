@@ -101,6 +101,14 @@ def command(build):
     return path
 
 
+@pytest.fixture(scope="session")
+def linux_build(build):
+    """Skips a test of what TENSORLIFT_PORTABLE leaves out."""
+    cache = build / "CMakeCache.txt"
+    if sys.platform != "linux" or (cache.exists() and "TENSORLIFT_PORTABLE:BOOL=ON" in cache.read_text()):
+        pytest.skip("this build leaves out what only Linux has")
+
+
 @pytest.fixture
 def stand_in(build):
     """The environment of a child process in which the stand-in drivers take the place of CUDA and HIP."""

@@ -60,18 +60,17 @@ static void look_up_cold_facts(move *self, route_facts *facts) {
     os_unlock(&engine->lock);
 }
 
-static route choose_route(move *self) {
+static route_facts plain_facts(const move *self) {
     const tl_engine_options *settings = &self->worker->engine->settings;
     const storage_file *file = self->worker->request.file;
     const bool large_enough = file->size >= settings->gds_min_file_size;
-    route_facts facts = {.asked = self->transfer->options.io,
+    return (route_facts){.asked = self->transfer->options.io,
                          .way = self->batch->way,
                          .kind = file->kind,
                          .cached = self->cached,
+                         .unified = self->device && self->device->identity.kind == TL_DEVICE_INTEGRATED,
                          .gds = large_enough ? settings->gds : TL_GDS_OFF,
                          .gds_fits = !gds_obstacle(self)};
-    if (!self->cached && facts.asked == TL_IO_AUTO) look_up_cold_facts(self, &facts);
-    return route_choose(&facts);
 }
 
 static tl_status call_storage(const move *self, direction way, tl_error *error) {
@@ -185,8 +184,11 @@ static tl_status attempt_with_fallbacks(move *self, const route *chosen, tl_erro
 static tl_status use_storage(move *self, tl_error *error) {
     const storage_file *file = self->worker->request.file;
     const tl_io asked = self->transfer->options.io;
+    route_facts facts = plain_facts(self);
+    self->worker->request.io.forget = route_forgets(&facts);
     if (!file->has_modes && !io_is_on_device(asked)) return attempt(self, TL_IO_BUFFERED, "", error);
-    const route chosen = choose_route(self);
+    if (!self->cached && asked == TL_IO_AUTO) look_up_cold_facts(self, &facts);
+    const route chosen = route_choose(&facts);
     return asked == TL_IO_AUTO ? attempt_with_fallbacks(self, &chosen, error) : insist(self, &chosen, error);
 }
 

@@ -46,6 +46,7 @@ static route choose_on_host(const route_facts *facts) {
     if (facts->kind == VOLUME_NETWORK) return direct("buffered reads cannot keep up with a network volume");
     if (volume_is_remote(facts->kind)) return direct("a bucket mount is fastest with long, direct runs");
     if (facts->way == TO_NOWHERE) return direct("the bytes are not kept");
+    if (facts->unified) return direct("the GPU shares RAM, so a cached copy would take its room");
 
     /* The program needs some of what is available for itself. */
     if (facts->ram_needed > facts->ram_available / 10 * 8) return direct("RAM has no room to cache the model");
@@ -60,4 +61,8 @@ route route_choose(const route_facts *facts) {
     chosen.try_gds =
         facts->gds == TL_GDS_PREFER || (facts->gds == TL_GDS_AUTO && facts->gds_fits && chosen.mode == TL_IO_DIRECT);
     return chosen;
+}
+
+bool route_forgets(const route_facts *facts) {
+    return facts->unified && facts->asked == TL_IO_AUTO && facts->way == TO_MEMORY && facts->kind != VOLUME_RAM;
 }

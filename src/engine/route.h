@@ -26,6 +26,7 @@ typedef struct route_facts {
     direction way;
     volume_kind kind;
     bool cached;
+    bool unified;                       /* the bytes are for a GPU whose memory is the host's RAM */
     uint64_t ram_needed, ram_available; /* to hold the transfer's result and a cached copy of its files */
     trial trial;
 
@@ -40,5 +41,8 @@ typedef struct route {
 } route;
 
 route route_choose(const route_facts *facts);
+
+/* Whether the bytes should leave the page cache once they are read: they were there, or direct reads are refused. */
+bool route_forgets(const route_facts *facts);
 
 #endif

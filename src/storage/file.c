@@ -14,6 +14,8 @@
 enum { RETRIES = 6 };
 static const double FIRST_PAUSE = 0.05;
 
+static const uint64_t LARGEST_FOLIO = 2 * MIB;
+
 /* Not an errno: the file ended before the range did. */
 enum { ENDED_EARLY = -1 };
 
@@ -121,6 +123,13 @@ static tl_status check_request(const mounted_file *self, const storage_io *io, t
     return TL_OK;
 }
 
+/* The kernel keeps a folio that lies only partly in the range. Ranges go forward, so each takes the one at its start.
+ */
+void file_forget(mounted_file *self, uint64_t offset, uint64_t size) {
+    const uint64_t start = round_down(offset, LARGEST_FOLIO);
+    os_file_drop_cached(self->handle, start, offset + size - start);
+}
+
 tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
     mounted_file *self = (mounted_file *)file;
     if (io_is_on_device(io->mode)) return gds_read(self, io, error);
@@ -133,6 +142,7 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
     do cause = io->mode == TL_IO_DIRECT ? read_direct(handle, io, file->alignment) : read_buffered(handle, io);
     while (volume_is_remote(file->kind) && is_transient(cause) && attempt < RETRIES &&
            pause_before_retry(attempt++, io->watch));
+    if (io->forget && !cause) file_forget(self, io->offset, io->size);
 
     TRY(file_verify(self, error)); /* first, since a change explains most failures */
     if (refuses_direct(io, cause)) return refuse_direct(self, cause, error);

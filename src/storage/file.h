@@ -31,6 +31,9 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error);
 tl_status file_write(storage_file *file, storage_io *io, tl_error *error);
 void file_finish(mounted_file *self);
 
+/* Drops a range that has been read from the page cache. */
+void file_forget(mounted_file *self, uint64_t offset, uint64_t size);
+
 /* The handle for direct I/O, which the file keeps; TL_ERROR_UNSUPPORTED if the file system has none. */
 tl_status file_direct_handle(mounted_file *self, os_file *handle, tl_error *error);
 

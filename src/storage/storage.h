@@ -102,6 +102,8 @@ typedef struct storage_io {
     uint64_t run_end;
     void *cursor;
 
+    bool forget; /* a read leaves none of the range in the page cache, whichever way it went */
+
     storage_watch *watch;
 
     /* For the statistics. The engine fills these for files with modes; a back end that knows better overwrites them,

@@ -1,9 +1,11 @@
 /* Real files through every path. */
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "device/device.h"
 #include "engine/rig.h"
 #include "storage/file.h"
 
@@ -97,7 +99,8 @@ static void load_random_layouts(const char *device) {
     storage_file *remote = scripted_file(&object, RIG_BYTES - 1, VOLUME_OBJECT, "bucket");
     for (uint64_t seed = 0; seed < 6; seed++) {
         load_random_layout(&self, file, TL_IO_BUFFERED, seed >= 4, seed);
-        load_random_layout(&self, file, file->kind == VOLUME_DISK ? TL_IO_DIRECT : TL_IO_AUTO, seed >= 4, seed + 10);
+        load_random_layout(&self, file, LINUX_BUILD && file->kind == VOLUME_DISK ? TL_IO_DIRECT : TL_IO_AUTO, seed >= 4,
+                           seed + 10);
         load_random_layout(&self, remote, TL_IO_AUTO, seed >= 4, seed + 20);
     }
     storage_release(remote);
@@ -136,6 +139,7 @@ static void expect_path(const rig *self, storage_file *file, tl_transfer_options
 
 static void test_auto_leaves_a_cold_file_cached_unless_ram_has_no_room(void **state) {
     (void)state;
+    skip_unless_cache_can_be_watched();
     rig self = rig_open("cuda:0", (tl_engine_options){.gds = TL_GDS_OFF});
     storage_file *file = open_noise(&self, "cold");
     evict(file);
@@ -153,11 +157,26 @@ static void test_refused_direct_reads_fall_back_under_auto_and_fail_when_asked_f
     rig self = rig_open("cuda:0", (tl_engine_options){.gds = TL_GDS_OFF});
     storage_file *file = open_noise(&self, "refusing");
     evict(file);
-    file->alignment = 1; /* so that the kernel itself refuses the read that ends the file */
+    ((mounted_file *)file)->probe = OS_PROBE_NONE; /* cold, even where nothing can evict it */
+    file->alignment = 1;                           /* so that the kernel itself refuses the read that ends the file */
     tl_transfer *transfer = rig_start(&self, file, 0, file->size, (tl_transfer_options){.io = TL_IO_DIRECT});
     assert_fails(tl_transfer_wait(transfer, 60, &error), TL_ERROR_UNSUPPORTED, "cannot use io=direct for");
     tl_transfer_destroy(transfer);
     expect_path(&self, file, (tl_transfer_options){.total_bytes = UINT64_C(1) << 50}, "buffered", "refused direct I/O");
+    storage_release(file);
+    rig_close(&self);
+}
+
+static void test_a_gpu_that_shares_ram_leaves_nothing_cached_where_direct_reads_are_refused(void **state) {
+    (void)state;
+    skip_unless_cache_can_be_watched();
+    rig self = rig_open("cuda:0", (tl_engine_options){.gds = TL_GDS_OFF});
+    self.memory.device->identity.kind = TL_DEVICE_INTEGRATED;
+    storage_file *file = open_noise(&self, "unified");
+    evict(file);
+    ((mounted_file *)file)->direct_refusal = EINVAL;
+    expect_path(&self, file, PLAIN, "buffered", "refused direct I/O");
+    assert_true(storage_at_hand(file, 0, file->size) < 0.2);
     storage_release(file);
     rig_close(&self);
 }
@@ -188,6 +207,7 @@ static void test_no_byte_of_a_changed_file_reaches_the_gpu(void **state) {
 
 static void test_a_file_that_is_replaced_by_name_is_still_read_whole(void **state) {
     (void)state;
+    skip_unless_linux_build();
     rig self = rig_open("cpu", (tl_engine_options){0});
     storage_file *file = open_noise(&self, "replaced");
     evict(file);
@@ -281,6 +301,7 @@ int main(void) {
         cmocka_unit_test(test_any_layout_reaches_a_gpu_as_a_plain_read_gives_it),
         cmocka_unit_test(test_auto_leaves_a_cold_file_cached_unless_ram_has_no_room),
         cmocka_unit_test(test_refused_direct_reads_fall_back_under_auto_and_fail_when_asked_for),
+        cmocka_unit_test(test_a_gpu_that_shares_ram_leaves_nothing_cached_where_direct_reads_are_refused),
         cmocka_unit_test(test_no_byte_of_a_changed_file_reaches_the_gpu),
         cmocka_unit_test(test_a_file_that_is_replaced_by_name_is_still_read_whole),
         cmocka_unit_test(test_small_tensors_share_reads_and_copies),

@@ -126,6 +126,19 @@ static void test_auto_reads_direct_only_where_it_pays(void **state) {
     expect_route((route_facts){.kind = VOLUME_RAM, .way = TO_STORAGE}, TL_IO_BUFFERED, "in RAM", false);
 }
 
+static void test_a_gpu_that_shares_ram_keeps_no_cached_copy_unless_asked(void **state) {
+    (void)state;
+    route_facts facts = {.asked = TL_IO_AUTO, .way = TO_MEMORY, .kind = VOLUME_DISK, .ram_available = 64 * GIB};
+    assert_false(route_forgets(&facts));
+    facts.unified = true;
+    expect_route(facts, TL_IO_DIRECT, "shares RAM", false);
+    facts.cached = true;
+    expect_route(facts, TL_IO_BUFFERED, "page cache", false);
+    assert_true(route_forgets(&facts));
+    facts.asked = TL_IO_BUFFERED;
+    assert_false(route_forgets(&facts));
+}
+
 /* Reads `bytes` on four processors, and returns the mode that the last request got. */
 static tl_io run_trial(uint64_t bytes, double buffered_rate, double direct_rate, double processor_share) {
     route_facts facts = {.asked = TL_IO_AUTO, .kind = VOLUME_DISK, .ram_available = GIB};
@@ -181,6 +194,7 @@ int main(void) {
         cmocka_unit_test(test_a_fixed_depth_stays_and_a_server_without_ranges_gets_one_request),
         cmocka_unit_test(test_requests_follow_rate_and_latency_and_shrink_towards_the_end),
         cmocka_unit_test(test_auto_reads_direct_only_where_it_pays),
+        cmocka_unit_test(test_a_gpu_that_shares_ram_keeps_no_cached_copy_unless_asked),
         cmocka_unit_test(test_auto_turns_direct_only_for_a_disk_that_outruns_the_processors),
         cmocka_unit_test(test_an_option_beats_its_variable_and_a_wrong_variable_is_named),
     };

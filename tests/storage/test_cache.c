@@ -30,7 +30,7 @@ static struct {
 
 static atomic_bool disk_stalls;
 static atomic_int writes_left; /* until the fault; 0 for none */
-static bool fault_is_a_kill;
+static bool fault_is_a_kill, forgetting;
 
 int __real_os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset);
 int __wrap_os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset);
@@ -82,8 +82,8 @@ static storage_file *open_file(const char *name, uint64_t size) {
 
 /* Reads a range as one run, in windows like the engine's, and aborts on a wrong byte. */
 static tl_status read_range(storage_file *file, uint64_t offset, uint64_t end) {
-    uint8_t *staging = aligned_alloc(4096, 4 * BLOCK);
-    storage_io io = {.offset = offset, .mode = TL_IO_BUFFERED, .run_end = end};
+    uint8_t *staging = aligned_alloc(STORAGE_MAX_ALIGNMENT, 4 * BLOCK);
+    storage_io io = {.offset = offset, .mode = TL_IO_BUFFERED, .run_end = end, .forget = forgetting};
     tl_status status = TL_OK;
     for (; io.offset < end && status == TL_OK; io.offset += io.size) {
         io.buffer = staging + io.offset % file->alignment;
@@ -127,6 +127,25 @@ static const char *path_of(const char *name, bool index) {
                index ? CACHE_INDEX_NAME : strrchr(copy, '/') + 1);
     storage_release(file);
     return path;
+}
+
+static void test_a_read_that_forgets_leaves_none_of_the_copy_in_the_page_cache(void **state) {
+    (void)state;
+    skip_unless_cache_can_be_watched();
+    assert_int_equal(load("unified"), SIZE);
+    os_file copy;
+    os_mount mount;
+    assert_int_equal(os_file_open(path_of("unified", false), &copy), 0);
+    os_file_mount(copy, false, &mount);
+    if (mount.kind != OS_MOUNT_DISK) skip_because("the scratch folder is not on a disk");
+    const os_cache_probe probe = os_cache_probe_for(copy, &mount);
+    assert_int_equal(os_file_sync(copy), 0);
+    assert_true(os_file_cached(copy, probe, 0, SIZE) > 0.9);
+    forgetting = true;
+    assert_int_equal(load("unified"), 0);
+    forgetting = false;
+    assert_true(os_file_cached(copy, probe, 0, SIZE) < 0.1);
+    os_file_close(copy);
 }
 
 static void overwrite(const char *path, uint64_t offset, const void *bytes, size_t size) {
@@ -462,6 +481,7 @@ int main(void) {
         TEST(test_the_least_recently_used_idle_entry_goes),
         TEST(test_a_file_that_cannot_fit_evicts_nothing_and_nor_does_a_header),
         TEST(test_an_unusable_folder_costs_a_warning),
+        TEST(test_a_read_that_forgets_leaves_none_of_the_copy_in_the_page_cache),
         TEST(test_entries_are_private_unless_the_folder_is_its_groups),
         TEST(test_no_name_leads_out_of_its_entry_or_onto_the_index),
     };

@@ -22,6 +22,16 @@ void check_status(tl_status got, tl_status wanted, const char *words, const tl_e
 /* Skips the running test, and says why. */
 #define skip_because(reason) (print_message("skipped: %s\n", (reason)), skip())
 
+/* The portable build has direct I/O and a way to drop cached pages on macOS alone, where these tests do not run. */
+#ifdef TENSORLIFT_PORTABLE
+enum { LINUX_BUILD = false };
+#else
+enum { LINUX_BUILD = true };
+#endif
+#define skip_unless_linux_build() (LINUX_BUILD ? (void)0 : skip_because("this build leaves out what only Linux has"))
+#define skip_unless_cache_can_be_watched()                                                                             \
+    (getenv("UNDER_QEMU") ? skip_because("qemu does not tell what is in the page cache") : skip_unless_linux_build())
+
 /* A path in a folder that is this program's own, and that goes when it ends. The string lasts as long. */
 const char *scratch_path(const char *name);
 

@@ -36,6 +36,7 @@ static int mark_used(const entry *self) {
 static void entry_close(storage_file *file) {
     entry *self = (entry *)file;
     if (self->index != OS_NO_FILE && !self->read_only) mark_used(self);
+    if (atomic_load(&self->forgets)) file_forget(&self->copy, 0, size_of(self));
     file_finish(&self->copy);
     lock_release(self->index);
     shelf_close(&self->shelf);
@@ -267,5 +268,7 @@ bool entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum
     else
         atomic_store(&self->sums[block], sum);
     entry_unclaim(self, block, block + 1);
+    /* This sends the block to the disk. Its pages can go only once it is there, so closing asks again. */
+    if (atomic_load(&self->forgets)) file_forget(&self->copy, block * CACHE_BLOCK, CACHE_BLOCK);
     return !cause;
 }

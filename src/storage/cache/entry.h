@@ -19,6 +19,7 @@ typedef struct entry {
     _Atomic uint64_t *sums; /* as last seen in the index */
     atomic_bool damaged;    /* some block did not match */
     atomic_bool impatient;  /* a process that holds blocks has stopped, so claims are no longer waited for */
+    atomic_bool forgets;    /* a read has asked that its bytes not stay in the page cache */
 
     os_mutex lock;            /* for granting room, and for setting `refusal` */
     _Atomic uint64_t wanted;  /* bytes that it holds or has been offered */

@@ -213,6 +213,8 @@ static void report(const request *done) {
 static tl_status cached_read(storage_file *file, storage_io *io, tl_error *error) {
     run lone = {0};
     request self = {(cached_file *)file, io, &lone, io->offset / CACHE_BLOCK, blocks_in(io->offset + io->size), false};
+    entry *forgetful = io->forget ? self.file->entry : NULL;
+    if (forgetful) atomic_store(&forgetful->forgets, true);
     tl_status status = TL_OK;
     if (io->in_place) {
         if (!read_in_place(&self)) return FAIL(error, TL_ERROR_UNSUPPORTED, "it needs a staging buffer");
@@ -222,6 +224,7 @@ static tl_status cached_read(storage_file *file, storage_io *io, tl_error *error
         status = read_staged(&self, error);
         finish_run(self.file, &lone);
     }
+    if (forgetful) file_forget(&forgetful->copy, io->offset, io->size);
     report(&self);
     return status;
 }
