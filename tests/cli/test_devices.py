@@ -65,3 +65,8 @@ def test_an_unknown_or_ambiguous_name_lists_the_choices(gpu, model, name):
     message = gpu.having(STANDIN_CUDA_DEVICES="h100,gtx1650").error("load", model.path, "--device", name)
     assert "H100" in message
     assert "GTX 1650" in message
+
+
+def test_a_gpu_behind_moltenvk_is_listed(gpu):
+    (found,) = gpu.having(STANDIN_CUDA_DEVICES="", STANDIN_VULKAN_DEVICES="m2").json("devices")["devices"]
+    assert (found["name"], found["kind"], found["as"]) == ("Apple M2", "integrated", ["vulkan:0"])

@@ -14,7 +14,7 @@
 #define DISCRETE VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
 #define INTEGRATED VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
 
-enum { NO_BUS = -1, MOST_CARDS = 16, AMD = 0x1002, INTEL = 0x8086, NVIDIA = 0x10DE };
+enum { NO_BUS = -1, MOST_CARDS = 16, AMD = 0x1002, INTEL = 0x8086, NVIDIA = 0x10DE, APPLE = 0x106B };
 
 typedef struct VkPhysicalDevice_T {
     const char *key, *name;
@@ -39,6 +39,7 @@ static card cards[] = {
      "8680a056080000000300000000000000", "9a01010000000000"},
     {"arc-luid-dozen", "Microsoft Direct3D12 (Intel(R) Arc(TM) A770 Graphics)", DISCRETE, INTEL, 2, 16384, NO_BUS,
      "0f3c77d1a2b84e6590c1d2e3f4a5b6c7", "9a01010000000000"},
+    {"m2", "Apple M2", INTEGRATED, APPLE, 2, 16384, NO_BUS, "0000106b0e0003f00000000000000000", ""},
     {"vulkan1.0", "Mali-T860", INTEGRATED, 0x13B5, 0, 1024, NO_BUS, "", ""},
 };
 
@@ -55,7 +56,7 @@ static card *card_named(const char *key, size_t length) {
 
 static VkResult CreateInstance(const VkInstanceCreateInfo *info, const VkAllocationCallbacks *allocator,
                                VkInstance *created) {
-    (void)info, (void)allocator;
+    (void)allocator;
     const char *keys = getenv("STANDIN_VULKAN_DEVICES");
     if (!keys || !*keys) return VK_ERROR_INCOMPATIBLE_DRIVER;
     instance found = {0};
@@ -64,6 +65,9 @@ static VkResult CreateInstance(const VkInstanceCreateInfo *info, const VkAllocat
         if (!(found.cards[found.count++] = card_named(keys, length))) return VK_ERROR_INITIALIZATION_FAILED;
         keys += length + (keys[length] == ',');
     }
+    const bool asks = info->flags & VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR && info->enabledExtensionCount &&
+                      strcmp(*info->ppEnabledExtensionNames, VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME) == 0;
+    if (found.cards[0]->vendor == APPLE && !asks) return VK_ERROR_INCOMPATIBLE_DRIVER;
     if (!(*created = malloc(sizeof found))) return VK_ERROR_OUT_OF_HOST_MEMORY;
     **created = found;
     return VK_SUCCESS;

@@ -71,19 +71,31 @@ tl_status vulkan_bind_device(vulkan_api *vk, VkDevice device, tl_error *error) {
     return missing ? lacks(missing, error) : TL_OK;
 }
 
+/* The loader hides MoltenVK, the driver on macOS, unless asked. Asking only as a last resort keeps other lists as
+ * other programs see them. */
+static VkResult create_instance(PFN_vkCreateInstance create, VkInstance *instance) {
+    static const char *const portability = "VK_KHR_portability_enumeration";
+    const VkApplicationInfo application = {
+        .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "Tensorlift", .apiVersion = VK_API_VERSION_1_1};
+    VkInstanceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .pApplicationInfo = &application};
+    const VkResult result = create(&info, NULL, instance);
+    if (result != VK_ERROR_INCOMPATIBLE_DRIVER) return result;
+
+    info.flags = 1; /* VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR, which headers before 1.3.208 lack */
+    info.enabledExtensionCount = 1;
+    info.ppEnabledExtensionNames = &portability;
+    return create(&info, NULL, instance) == VK_SUCCESS ? VK_SUCCESS : result;
+}
+
 tl_status vulkan_start(vulkan_api *vk, tl_error *error) {
     PFN_vkGetInstanceProcAddr find;
     TRY(open_loader(&find, error));
     const PFN_vkCreateInstance create = (PFN_vkCreateInstance)find(NULL, "vkCreateInstance");
     if (!create) return lacks("vkCreateInstance", error);
 
-    const VkApplicationInfo application = {
-        .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "Tensorlift", .apiVersion = VK_API_VERSION_1_1};
-    const VkInstanceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
-                                       .pApplicationInfo = &application};
     VkInstance instance;
     const size_t libraries = os_library_count();
-    TRY(vulkan_check(create(&info, NULL, &instance), "start", error));
+    TRY(vulkan_check(create_instance(create, &instance), "start", error));
 
     /* The loader would unload the drivers with each instance. They are slow to load again, and leak each time. */
     os_libraries_keep(libraries);

@@ -25,6 +25,7 @@ typedef struct properties {
     VkPhysicalDeviceMaintenance4Properties buffer;
     VkPhysicalDevicePCIBusInfoPropertiesEXT pci;
     VkPhysicalDeviceExternalMemoryHostPropertiesEXT import;
+    bool subset;
 } properties;
 
 static void ask_for(properties *wanted, void *part, VkStructureType type) {
@@ -42,6 +43,7 @@ static tl_status ask_for_extensions(const vulkan_api *vk, VkPhysicalDevice handl
     const VkResult result = vk->EnumerateDeviceExtensionProperties(handle, NULL, &count, extensions);
     for (uint32_t i = 0; result >= VK_SUCCESS && i < count; i++) {
         const char *name = extensions[i].extensionName;
+        wanted->subset |= strcmp(name, VULKAN_SUBSET_EXTENSION) == 0;
         if (!wanted->buffer.sType && strcmp(name, VK_KHR_MAINTENANCE_4_EXTENSION_NAME) == 0)
             ask_for(wanted, &wanted->buffer, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES);
         if (!wanted->pci.sType && strcmp(name, VK_EXT_PCI_BUS_INFO_EXTENSION_NAME) == 0)
@@ -99,6 +101,7 @@ tl_status vulkan_describe(const vulkan_api *vk, VkPhysicalDevice handle, unsigne
     *physical = (vulkan_physical){.handle = handle,
                                   .identity = identity_of(&found, index),
                                   .too_old = found.all.properties.apiVersion < VK_API_VERSION_1_1,
+                                  .subset = found.subset,
                                   .family_count = VULKAN_MOST_FAMILIES,
                                   .largest_buffer = largest_buffer(&found),
                                   .most_allocations = found.all.properties.limits.maxMemoryAllocationCount,

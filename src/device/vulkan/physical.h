@@ -7,10 +7,13 @@
 
 enum { VULKAN_MOST_DEVICES = 64, VULKAN_MOST_FAMILIES = 32 };
 
+#define VULKAN_SUBSET_EXTENSION "VK_KHR_portability_subset"
+
 typedef struct vulkan_physical {
     VkPhysicalDevice handle;
     device_identity identity;
     bool too_old; /* for Vulkan 1.1: it keeps its place in the list, and cannot be opened */
+    bool subset;  /* it lists VULKAN_SUBSET_EXTENSION, which must then be enabled */
     VkPhysicalDeviceMemoryProperties memory;
     vulkan_purpose tensor_purpose;
     VkQueueFamilyProperties families[VULKAN_MOST_FAMILIES];

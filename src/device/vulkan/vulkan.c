@@ -85,7 +85,10 @@ static tl_status choose_queues(vulkan_device *self, tl_error *error) {
 
 static tl_status create_logical(vulkan_device *self, tl_error *error) {
     static const float priorities[VULKAN_MOST_QUEUES] = {0.5F, 0.5F, 0.5F, 0.5F};
-    static const char *const import = VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME;
+    const char *extensions[2];
+    uint32_t extension_count = 0;
+    if (self->imports) extensions[extension_count++] = VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME;
+    if (self->physical.subset) extensions[extension_count++] = VULKAN_SUBSET_EXTENSION;
     const VkDeviceQueueCreateInfo queues = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                             .queueFamilyIndex = self->families[0],
                                             .queueCount = self->queue_count,
@@ -93,8 +96,8 @@ static tl_status create_logical(vulkan_device *self, tl_error *error) {
     const VkDeviceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
                                      .queueCreateInfoCount = 1,
                                      .pQueueCreateInfos = &queues,
-                                     .enabledExtensionCount = self->imports,
-                                     .ppEnabledExtensionNames = &import};
+                                     .enabledExtensionCount = extension_count,
+                                     .ppEnabledExtensionNames = extensions};
     VkDevice handle;
     TRY(vulkan_check(self->vk.CreateDevice(self->physical.handle, &info, NULL, &handle), "open the device", error));
     self->handle = handle;

@@ -154,6 +154,9 @@ tl_status os_probe_finish(os_running_probe *running, void *result, tl_error *err
 }
 
 tl_status os_probe_run(const os_probe *probe, void *result, tl_error *error) {
+#ifdef __APPLE__
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "a forked child cannot reach Metal, which is behind %s", probe->subject);
+#endif
     os_running_probe *running;
     TRY(os_probe_start(probe, result, &running, error));
     return finish(running, result, false, error);
