@@ -3,7 +3,7 @@ BUILD ?= build
 VENV ?= .venv
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 DEMO_MODEL ?= hf://openai-community/gpt2
 
 export TENSORLIFT_BUILD = $(abspath $(BUILD))
@@ -68,5 +68,7 @@ venv:
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet '.[test]'
 
+include tools/platforms.mk
+
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitized
+	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-arm $(BUILD)-macos $(BUILD)-portable

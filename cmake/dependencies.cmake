@@ -42,7 +42,7 @@ function(dependency name)
     string(TOUPPER ${name} prefix)
     add_library(deps::${name} INTERFACE IMPORTED GLOBAL)
     find_path(${prefix}_INCLUDE_DIR ${arg_HEADER})
-    if(arg_LIBRARY)
+    if(arg_LIBRARY AND NOT (APPLE AND TENSORLIFT_SELF_CONTAINED)) # Homebrew's serve only the macOS that built them
         find_library(${prefix}_LIBRARY ${arg_LIBRARY})
     endif()
 

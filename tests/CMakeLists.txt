@@ -7,14 +7,15 @@ target_compile_definitions(test_support PUBLIC TEST_BUILD_FOLDER="${CMAKE_CURREN
 # tests/LAYER/test_NAME.c becomes the program and the test LAYER_NAME.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
 if(TENSORLIFT_PORTABLE)
-    list(REMOVE_ITEM test_sources os/test_cgroup.c storage/test_gds_conditions.c storage/test_gds.c) # Linux's alone
+    list(REMOVE_ITEM test_sources os/test_cgroup.c storage/test_cufile.c storage/test_gds.c
+                                  storage/test_gds_conditions.c)
 endif()
 foreach(source IN LISTS test_sources)
     string(REGEX REPLACE "(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
     add_executable(${name} ${source})
     target_link_libraries(${name} PRIVATE test_support)
     add_test(NAME ${name} COMMAND ${name})
-    set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+    set_tests_properties(${name} PROPERTIES TIMEOUT $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,1200,300>)
 endforeach()
 
 file(GLOB conformance_sources CONFIGURE_DEPENDS device/conformance/*.c)
@@ -66,5 +67,7 @@ target_compile_definitions(standin_old_cufile PRIVATE STANDIN_OLD)
 file(GLOB cufile_places $ENV{CONDA_PREFIX}/targets/*/include
      ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/nvidia/*/include)
 find_path(CUFILE_HEADERS cufile.h PATHS ${CUDA_HEADERS} ${cufile_places})
-target_include_directories(storage_cufile SYSTEM PRIVATE $<$<BOOL:${CUFILE_HEADERS}>:${CUFILE_HEADERS}>
-                                                         $<$<BOOL:${CUDA_HEADERS}>:${CUDA_HEADERS}>)
+if(TARGET storage_cufile)
+    target_include_directories(storage_cufile SYSTEM PRIVATE $<$<BOOL:${CUFILE_HEADERS}>:${CUFILE_HEADERS}>
+                                                             $<$<BOOL:${CUDA_HEADERS}>:${CUDA_HEADERS}>)
+endif()

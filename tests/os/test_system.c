@@ -18,6 +18,7 @@ static void test_fuse_mounts_are_told_apart(void **state) {
 
 static void test_each_probe_tells_cached_from_cold(void **state) {
     (void)state;
+    skip_unless_cache_can_be_watched();
     uint8_t *bytes = noise(16 * MIB, 1);
     os_file file;
     os_mount mount;
@@ -38,6 +39,8 @@ static void test_each_probe_tells_cached_from_cold(void **state) {
 /* open(2): a fork during a direct read into private pages that the child inherits can corrupt them. */
 static void test_a_forked_child_shares_no_buffer_that_direct_io_may_use(void **state) {
     (void)state;
+    skip_unless_linux_build();
+    if (getenv("UNDER_QEMU")) skip_because("qemu ignores MADV_DONTFORK");
     tl_error error;
     for (int for_dma = 0; for_dma < 2; for_dma++) {
         void *pages;
@@ -51,11 +54,29 @@ static void test_a_forked_child_shares_no_buffer_that_direct_io_may_use(void **s
     }
 }
 
+/* qemu says which size it shows, so a run with large pages is known to have had them. */
+static void test_buffers_are_whole_pages_of_this_machines_size(void **state) {
+    (void)state;
+    tl_error error;
+    const char *shown = getenv("QEMU_PAGESIZE");
+    const size_t page = os_page_size();
+    if (shown && getenv("UNDER_QEMU")) assert_int_equal(page, strtoul(shown, NULL, 10));
+    const size_t sizes[] = {1, 4097, page + 1, 3 * MIB + 5};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        void *pages;
+        assert_ok(os_pages_allocate(sizes[i], true, &pages, &error));
+        assert_int_equal((uintptr_t)pages % page, 0);
+        memset(pages, 1, round_up(sizes[i], page));
+        os_pages_free(pages, sizes[i]);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_fuse_mounts_are_told_apart),
         cmocka_unit_test(test_each_probe_tells_cached_from_cold),
         cmocka_unit_test(test_a_forked_child_shares_no_buffer_that_direct_io_may_use),
+        cmocka_unit_test(test_buffers_are_whole_pages_of_this_machines_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
