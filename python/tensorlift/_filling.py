@@ -1,39 +1,59 @@
 """Gives each of a model's tensors its values and its device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
-from . import _dtypes, _torch
-from ._checkpoint import Checkpoint
+from . import _dtypes, _sharding, _torch
 from ._matching import Slot, Weight, listed
 from ._native import Entry, Error
-from ._read import Request, read
-from ._types import Device, Progress
+from ._read import Request
+from ._types import Device
 
 
 def fill(
     model: torch.nn.Module,
-    checkpoint: Checkpoint,
     weights: list[Weight],
     device: "Device | Mapping[str, Device] | None",
-    io: str | None,
-    progress: Progress,
+    read: Callable[[list[Request]], list[Any]],
 ) -> None:
     """Tensors that need new memory get it only once everything has arrived."""
+    weights = _shards_apart(weights)
     homes = _homes(weights, device)
     computed = _compute_buffers(model, weights)
     _refuse_meta(model, weights, homes, computed)
+    _refuse_moving_shards(weights, homes)
 
     placed = list(zip(weights, homes, strict=True))
     stored = [(weight, _request(weight, weight.entry, home)) for weight, home in placed if weight.entry]
-    tensors = read(checkpoint, [request for _, request in stored], io=io, progress=progress)
-    for (weight, _), tensor in zip(stored, tensors, strict=True):
-        _install(weight, tensor)
+    parts = [_sharding.split(request) for _, request in stored]
+    tensors = iter(read([part for each in parts for part in each]))
+    for (weight, request), each in zip(stored, parts, strict=True):
+        arrived = [next(tensors) for _ in each]
+        _install(weight, arrived[0] if request.into is None else request.into)
     for weight, home in placed:
         first = weight.slots[0]
         if not weight.entry and first.tensor.device != home:
             _install(weight, computed.get(id(first.tensor), first.tensor).detach().to(home))
+
+
+def _shards_apart(weights: list[Weight]) -> list[Weight]:
+    """Each DTensor as a weight of its own. Sharding unties weights, and may give them different placements."""
+    apart: list[Weight] = []
+    owners: dict[int, Weight] = {}
+    for weight in weights:
+        groups: dict[int, list[Slot]] = {}
+        for slot in weight.slots:
+            key = id(slot.tensor) if _sharding.is_sharded(slot.tensor) else 0
+            if key and owners.setdefault(key, weight) is not weight:
+                raise Error(
+                    f"the model ties {slot.name!r} to {owners[key].slots[0].name!r}, and the checkpoint gives them "
+                    "different values. Untie them before sharding the model, or leave one out with rename=."
+                )
+            groups.setdefault(key, []).append(slot)
+        apart += [Weight(slots, weight.entry, weight.untied and not key) for key, slots in groups.items()]
+    return apart
 
 
 def _homes(weights: list[Weight], device: "Device | Mapping[str, Device] | None") -> list[torch.device]:
@@ -108,14 +128,21 @@ def _refuse_meta(
         )
 
 
+def _refuse_moving_shards(weights: list[Weight], homes: list[torch.device]) -> None:
+    for weight, home in zip(weights, homes, strict=True):
+        name, _, _, tensor = weight.slots[0]
+        if _sharding.is_sharded(tensor) and not tensor.is_meta and tensor.device != home:
+            raise ValueError(f"{name!r} is a DTensor on {tensor.device}, and cannot move to {home}. Leave device= out.")
+
+
 def _request(weight: Weight, entry: Entry, home: torch.device) -> Request:
     tensor = weight.slots[0].tensor
     if tensor.device == home and not weight.untied:
         return Request(entry.name, into=tensor)
-    dtypes = _torch.dtypes()
-    if tensor.is_contiguous() and tensor.dtype == dtypes[entry.dtype]:
+    dtypes, plain = _torch.dtypes(), tensor.is_contiguous() and not _sharding.is_sharded(tensor)
+    if plain and tensor.dtype == dtypes[entry.dtype]:
         return Request(entry.name, home)
-    if tensor.is_contiguous() and entry.dtype in _dtypes.CONVERTIBLE:
+    if plain and entry.dtype in _dtypes.CONVERTIBLE:
         for name in _dtypes.CONVERTIBLE:
             if tensor.dtype == dtypes[name]:
                 return Request(entry.name, home, name)
@@ -131,7 +158,10 @@ def _install(weight: Weight, values: torch.Tensor) -> None:
         return
     replacement = values
     if isinstance(first, torch.nn.Parameter):
-        replacement = torch.Tensor._make_subclass(type(first), values, first.requires_grad)
+        if _sharding.is_sharded(first):  # FSDP takes up the new one at its first use, as after load_state_dict
+            replacement = torch.nn.Parameter(values, first.requires_grad)
+        else:
+            replacement = torch.Tensor._make_subclass(type(first), values, first.requires_grad)
         vars(replacement).update(vars(first))
     for slot in weight.slots:
         if weight.untied or not torch._has_compatible_shallow_copy_type(slot.tensor, values) or slot.tensor.is_meta:

@@ -5,8 +5,9 @@ from typing import Any
 
 from . import _dtypes
 from ._checkpoint import Checkpoint
-from ._read import Request, read
-from ._types import Device, Path, Progress, Rename
+from ._distributed import opened
+from ._read import Request
+from ._types import Device, Group, Path, Progress, Rename
 
 
 def load(
@@ -22,6 +23,7 @@ def load(
     cache: Path | None = None,
     variant: str | None = None,
     progress: Progress = None,
+    group: Group = None,
 ) -> dict[str, Any]:
     """Loads a checkpoint's tensors, each into memory of its own.
 
@@ -43,13 +45,15 @@ def load(
         variant: Which of a folder's variants, such as "fp16" or "Q4_K_M".
         progress: Whether to show a bar, or a function of the bytes done and the total. By default a terminal shows a
             bar after a second.
+        group: A torch.distributed process group, all of whose ranks make this call. Each reads a share of the
+            checkpoint and gets the rest from the others. Their other arguments may differ.
 
     Returns:
         The tensors by name, in file order. One of a type that the framework lacks is a `Quantized`.
     """
-    converted = None if dtype is None else _dtypes.conversion(dtype)
     slices = slices or {}
-    with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
+    with opened(source, group, io, cache, variant) as (checkpoint, read, _):
+        converted = None if dtype is None else _dtypes.conversion(dtype)
         tensors = checkpoint.tensors
         for name in slices.keys() - tensors.keys():
             raise ValueError(f"slices names {name!r}, which is not in the checkpoint. Use the name as it is stored.")

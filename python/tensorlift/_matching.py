@@ -1,12 +1,13 @@
 """Which of a checkpoint's tensors fills which of a model's. It changes nothing."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
 
-from . import _torch
+from . import _sharding, _torch
 from ._checkpoint import Checkpoint
 from ._native import Entry, Error
 from ._read import Request, read, shape_in
@@ -53,10 +54,12 @@ def match(
     stored: dict[str, str],
     strict: bool,
     shape_of: Callable[[Entry], tuple[int, ...]] | None = None,
+    same: Callable[[Checkpoint, Entry, Entry], bool] | None = None,
 ) -> Match:
     """`stored` gives the checkpoint's own name for each name that it offers.
 
     A caller that expands quantised tensors gives `shape_of`, their shape once expanded. Otherwise they are refused.
+    `same` takes the place of `same_bytes` for tied weights.
     """
     slots = slots_of(model)
     offered = {name: checkpoint.tensors[stored[old]] for old, name in _aligned(model, stored, slots).items()}
@@ -73,7 +76,8 @@ def match(
     if shape_of is None:
         _refuse_quantised(entries, slots, unexpected)
     _check_values(entries, slots, shape_of or (lambda entry: shape_in(_torch, entry.dtype, entry.shape)))
-    return Match([weight for group in groups for weight in _split(group, entries, checkpoint)], missing, unexpected)
+    equal = functools.partial(same or same_bytes, checkpoint)
+    return Match([weight for group in groups for weight in _split(group, entries, equal)], missing, unexpected)
 
 
 def placed(model: torch.nn.Module, stored: dict[str, str]) -> set[str]:
@@ -131,18 +135,19 @@ def _without(names: list[str], patterns: tuple[str, ...], model: torch.nn.Module
 
 
 def _tied_groups(model: torch.nn.Module, slots: dict[str, Slot]) -> list[list[Slot]]:
-    # Building under accelerate's init_empty_weights loses the ties, which a transformers model still lists.
+    # Sharding, and building under accelerate's init_empty_weights, lose ties that a transformers model still lists.
     declared = getattr(model, "all_tied_weights_keys", None) or {}
     groups: dict[Hashable, list[Slot]] = {}
     for name, slot in slots.items():
         tensor, partner = slot.tensor, slots.get(declared.get(name, name), slot).tensor
-        lost_tie = tensor.is_meta and partner.is_meta and tensor.shape == partner.shape
+        parted = (tensor.is_meta and partner.is_meta) or _sharding.is_sharded(tensor) or _sharding.is_sharded(partner)
+        lost_tie = parted and tensor.shape == partner.shape
         groups.setdefault(_identity(partner if lost_tie else tensor), []).append(slot)
     return list(groups.values())
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    if tensor.is_meta or tensor.layout != torch.strided or not tensor.data_ptr():
+    if tensor.is_meta or _sharding.is_sharded(tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -174,13 +179,13 @@ def _check_values(
         if shape != tensor.shape:
             misfits.append(f"{name!r} is {list(shape)} in the checkpoint and {list(tensor.shape)} in the model")
         if not tensor.is_meta:
-            _torch.dtype_of(name, tensor)
+            _torch.dtype_of(name, _sharding.local(tensor))
     if misfits:
         others = f", and {len(misfits) - 1} more differ" if len(misfits) > 1 else ""
         raise Error(f"{misfits[0]}{others}. Build the model from this checkpoint's configuration.")
 
 
-def _split(group: list[Slot], entries: dict[str, Entry], checkpoint: Checkpoint) -> list[Weight]:
+def _split(group: list[Slot], entries: dict[str, Entry], equal: Callable[[Entry, Entry], bool]) -> list[Weight]:
     """One weight for a tied group, unless the checkpoint gives its names different values."""
     first = next((slot for slot in group if slot.name in entries), None)
     if first is None:
@@ -188,7 +193,7 @@ def _split(group: list[Slot], entries: dict[str, Entry], checkpoint: Checkpoint)
     weights = [Weight([], entries[first.name])]
     for slot in group:
         entry = entries.get(slot.name, entries[first.name])
-        weight = next((each for each in weights if each.entry and same_bytes(checkpoint, each.entry, entry)), None)
+        weight = next((each for each in weights if each.entry and equal(each.entry, entry)), None)
         if weight is None:
             cause = f"the model ties {slot.name!r} to {first.name!r}, and the checkpoint gives them different values"
             if sum(other.module is slot.module and other.attribute == slot.attribute for other in group) > 1:
@@ -199,12 +204,13 @@ def _split(group: list[Slot], entries: dict[str, Entry], checkpoint: Checkpoint)
     return weights
 
 
-def same_bytes(checkpoint: Checkpoint, one: Entry, other: Entry) -> bool:
+def same_bytes(checkpoint: Checkpoint, one: Entry, other: Entry, rank: int = 0, ranks: int = 1) -> bool:
+    """With `ranks`, it compares only the share that falls to `rank`."""
     if one is other or (one.dtype, one.shape) != (other.dtype, other.shape) or not one.bytes:
         return (one.dtype, one.shape) == (other.dtype, other.shape)
     rows = one.shape[0] if one.shape else 1
     step = max(1, _COMPARED_BYTES * rows // one.bytes)
-    for start in range(0, rows, step):
+    for start in range(rank * step, rows, ranks * step):
         part = slice(start, start + step) if one.shape else None
         left, right = read(checkpoint, [Request(one.name, slice=part), Request(other.name, slice=part)])
         if not torch.equal(left.data.view(torch.uint8), right.data.view(torch.uint8)):

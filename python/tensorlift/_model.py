@@ -1,10 +1,11 @@
 """`load_into`."""
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from ._checkpoint import Checkpoint
-from ._types import Device, Path, Progress, Rename
+from ._distributed import opened
+from ._types import Device, Group, Path, Progress, Rename
 
 if TYPE_CHECKING:
     import torch
@@ -28,19 +29,24 @@ def load_into(
     cache: Path | None = None,
     variant: str | None = None,
     progress: Progress = None,
+    group: Group = None,
 ) -> Mismatch:
     """Fills a PyTorch model's parameters and buffers in place, each in its own dtype.
 
-    Names and shapes are checked before anything is written. Tied weights stay tied. The other arguments are `load`'s.
+    Names and shapes are checked before anything is written. Tied weights stay tied. A DTensor gets this rank's
+    shard. The other arguments are `load`'s.
 
     Args:
         device: Where the model's tensors end up, or a mapping from prefixes of their names to devices. A model on the
             meta device needs it. By default each tensor stays where it is.
         strict: Whether a tensor that only the model has, or only the checkpoint, is an error.
     """
-    from . import _filling, _matching  # they import torch
+    from . import _filling, _matching, _sharding, _ties  # they import torch
 
-    with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
-        match = _matching.match(model, checkpoint, checkpoint.renamed(checkpoint.tensors, rename), strict)
-        _filling.fill(model, checkpoint, match.weights, device, io, progress)
+    with opened(source, group, io, cache, variant) as (checkpoint, read, team):
+        _sharding.reshard(model)
+        stored = checkpoint.renamed(checkpoint.tensors, rename)
+        matcher = functools.partial(_matching.match, model, checkpoint, stored, strict)
+        match = _ties.match_together(team, checkpoint, matcher) if team else matcher()
+        _filling.fill(model, match.weights, device, functools.partial(read, checkpoint, io=io, progress=progress))
     return Mismatch(match.missing, match.unexpected)

@@ -48,7 +48,7 @@ def read(
 ) -> list[Any]:
     """A tensor or a `Quantized` for each request, ready for any stream. An unknown name is a KeyError."""
     entries = [checkpoint.tensors[request.name] for request in requests]
-    total = sum(_bytes_as(entry.dtype, entry, request) for entry, request in zip(entries, requests, strict=True))
+    total = sum(bytes_as(entry.dtype, entry, request) for entry, request in zip(entries, requests, strict=True))
     targets = Targets(_framework.named(framework), checkpoint)
     with Transfer(checkpoint.engine, total, io=io, progress=progress) as transfer:
         return _run(transfer, checkpoint, targets, entries, requests)
@@ -86,7 +86,7 @@ def _plan_reservations(entries: list[Entry], requests: Sequence[Request], order:
         entry, request = entries[at], requests[at]
         if entry.bytes <= _POOLED_BYTES or request.into is not None:
             continue
-        size = _bytes_as(request.dtype or entry.dtype, entry, request)
+        size = bytes_as(request.dtype or entry.dtype, entry, request)
         if size > _POOLED_BYTES:
             if not runs or sum(runs[-1][1]) >= _RESERVED_BYTES or requests[runs[-1][0]].device != request.device:
                 runs.append((at, []))
@@ -94,7 +94,7 @@ def _plan_reservations(entries: list[Entry], requests: Sequence[Request], order:
     return {first: sum(sizes) for first, sizes in runs if len(sizes) > 1}
 
 
-def _bytes_as(dtype: str, entry: Entry, request: Request) -> int:
+def bytes_as(dtype: str, entry: Entry, request: Request) -> int:
     if request.slice is ... and dtype == entry.dtype:
         return entry.bytes
     return _dtypes.describe(dtype).bytes_in(entry.shape if request.slice is ... else _cut(entry, request)[1])
@@ -129,6 +129,12 @@ class Targets:
         if self._reserves(place.device):
             with contextlib.suppress(RuntimeError):
                 self._framework.empty((size,), self._dtypes["U8"], place.device)
+
+    def arrives_as(self, entry: Entry, request: Request) -> str:
+        """The type in which the engine delivers a request."""
+        if request.into is None:
+            return request.dtype or entry.dtype
+        return self._inspect(entry, _cut(entry, request)[1], request.into)[0].name
 
     def make(self, entry: Entry, request: Request) -> "tuple[Any, _Target]":
         """It runs once for each tensor, so the common case makes few calls."""

@@ -3,6 +3,7 @@
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -24,19 +25,14 @@ class Transfer:
         self, engine: _native.Engine, total: int, *, io: str | None, progress: Progress, saving: bool = False
     ) -> None:
         self.handle = _native.Transfer(engine, io, total, saving)
-        self._total = total
-        self._progress = progress
-        self._label = "Saving" if saving else "Loading"
-        self._started = time.monotonic()
-        self._bar: Any = None
+        self._meter = Meter(total, progress, "Saving" if saving else "Loading")
 
     def __enter__(self) -> "Transfer":
         return self
 
     def __exit__(self, kind: object, error: object, frames: TracebackType | None) -> None:
         del self.handle
-        if self._bar is not None:
-            self._bar.close()
+        self._meter.close()
         # Whoever holds the exception would hold the tensors too, through the variables of the frames that it left.
         traceback.clear_frames(frames)
 
@@ -52,15 +48,33 @@ class Transfer:
             warn(message)
 
     def _report(self) -> None:
+        self._meter.report(lambda: self.handle.stats()["bytes"])
+
+
+class Meter:
+    """Shows progress in the way that the caller asked for."""
+
+    def __init__(self, total: int, progress: Progress, label: str) -> None:
+        self._total = total
+        self._progress = progress
+        self._label = label
+        self._started = time.monotonic()
+        self._bar: Any = None
+
+    def report(self, done: Callable[[], int]) -> None:
         if callable(self._progress):
-            self._progress(self.handle.stats()["bytes"], self._total)
+            self._progress(done(), self._total)
             return
         if self._bar is None and self._wants_bar():
             from tqdm.auto import tqdm
 
             self._bar = tqdm(desc=self._label, total=self._total, unit="B", unit_scale=True)
         if self._bar is not None:
-            self._bar.update(self.handle.stats()["bytes"] - self._bar.n)
+            self._bar.update(done() - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
     def _wants_bar(self) -> bool:
         if self._progress is not None:

@@ -1,18 +1,27 @@
 """vLLM's `--load-format tensorlift`: its default loader, with the engine in place of its safetensors reader."""
 
+import contextlib
 import copy
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeAlias
 
 import torch
+from vllm import distributed
 from vllm.model_executor.model_loader import default_loader, register_model_loader, weight_utils
 from vllm.platforms import current_platform
 
+from .._agreement import agree
+from .._exchange import Exchange
+from .._read import Request
+from .._reader import Reader
+from .._team import Team
 from .._torch import resolve
 from . import _choice
 from ._host import Host
 from ._queue import WINDOW_BYTES, Queue
+
+Weights: TypeAlias = Generator[tuple[str, torch.Tensor], None, None]
 
 
 def register() -> None:
@@ -27,34 +36,70 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
         super().__init__(config)
         if config.model_loader_extra_config.get("enable_multithread_load"):
             raise ValueError("enable_multithread_load chooses another reader than Tensorlift's. Leave it out.")
+        self._iterators = contextlib.ExitStack()
+
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        with self._iterators:  # if the model fails on this rank, closing them tells the others
+            super().load_weights(model, model_config)
 
     def _get_weights_iterator(self, source: Any) -> Any:
+        def replacement(*args: Any, **kwargs: Any) -> Weights:
+            return self._iterators.enter_context(contextlib.closing(self._weights(*args, **kwargs)))
+
         # vLLM chooses the files and its reader in one method, which returns before anything is read.
         host = Host("vllm")
-        host.replace(default_loader, "safetensors_weights_iterator", self._weights)
+        host.replace(default_loader, "safetensors_weights_iterator", replacement)
         try:
             return super()._get_weights_iterator(source)
         finally:
             host.restore()
 
-    def _weights(self, paths: list[str], *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        """In vLLM's own order. Each tensor owns its memory, and at most a window of them waits to be taken."""
-        flattened = getattr(self.load_config, "safetensors_load_strategy", None) == "torchao"
-        readers = None if flattened else _choice.open_files(sorted(paths, key=_naturally))
-        if readers is None:
-            yield from weight_utils.safetensors_weights_iterator(paths, *args, **kwargs)
-            return
-        device = resolve(self.load_config.device or _device())
+    def _weights(self, paths: list[str], *args: Any, **kwargs: Any) -> Weights:
+        """Each tensor owns its memory, and a bounded amount of them waits to be taken."""
         experts = kwargs.get("local_expert_ids")
-        with Queue(WINDOW_BYTES) as queue:
-            weights = [
-                (name, queue.add(reader, name, device, None))
-                for reader in readers
-                for name in sorted(reader.checkpoint.tensors)
-                if experts is None or not weight_utils.should_skip_weight(name, experts)
-            ]
-            for name, take in weights:
-                yield name, take()
+
+        def names_in(reader: Reader) -> list[str]:
+            names = sorted(reader.checkpoint.tensors)
+            return [name for name in names if experts is None or not weight_utils.should_skip_weight(name, experts)]
+
+        flattened = getattr(self.load_config, "safetensors_load_strategy", None) == "torchao"
+        with _team() as team:
+            readers = None if flattened else _choice.open_files(sorted(paths, key=_naturally))
+            if team:
+                agree(team, [reader.checkpoint for reader in readers or ()], None)
+            if readers is None:
+                yield from weight_utils.safetensors_weights_iterator(paths, *args, **kwargs)
+                return
+            device = resolve(self.load_config.device or _device())
+            yield from _together(team, readers, names_in, device) if team else _alone(readers, names_in, device)
+
+
+def _team() -> contextlib.AbstractContextManager[Team | None]:
+    """The ranks of this tensor-parallel group, which all ask for the same files at the same time."""
+    if not distributed.model_parallel_is_initialized() or distributed.get_tp_group().world_size == 1:
+        return contextlib.nullcontext()
+    return Team(distributed.get_tp_group().device_group)
+
+
+def _alone(
+    readers: list[Reader], names_in: Callable[[Reader], list[str]], device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """In vLLM's own order."""
+    with Queue(WINDOW_BYTES) as queue:
+        weights = [(name, queue.add(reader, name, device, None)) for reader in readers for name in names_in(reader)]
+        for name, take in weights:
+            yield name, take()
+
+
+def _together(
+    team: Team, readers: list[Reader], names_in: Callable[[Reader], list[str]], device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """In the order of arrival. vLLM's layers cut their own shards, so they must get whole tensors."""
+    for reader in readers:
+        requests = [Request(name, device) for name in names_in(reader)]
+        with contextlib.closing(Exchange(team, reader.checkpoint, requests, "pt", None).arrivals()) as arrivals:
+            for at, tensor in arrivals:
+                yield requests[at].name, tensor
 
 
 def _device() -> str:

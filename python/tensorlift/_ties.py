@@ -1,0 +1,32 @@
+"""Tied weights that a checkpoint stores under both names, which a team compares a share to each rank."""
+
+import itertools
+from collections.abc import Callable
+
+from ._checkpoint import Checkpoint
+from ._matching import Match, same_bytes
+from ._native import Entry
+from ._team import Team
+
+
+def match_together(team: Team, checkpoint: Checkpoint, match: Callable[..., Match]) -> Match:
+    """The ranks' models may differ, so each first finds out what it needs compared, by supposing that all is equal."""
+    asked: set[tuple[str, str]] = set()
+
+    def suppose(_: Checkpoint, one: Entry, other: Entry) -> bool:
+        if one is not other:
+            asked.add((one.name, other.name))
+        return True
+
+    def recall(_: Checkpoint, one: Entry, other: Entry) -> bool:
+        pair = one.name, other.name
+        return pair not in unequal if pair in asked else same_bytes(checkpoint, one, other)
+
+    supposed = match(same=suppose)
+    pairs = set(itertools.chain.from_iterable(team.gather(asked)))
+    stored = checkpoint.tensors
+    found = [
+        pair for pair in pairs if not same_bytes(checkpoint, stored[pair[0]], stored[pair[1]], team.rank, team.size)
+    ]
+    unequal = set(itertools.chain.from_iterable(team.gather(found)))
+    return match(same=recall) if asked & unequal else supposed
