@@ -100,7 +100,7 @@ class Streamer:
         return _members[model][1]
 
     def remove(self, model: "torch.nn.Module") -> None:
-        """Frees a model's memory, and puts its weights back on the meta device. Dropping the model does the first too."""
+        """Frees a model's memory, as dropping the model does, and puts its weights back on the meta device."""
         with self._session.turn():
             self._member(model).detach(model)
             del _members[model]
@@ -110,7 +110,7 @@ class Streamer:
         """Starts to fetch a model's first blocks, and returns at once."""
         with self._session.turn():
             for block in self._member(model).blocks[:1]:
-                self._session.native.prefetch(block.number)
+                self._session.native.prefetch(block.hold.number)
 
     def resize(self, vram: Size | None = None, ram: Size | None = None) -> None:
         """Sets both budgets, as when it was made, and gives back at once what exceeds them."""

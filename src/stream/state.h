@@ -120,9 +120,11 @@ struct tl_streamer {
     text_list warnings;
 };
 
-/* Visits every block of every model. */
+/* Visits every block of every model.
+ * NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared here */
 #define EACH_BLOCK(name, streamer)                                                                                     \
     for (stream_block *name = block_after(streamer, NULL); (name); (name) = block_after(streamer, name))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* streamer.c */
 stream_block *block_after(const tl_streamer *self, stream_block *block);

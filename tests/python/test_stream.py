@@ -184,6 +184,7 @@ def test_memory_goes_back_when_asked_and_when_the_model_is_dropped(pair, tokens)
     streamer.resize(vram=BUDGET)
     assert torch.equal(model(tokens), resident(tokens))
     assert 0 < streamer.report()["used"]["vram"] <= BUDGET
+    model.mix.sum()
     gc.disable()
     try:
         del model
@@ -247,6 +248,19 @@ def test_a_module_that_writes_to_its_weights_is_an_error_and_leaves_no_trace(pai
         model(tokens)
     hook.remove()
     assert torch.equal(model(tokens), resident(tokens))
+
+
+def test_a_module_may_replace_a_streamed_buffer(pair):
+    def build():
+        module = nn.Identity()
+        module.register_buffer("table", torch.randn(1 << 18))
+        module.register_forward_hook(lambda self, *_: setattr(self, "table", self.table + 1))
+        return module
+
+    resident, model = pair(build)
+    for each in (resident, model) * 2:
+        each(None)
+    assert torch.equal(model.table, resident.table)
 
 
 def test_gradients_of_streamed_weights_are_a_clear_error(pair):

@@ -14,8 +14,8 @@ class _Fetched(NamedTuple):
     view: View
 
     def tensor(self) -> torch.Tensor:
-        with self.block.session.turn(keep=self.block):
-            slot = self.block.linger()
+        with self.block.session.turn(keep=self.block.hold):
+            slot = self.block.hold.linger()
             return self.view.of(slot.bytes if self.made is None else self.block.make(self.made, slot))
 
 
@@ -50,15 +50,15 @@ class Saving:
     @staticmethod
     def begin() -> "Saving | None":
         """None if no graph is recorded, or if other hooks decide what is kept, as gradient checkpointing's do."""
-        if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        if not torch.is_grad_enabled():
             return None
         outer = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
         return None if outer and outer[1] is not _unpack else Saving()
 
     def add(self, block: Block, index: int, tensor: torch.Tensor) -> None:
         key = _storage_key(tensor)
-        if key and block.slot:
-            self._sources[key] = block, None if key == block.slot.key else index
+        if key and block.hold.slot:
+            self._sources[key] = block, None if key == block.hold.slot.key else index
             self._alive.append(tensor)
 
     def end(self) -> None:

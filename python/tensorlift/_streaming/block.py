@@ -2,16 +2,15 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .. import _dtypes
-from .._native import Error
 from .partition import Group
-from .session import Session
+from .session import Hold, Session
 from .sizes import aligned, arrival, ingredient_bytes, scratch_bytes
-from .slots import SlotMemory, current_stream
+from .slots import SlotMemory
 
 if TYPE_CHECKING:
     from .._native import _Block, _Target
@@ -40,6 +39,8 @@ class Weight(NamedTuple):
     """Module, attribute, and whether that is a parameter."""
     trainable: bool
     """It was a parameter that required gradients."""
+    attributes: dict[str, Any]
+    """What had been set on that parameter."""
 
 
 def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -64,50 +65,17 @@ def lay_out(group: Group) -> tuple[list[Weight], "_Block"]:
         first = recipe.slots[0]
         places = {(slot.module, slot.attribute): slot.attribute in slot.module._parameters for slot in recipe.slots}
         referred = [(weakref.ref(module), attribute, kind) for (module, attribute), kind in places.items()]
-        weights.append(Weight(first.name, views, recipe.make, referred, first.tensor.requires_grad))
+        weights.append(
+            Weight(first.name, views, recipe.make, referred, first.tensor.requires_grad, dict(vars(first.tensor)))
+        )
     return weights, (group.name, targets, sum(map(scratch_bytes, group.recipes)), group.depth)
 
 
 class Block:
-    """Its methods are for the thread whose turn it is."""
-
     def __init__(self, session: Session, number: int, name: str, weights: list[Weight], membership: object) -> None:
-        self.session, self.number, self.name, self.weights = session, number, name, weights
+        self.session, self.weights = session, weights
+        self.hold = Hold(session, number, name)
         self.membership = membership  # keeps its model in the streamer
-        self.removed = False
-        self.slot: SlotMemory | None = None
-        self._holds = 0
-
-    def hold(self) -> SlotMemory:
-        if self.removed:
-            raise Error(f"{self.name!r} has no weights, since its model was removed from the streamer. Add it again.")
-        self.slot = self.session.allocator.slots[self.session.native.acquire(self.number)]
-        self._holds += 1
-        return self.slot
-
-    def release(self) -> None:
-        slot, native = self.slot, self.session.native
-        if slot is None:
-            return
-        self._holds -= 1
-        if not self._holds:
-            self.slot = None
-        # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
-        native.release(self.number, current_stream(self.session.device), not self._holds and slot.has_views())
-        if not self._holds and slot.was_written():
-            native.trim(0, 0)
-            raise Error(
-                f"{self.name!r} changed its weights in place, and streamed weights are read-only: they come from the "
-                "checkpoint again at each use. Load this model with tensorlift.load_into."
-            )
-
-    def linger(self) -> SlotMemory:
-        """Holds it until some other block is needed. The turn must have begun with `keep` set to this one."""
-        if self.slot:
-            return self.slot
-        slot = self.hold()
-        self.session.lingering = self
-        return slot
 
     def make(self, index: int, slot: SlotMemory) -> torch.Tensor:
         weight = self.weights[index]
@@ -115,8 +83,11 @@ class Block:
         return weight.make(*ingredients) if weight.make else ingredients[0]
 
     def as_parameter(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        if type(tensor) is not torch.Tensor:
+            return tensor
+        weight = self.weights[index]
         # matmul picks its kernel by this flag even where no gradient is recorded, and the results differ.
-        flag = self.weights[index].trainable and not torch.is_grad_enabled()
-        if type(tensor) is torch.Tensor:
-            return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, flag and tensor.is_floating_point())
-        return tensor
+        flag = weight.trainable and not torch.is_grad_enabled() and tensor.is_floating_point()
+        parameter = torch.Tensor._make_subclass(torch.nn.Parameter, tensor, flag)
+        vars(parameter).update(weight.attributes)
+        return parameter

@@ -5,13 +5,13 @@ and after the user's own hooks.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from . import autograd
 from .block import Block
-from .placeholder import Placeholder
+from .placeholder import Placeholder, eager
 
 _BLOCKS = "_tensorlift_blocks"
 
@@ -23,10 +23,10 @@ class _Call:
         self._session = blocks[0].session
         self._blocks = blocks
         self._held: list[Block] = []
-        self._aside: list[tuple[dict[str, Any], str, Placeholder]] = []
+        self._aside: list[tuple[dict[str, Any], str, Placeholder, torch.Tensor]] = []
         self._saving: autograd.Saving | None = None
 
-    @torch.compiler.disable
+    @eager
     def __enter__(self) -> None:
         self._session.begin_turn()
         try:
@@ -38,7 +38,7 @@ class _Call:
             raise
 
     def _install(self, block: Block) -> None:
-        slot = block.hold()
+        slot = block.hold.acquire()
         self._held.append(block)
         for index, weight in enumerate(block.weights):
             tensor = block.make(index, slot)
@@ -51,13 +51,19 @@ class _Call:
                 )
                 found = table.get(attribute)
                 if type(found) is Placeholder and found.block is block:  # else the user has given it a tensor
-                    self._aside.append((table, attribute, found))
-                    table[attribute] = block.as_parameter(index, tensor) if is_parameter else tensor
+                    given = block.as_parameter(index, tensor) if is_parameter else tensor
+                    self._aside.append((table, attribute, found, given))
+                    table[attribute] = given
 
-    @torch.compiler.disable
+    def _put_back(self) -> None:
+        for table, attribute, placeholder, given in self._aside:
+            if table.get(attribute) is given:  # else the module has replaced it, as some do with a cached table
+                table[attribute] = placeholder
+        self._aside.clear()
+
+    @eager
     def __exit__(self, *exception: object) -> None:
-        for table, attribute, placeholder in self._aside:
-            table[attribute] = placeholder
+        self._put_back()
         if self._saving:
             self._saving.end()
         try:
@@ -68,7 +74,7 @@ class _Call:
     def _release_all(self) -> None:
         if self._held:
             try:
-                self._held.pop().release()
+                self._held.pop().hold.release()
             finally:
                 self._release_all()
 
@@ -78,7 +84,7 @@ def _rebuild(kind: type[torch.nn.Module]) -> torch.nn.Module:
 
 
 @functools.cache
-def _streaming_class(kind: type[torch.nn.Module]) -> type[torch.nn.Module]:
+def _streaming_class(kind: Any) -> type[torch.nn.Module]:
     def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         blocks = self.__dict__.get(_BLOCKS)
         if not blocks:
@@ -91,19 +97,19 @@ def _streaming_class(kind: type[torch.nn.Module]) -> type[torch.nn.Module]:
         return _rebuild, (kind,), {key: value for key, value in self.__getstate__().items() if key != _BLOCKS}  # type: ignore[no-untyped-call]
 
     members = {
-        "__call__": torch.compiler.disable(call, recursive=False),
+        "__call__": eager(call, recursive=False),
         "__reduce_ex__": reduce,
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
         "_tensorlift_class": kind,
     }
-    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc, no-any-return]
+    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[no-any-return]
 
 
 def host(module: torch.nn.Module, block: Block) -> None:
     if "_tensorlift_class" not in vars(type(module)):
-        module.__class__ = _streaming_class(type(module))
+        module.__class__ = _streaming_class(cast(Any, type(module)))
     vars(module).setdefault(_BLOCKS, []).append(block)
 
 

@@ -1,5 +1,6 @@
 """Turns a model into a streamed one, and back."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from .. import _filling, _matching
 from .._checkpoint import Checkpoint
 from .._native import Error
+from .._read import read
 from .._recipe import Recipe
 from . import calls
 from .block import Block, Weight, lay_out
@@ -47,7 +49,7 @@ def _load_the_rest(model: torch.nn.Module, checkpoint: Checkpoint, recipes: list
     weights = [_matching.Weight(each.slots, each.ingredients[0].entry, untied=True) for each in small]
     weights += [_matching.Weight(slots, None) for slots in others.values()]
     with torch.inference_mode(False):
-        _filling.fill(model, checkpoint, weights, device, None, False)
+        _filling.fill(model, weights, device, functools.partial(read, checkpoint))
     for slot in (slot for each in small for slot in each.slots):
         getattr(slot.module, slot.attribute).requires_grad_(False)
 
@@ -133,7 +135,7 @@ class StreamedModel:
 
     def _leave(self) -> None:
         for block in self.blocks:
-            block.removed = True
+            block.hold.removed = True
         if self._membership:
             self._membership.end()
 
@@ -166,7 +168,7 @@ def _install(group: Group, block: Block) -> None:
         like = recipe.slots[0].tensor
         placeholder = Placeholder(block, index, like)
         vars(placeholder).update(vars(like) | vars(placeholder))
-        placeholder._is_param = isinstance(like, torch.nn.Parameter)  # type: ignore[attr-defined]
+        placeholder._is_param = isinstance(like, torch.nn.Parameter)
         _put(block.weights[index], placeholder, torch.Tensor)
     for module in group.hosts:
         calls.host(module, block)

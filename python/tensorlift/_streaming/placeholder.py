@@ -1,7 +1,8 @@
 """What stands in a model for a streamed weight, outside its block's call."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
@@ -9,15 +10,21 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from .._native import Error
 from .block import Block
 
-_FACTS = frozenset(
-    """__get__ __hash__ __len__ __dir__ dim ndimension size numel nelement element_size stride storage_offset get_device
-    is_contiguous is_floating_point is_complex is_signed is_inference is_pinned is_conj is_neg is_shared has_names
-    _is_view result_type""".split()
+_FACTS = re.compile(
+    r"__(get|hash|len|dir)__|dim|ndimension|size|numel|nelement|element_size|stride|storage_offset|get_device|has_names"
+    r"|is_(contiguous|floating_point|complex|signed|inference|pinned|conj|neg|shared)|_is_view|result_type"
 )
-_VALUES = frozenset({"T", "mT", "H", "mH", "real", "imag"})  # properties that are no mere facts
-_MOVES = frozenset("to cpu cuda float half bfloat16 double contiguous".split())
-_ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"})
-_WRITES = frozenset(f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow imod iand ior ixor".split())
+_VALUES = {"T", "mT", "H", "mH", "real", "imag"}  # properties that are no mere facts
+_MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "contiguous"}
+_ADDRESSES = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"}
+_WRITES = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|mod|and|or|xor))__|.*[^_]_")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def eager(function: Function, recursive: bool = True) -> Function:
+    """Keeps torch.compile out of a function and, if `recursive`, out of what that calls."""
+    return torch.compiler.disable(function, recursive)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class Placeholder(torch.Tensor):
@@ -34,7 +41,7 @@ class Placeholder(torch.Tensor):
         self.block, self.place = block, place
         return self
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<streamed weight {self._name()!r}: {self.dtype} {list(self.shape)} on {self.device}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -51,8 +58,8 @@ class Placeholder(torch.Tensor):
 
     def _fetch(self) -> torch.Tensor:
         """If another block is fetched before the result has been used, its slot is retired."""
-        with self.block.session.turn(keep=self.block):
-            return self.block.as_parameter(self.place, self.block.make(self.place, self.block.linger()))
+        with self.block.session.turn(keep=self.block.hold):
+            return self.block.as_parameter(self.place, self.block.make(self.place, self.block.hold.linger()))
 
     def _refuse(self, action: str) -> NoReturn:
         raise Error(
@@ -88,7 +95,7 @@ class Placeholder(torch.Tensor):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         attribute = getattr(getattr(function, "__self__", None), "__name__", "")
-        if (name in _FACTS and attribute not in _VALUES) or (name == "type" and len(args) + len(kwargs) == 1):
+        if (_FACTS.fullmatch(name) and attribute not in _VALUES) or (name == "type" and len(args) + len(kwargs) == 1):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         if name in ("grad", "backward"):
@@ -117,7 +124,7 @@ class Placeholder(torch.Tensor):
             return self
         if name in _ADDRESSES:
             self._refuse("take the address of")
-        if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+        if _WRITES.fullmatch(name):
             self._refuse("change")
         return _run(function, args, kwargs)
 
@@ -145,7 +152,7 @@ def _shaped_stand_in(weight: Placeholder) -> torch.Tensor:
     return torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
 
 
-@torch.compiler.disable
+@eager
 def _run(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     args, kwargs = tree_map_only(Placeholder, Placeholder._fetch, (args, kwargs))
     return function(*args, **kwargs)

@@ -3,16 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from .. import _engine, _native, _torch
 from .._native import Error
-from .slots import Allocator
-
-if TYPE_CHECKING:
-    from .block import Block
+from .slots import Allocator, SlotMemory, current_stream
 
 
 class Session:
@@ -26,7 +22,7 @@ class Session:
         self.allocator = Allocator(device)
         self.lock = threading.RLock()
         """Held while a block runs, so that threads cannot together need more than the budget."""
-        self.lingering: Block | None = None
+        self.lingering: Hold | None = None
         """Fetched for an operation outside its module's call, and held in case the next operation needs it too."""
         self._dropped: list[int] = []
         self._turns = 0
@@ -40,13 +36,13 @@ class Session:
             raise Error("the streamer is closed, and its models have no weights. Stream them again.")
         return self._native
 
-    def begin_turn(self, keep: "Block | None" = None) -> None:
+    def begin_turn(self, keep: "Hold | None" = None) -> None:
         self.lock.acquire()
         self._turns += 1
         try:
             if self.lingering and self.lingering is not keep:
-                block, self.lingering = self.lingering, None
-                block.release()
+                hold, self.lingering = self.lingering, None
+                hold.release()
         except BaseException:
             self.end_turn()
             raise
@@ -61,7 +57,7 @@ class Session:
             self.lock.release()
 
     @contextlib.contextmanager
-    def turn(self, keep: "Block | None" = None) -> Iterator[None]:
+    def turn(self, keep: "Hold | None" = None) -> Iterator[None]:
         self.begin_turn(keep)
         try:
             yield
@@ -87,3 +83,43 @@ class Session:
                 self._native.trim(0, 0)
             self._native = None
             self.allocator.flush()
+
+
+class Hold:
+    """Keeps one block on the device. Its methods are for the thread whose turn it is."""
+
+    def __init__(self, session: Session, number: int, name: str) -> None:
+        self._session, self.number, self._name = session, number, name
+        self.removed = False
+        self.slot: SlotMemory | None = None
+        self._count = 0
+
+    def acquire(self) -> SlotMemory:
+        if self.removed:
+            raise Error(f"{self._name!r} has no weights, since its model was removed from the streamer. Add it again.")
+        self.slot = self._session.allocator.slots[self._session.native.acquire(self.number)]
+        self._count += 1
+        return self.slot
+
+    def release(self) -> None:
+        slot, native = self.slot, self._session.native
+        assert slot is not None
+        self._count -= 1
+        if not self._count:
+            self.slot = None
+        # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
+        native.release(self.number, current_stream(self._session.device), not self._count and slot.has_views())
+        if not self._count and slot.was_written():
+            native.trim(0, 0)
+            raise Error(
+                f"{self._name!r} changed its weights in place, and streamed weights are read-only: they come from the "
+                "checkpoint again at each use. Load this model with tensorlift.load_into."
+            )
+
+    def linger(self) -> SlotMemory:
+        """Acquires it until some other block is needed. The turn must have begun with `keep` set to this."""
+        if self.slot:
+            return self.slot
+        slot = self.acquire()
+        self._session.lingering = self
+        return slot

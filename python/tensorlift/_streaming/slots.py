@@ -45,9 +45,9 @@ class Allocator:
     def release(self, address: int, stream: int) -> None:
         slot = self.slots.pop(address)
         if stream != slot.stream:
-            reader = (
-                torch.cuda.ExternalStream(stream, self.device) if stream else torch.cuda.default_stream(self.device)
-            )  # type: ignore[no-untyped-call]
+            reader = torch.cuda.default_stream(self.device)
+            if stream:
+                reader = torch.cuda.ExternalStream(stream, self.device)  # type: ignore[no-untyped-call]
             slot.bytes.record_stream(reader)
         self._cached = True
 
