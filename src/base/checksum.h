@@ -7,9 +7,10 @@
 #include <stdint.h>
 
 uint64_t checksum(const void *bytes, size_t size);
+uint64_t checksum_seeded(const void *bytes, size_t size, uint64_t seed);
 
 #ifdef __x86_64__
-uint64_t checksum_avx2(const void *bytes, size_t size);
+uint64_t checksum_avx2(const void *bytes, size_t size, uint64_t seed);
 #endif
 
 #endif

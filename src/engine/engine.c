@@ -94,6 +94,7 @@ void engine_drop_reference(tl_engine *engine) {
     os_unlock(&engine->lock);
     if (!last) return;
 
+    errand_finish_chores(engine);
     while (engine->closing_count) storage_release(engine->closing[--engine->closing_count]);
     free(engine->closing);
     if (engine->storage) storage_destroy(engine->storage);

@@ -63,6 +63,14 @@ typedef struct errand {
 tl_status engine_run_errands(tl_engine *engine, const errand_type *type, const errand *errands, size_t count,
                              const tl_interrupt *interrupt, tl_error *error);
 
+/* An errand that nobody waits for. It is never given up on, so whoever posts chores must limit how many are out. */
+typedef struct chore {
+    struct chore *next;
+    void (*run)(struct chore *self, storage *store); /* exactly once; at the latest as the engine ends */
+} chore;
+
+tl_status engine_post(tl_engine *engine, chore *posted, tl_error *error);
+
 /* storage_release that cannot hang: a worker closes a remote file. Accepts NULL. */
 void engine_release_file(tl_engine *engine, storage_file *file);
 

@@ -30,7 +30,7 @@ static bool can_close(const tl_engine *engine) {
 }
 
 bool errand_ready(const tl_engine *engine) {
-    return group_with_work(engine) || can_close(engine);
+    return group_with_work(engine) || engine->chores || can_close(engine);
 }
 
 /* Earlier errands run on, so that the failure that is reported does not depend on timing. */
@@ -52,7 +52,7 @@ static void leave_group(worker *self) {
 
 void errand_abandon(worker *self, bool stalled) {
     errand_group *group = self->group;
-    if (!group) return; /* it is closing a file */
+    if (!group) return; /* it is doing a chore, or closing a file */
     if (stalled) {
         tl_error error;
         stall_error(self->engine, group->errands[self->errand].subject, &error);
@@ -108,12 +108,50 @@ static void close_one(worker *self) {
     engine->closers--;
 }
 
+static chore *take_chore(tl_engine *engine) {
+    chore *first = engine->chores;
+    engine->chores = first->next;
+    return first;
+}
+
+static void do_chore(worker *self) {
+    tl_engine *engine = self->engine;
+    chore *first = take_chore(engine);
+    engine->chores_running++;
+    step_out(self, true);
+    first->run(first, engine->storage);
+    step_in(self);
+    engine->chores_running--;
+}
+
+void errand_finish_chores(tl_engine *engine) {
+    while (engine->chores) {
+        chore *first = take_chore(engine);
+        first->run(first, engine->storage);
+    }
+}
+
+tl_status engine_post(tl_engine *engine, chore *posted, tl_error *error) {
+    os_lock(&engine->lock);
+    const tl_status status = workers_ensure(engine, error);
+    if (status == TL_OK) {
+        posted->next = NULL;
+        *(engine->chores ? &engine->last_chore->next : &engine->chores) = posted;
+        engine->last_chore = posted;
+        workers_call(engine);
+    }
+    os_unlock(&engine->lock);
+    return status;
+}
+
 bool errand_run(worker *self) {
     errand_group *group = group_with_work(self->engine);
     if (group)
         run_one(self, group);
     else if (can_close(self->engine))
         close_one(self);
+    else if (self->engine->chores)
+        do_chore(self);
     else
         return false;
     return true;

@@ -83,7 +83,7 @@ static void fail_starved_transfers(tl_engine *engine, double now) {
 static bool has_work(const tl_engine *engine) {
     for (const tl_transfer *next = engine->transfers; next; next = next->next)
         if (next->open) return true;
-    return engine->errands || engine->closing_count || engine->closers;
+    return engine->errands || engine->chores || engine->chores_running || engine->closing_count || engine->closers;
 }
 
 /* Workers leave copies for each other, and all of them may since have gone into long reads. */

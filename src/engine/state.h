@@ -218,6 +218,8 @@ struct tl_engine {
     os_condition workers_changed;
 
     errand_group *errands;
+    chore *chores, *last_chore; /* oldest first */
+    unsigned chores_running;
     storage_file **closing;
     size_t closing_count, closing_capacity;
     unsigned closers;
@@ -274,6 +276,7 @@ void worker_abandon(worker *self, bool stalled);
 bool errand_ready(const tl_engine *engine);
 bool errand_run(worker *self); /* unlocks meanwhile; false if there was none */
 void errand_abandon(worker *self, bool stalled);
+void errand_finish_chores(tl_engine *engine); /* once no worker is left, and without the lock */
 
 /* monitor.c */
 tl_status monitor_watch(tl_engine *engine, tl_error *error); /* starts it or wakes it */

@@ -24,6 +24,9 @@ bool os_file_has_name(os_file file, const char *path);
 int os_file_flush(os_file file);
 int os_file_resize(os_file file, uint64_t size);
 
+/* Sets the modification time to the present, by the server's clock where there is one. Whoever may write it can. */
+int os_path_touch(const char *path);
+
 typedef struct os_tenure {
     uint64_t allocated; /* bytes of the disk, which holes do not take */
     bool is_link;

@@ -48,6 +48,9 @@ void os_broadcast(os_condition *condition);
 /* Seconds on a clock that never goes back. */
 double os_now(void);
 
+/* Seconds since 1970, on the clock that stamps files here. */
+double os_date(void);
+
 /* Seconds for which the calling thread has used a processor. */
 double os_thread_seconds(void);
 void os_sleep(double seconds);

@@ -32,7 +32,7 @@ static tl_status changed(const mounted_file *self, const char *how, tl_error *er
 
 /* A writer sets the time before it changes a byte, so a look after the read covers all that was read. */
 tl_status file_verify(mounted_file *self, tl_error *error) {
-    if (self->writable) return TL_OK;
+    if (self->writable || self->checksummed) return TL_OK;
     os_file_facts now = {0};
     const int cause = os_file_facts_of(self->handle, &now);
     if (cause == ESTALE || cause == ENOENT) return changed(self, "it was replaced or removed", error);
@@ -63,7 +63,7 @@ tl_status file_direct_handle(mounted_file *self, os_file *handle, tl_error *erro
     return TL_OK;
 }
 
-static void file_end_run(storage_file *file, void *cursor) {
+void file_end_run(storage_file *file, void *cursor) {
     (void)file;
     os_file_close(((own_handle *)cursor)->handle);
     free(cursor);
@@ -169,7 +169,7 @@ tl_status file_write(storage_file *file, storage_io *io, tl_error *error) {
     return cause ? os_file_error(error, cause, "write", file->name) : TL_OK;
 }
 
-static double file_at_hand(storage_file *file, uint64_t offset, uint64_t size) {
+double file_at_hand(storage_file *file, uint64_t offset, uint64_t size) {
     const mounted_file *self = (mounted_file *)file;
     return file->kind == VOLUME_RAM ? 1 : os_file_cached(self->handle, self->probe, offset, size);
 }

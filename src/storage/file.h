@@ -12,6 +12,7 @@ typedef struct mounted_file {
     _Atomic os_file direct;    /* opened on first use */
     atomic_int direct_refusal; /* the errno that ruled direct I/O out, or 0 */
     bool writable;
+    bool checksummed; /* its reader verifies the bytes, so its time may change */
     os_file_facts opened;
     os_mount mount;
     os_cache_probe probe;
@@ -29,6 +30,8 @@ tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, 
 /* The operations, for that back end's table. file_finish closes the handles and frees nothing. */
 tl_status file_read(storage_file *file, storage_io *io, tl_error *error);
 tl_status file_write(storage_file *file, storage_io *io, tl_error *error);
+void file_end_run(storage_file *file, void *cursor);
+double file_at_hand(storage_file *file, uint64_t offset, uint64_t size);
 void file_finish(mounted_file *self);
 
 /* Drops a range that has been read from the page cache. */

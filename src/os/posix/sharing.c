@@ -63,6 +63,10 @@ int os_file_resize(os_file file, uint64_t size) {
     return ftruncate(file, (off_t)size) == 0 ? 0 : errno;
 }
 
+int os_path_touch(const char *path) {
+    return utimensat(AT_FDCWD, path, NULL, 0) == 0 ? 0 : errno;
+}
+
 int os_path_tenure(const char *path, os_tenure *tenure) {
     enum { BLOCK_BYTES = 512, GROUP_FOLDER = S_ISGID | S_IWGRP };
     struct stat found;

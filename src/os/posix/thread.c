@@ -93,6 +93,10 @@ static double seconds_on(clockid_t clock) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+double os_date(void) {
+    return seconds_on(CLOCK_REALTIME);
+}
+
 double os_now(void) {
     return seconds_on(CLOCK_MONOTONIC);
 }

@@ -1,0 +1,155 @@
+#include "kv/folders.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/device.h"
+#include "engine/engine.h"
+#include "engine/settings.h"
+#include "kv/entry.h"
+
+enum { MOST_FOLDERS = 256 };
+
+typedef struct visit {
+    char *path;
+    kv_making making;
+    kv_folder_facts facts;
+    storage_file *draft;
+} visit;
+
+static void discard_visit(void *item) {
+    visit *self = item;
+    storage_release(self->draft);
+    free(self->facts.path);
+    free(self->path);
+    free(self);
+}
+
+static int describe(const char *path, kv_folder_facts *facts) {
+    os_file_facts found = {0};
+    int cause = os_path_resolve(path, &facts->path);
+    if (!cause) cause = os_path_facts(facts->path, &found);
+    if (cause || found.type != OS_FOLDER) return cause ? cause : ENOTDIR;
+
+    os_file handle = OS_NO_FILE;
+    os_mount mount = {0};
+    if (!os_file_open(facts->path, &handle)) os_file_mount(handle, false, &mount);
+    os_file_close(handle);
+    facts->remote = mount.kind >= OS_MOUNT_NETWORK;
+    os_folder_space(facts->path, &facts->space);
+    return 0;
+}
+
+static tl_status prepare(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    (void)store;
+    visit *self = item;
+    int cause = 0;
+    for (unsigned i = 0; self->making != KV_MAKE_NOTHING && !cause && i < KV_SHARDS; i++) {
+        cause = kv_shard_make(self->path, i, self->making == KV_MAKE_SHARED);
+        storage_watch_touch(watch);
+    }
+    if (!cause) cause = describe(self->path, &self->facts);
+    return cause ? os_file_error(error, cause, "use the KV store's folder", self->path) : TL_OK;
+}
+
+/* On success the caller discards the visit. */
+static tl_status pay_visit(tl_engine *engine, const char *path, kv_making making,
+                           tl_status (*run)(void *, storage *, storage_watch *, tl_error *),
+                           const tl_interrupt *interrupt, visit **paid, tl_error *error) {
+    visit *self = *paid = calloc(1, sizeof *self);
+    if (self) *self = (visit){.path = text_copy(path), .making = making};
+    if (!self || !self->path) {
+        free(self);
+        return OUT_OF_MEMORY(error);
+    }
+    const errand_type type = {.run = run, .discard = discard_visit};
+    return engine_run_errands(engine, &type, &(errand){self, path}, 1, interrupt, error);
+}
+
+static int by_path(const void *left, const void *right) {
+    return strcmp(((const kv_folder_facts *)left)->path, ((const kv_folder_facts *)right)->path);
+}
+
+static tl_status check_paths(const char *const *paths, size_t count, tl_error *error) {
+    if (!paths || !count || count > MOST_FOLDERS)
+        return FAIL(error, TL_ERROR_ARGUMENT, "a KV store needs from 1 to %d folders", MOST_FOLDERS);
+    for (size_t i = 0; i < count; i++) {
+        if (!paths[i] || !*paths[i]) return FAIL(error, TL_ERROR_ARGUMENT, "a KV store's folder has an empty name");
+        if (storage_scheme_length(paths[i]))
+            return FAIL(error, TL_ERROR_UNSUPPORTED, "a KV store cannot be at an address: give it a folder or a mount");
+    }
+    return TL_OK;
+}
+
+tl_status kv_folders_open(tl_engine *engine, const char *const *paths, size_t count, kv_making making,
+                          const tl_interrupt *interrupt, kv_folder_list *list, tl_error *error) {
+    *list = (kv_folder_list){0};
+    TRY(check_paths(paths, count, error));
+    if (!(list->items = calloc(count, sizeof *list->items))) return OUT_OF_MEMORY(error);
+    while (list->count < count) {
+        visit *paid;
+        TRY(pay_visit(engine, paths[list->count], making, prepare, interrupt, &paid, error));
+        list->items[list->count++] = paid->facts;
+        paid->facts.path = NULL;
+        discard_visit(paid);
+    }
+    qsort(list->items, count, sizeof *list->items, by_path);
+    for (size_t i = 1; i < count; i++)
+        if (!by_path(&list->items[i - 1], &list->items[i]))
+            return FAIL(error, TL_ERROR_ARGUMENT, "%s is among the KV store's folders twice", list->items[i].path);
+    return TL_OK;
+}
+
+void kv_folders_release(kv_folder_list *list) {
+    for (size_t i = 0; i < list->count; i++) free(list->items[i].path);
+    free(list->items);
+}
+
+static tl_status make_draft(void *item, storage *store, storage_watch *watch, tl_error *error) {
+    (void)watch;
+    visit *self = item;
+    return kv_draft_create(&(kv_place){.folder = self->path}, store, STORAGE_MAX_ALIGNMENT, 0, false, &self->draft,
+                           error);
+}
+
+static tl_status move_whole(tl_transfer *transfer, direction way, storage_file *file, tl_memory memory,
+                            const tl_interrupt *interrupt, tl_error *error) {
+    span *whole = malloc(sizeof *whole);
+    if (!whole) return OUT_OF_MEMORY(error);
+    *whole = (span){.file = file, .size = file->size, .memory = memory, .unfenced = true};
+    TRY(transfer_add(transfer, way, whole, 1, error));
+    return transfer_finish(transfer, interrupt, error);
+}
+
+static tl_status try_folder(const char *path, tl_transfer *transfer, tl_memory memory, const tl_interrupt *interrupt,
+                            tl_error *error) {
+    tl_engine *engine = transfer_engine(transfer);
+    visit *paid;
+    TRY(pay_visit(engine, path, KV_MAKE_NOTHING, make_draft, interrupt, &paid, error));
+    tl_status status = move_whole(transfer, TO_STORAGE, paid->draft, memory, interrupt, error);
+    if (status == TL_OK) status = move_whole(transfer, TO_MEMORY, paid->draft, memory, interrupt, error);
+    engine_release_file(engine, paid->draft);
+    paid->draft = NULL;
+    discard_visit(paid);
+    return status;
+}
+
+tl_status kv_folders_try_gds(const kv_folder_list *list, const tl_kv_options *options, tl_error *error) {
+    if (!options->device)
+        return FAIL(error, TL_ERROR_ARGUMENT, "a KV store with io=%s needs its CUDA device as it opens: name one",
+                    io_name(options->io));
+    const tl_transfer_options asked = {.size = sizeof asked, .io = options->io};
+    tl_transfer *transfer;
+    tl_memory memory = {0};
+    TRY(tl_transfer_create(options->device->engine, &asked, &transfer, error));
+    transfer_hide(transfer);
+    tl_status status = tl_memory_allocate(options->device, STORAGE_MAX_ALIGNMENT, &memory, error);
+    for (size_t i = 0; status == TL_OK && i < list->count; i++) {
+        status = try_folder(list->items[i].path, transfer, memory, &options->interrupt, error);
+        if (status != TL_OK) error_prefix(error, "cannot open the KV store in %s: ", list->items[i].path);
+    }
+    tl_transfer_destroy(transfer);
+    tl_memory_free(memory);
+    return status;
+}

@@ -1,0 +1,241 @@
+/* A job as its caller sees it. All but kv_job_report runs on the caller's thread. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "base/options.h"
+#include "kv/state.h"
+
+/* Unfinished keys of one kind, beyond which the next job is busy. */
+enum { MOST_OPEN_KEYS = 1 << 18 };
+
+static tl_status name_key(const tl_kv *store, tl_kv_key key, kv_name *name, tl_error *error) {
+    if (key.size && !key.bytes) return FAIL(error, TL_ERROR_ARGUMENT, "its key is NULL");
+    *name = kv_name_of(&store->name_space, key);
+    return TL_OK;
+}
+
+/* Taken now, since the caller may go on to queue more work, or to capture a graph. */
+static tl_status add_fence(tl_kv_job *self, const tl_memory *memory, size_t *capacity, tl_error *error) {
+    tl_device *device = memory->device;
+    if (device->engine != self->store->engine)
+        return FAIL(error, TL_ERROR_ARGUMENT, "%s was opened on another engine", device->label);
+    if (!device->ops->fence_create) return TL_OK;
+    for (size_t i = 0; i < self->fence_count; i++)
+        if (self->fences[i].device == device && self->fences[i].stream == memory->stream) return TL_OK;
+    if (!ARRAY_RESERVE(self->fences, *capacity, self->fence_count + 1)) return OUT_OF_MEMORY(error);
+    kv_fence added = {.device = device, .stream = memory->stream};
+    TRY(device->ops->fence_create(device, memory->stream, &added.mark, error));
+    self->fences[self->fence_count++] = added;
+    return TL_OK;
+}
+
+static bool same_shape(const tl_kv_block *a, const tl_kv_block *b) {
+    return a->parts == b->parts && a->part_count == b->part_count && !a->pages == !b->pages &&
+           a->page_count == b->page_count;
+}
+
+static tl_status read_block(kv_item *item, const tl_kv_block *block, size_t *fence_capacity, tl_error *error) {
+    tl_kv_job *job = item->job;
+    TRY(name_key(job->store, block->key, &item->name, error));
+    if (item > job->items && same_shape(block, block - 1)) {
+        item->shape = item[-1].shape;
+    } else {
+        TRY(kv_shape_read(block, &job->memory, &item->shape, error));
+        TRY(add_fence(job, &block->parts->memory, fence_capacity, error));
+    }
+    if (!block->pages) return TL_OK;
+    uint64_t *pages = arena_allocate(&job->memory, block->page_count, sizeof *pages);
+    if (!pages) return OUT_OF_MEMORY(error);
+    item->pages = memcpy(pages, block->pages, block->page_count * sizeof *pages);
+    return TL_OK;
+}
+
+static tl_status read_options(tl_kv_job *self, const tl_kv_job_options *given, tl_error *error) {
+    tl_kv_job_options options;
+    TRY(options_read(&options, sizeof options, given, "tl_kv_job_options", error));
+    if (!(options.timeout >= 0)) return FAIL(error, TL_ERROR_ARGUMENT, "a job's timeout cannot be negative");
+    self->timeout = options.timeout > 0 ? options.timeout : self->store->options.timeout;
+    self->prefix = options.prefix && self->kind == KV_LOOKUP;
+    if (options.parent.bytes && self->kind == KV_PUT)
+        self->parent = kv_name_of(&self->store->name_space, options.parent);
+    return TL_OK;
+}
+
+/* One of `blocks` and `keys` is given. */
+static tl_status fill(tl_kv_job *self, const tl_kv_block *blocks, const tl_kv_key *keys, tl_error *error) {
+    if (self->count && !blocks && !keys) return FAIL(error, TL_ERROR_ARGUMENT, "the array of keys or blocks is NULL");
+    if (!(self->items = calloc(larger(self->count, 1), sizeof *self->items))) return OUT_OF_MEMORY(error);
+    size_t fence_capacity = 0;
+    for (size_t i = 0; i < self->count; i++) {
+        kv_item *item = &self->items[i];
+        *item = (kv_item){.job = self, .result = TL_KV_PENDING};
+        const tl_status status = blocks ? read_block(item, &blocks[i], &fence_capacity, error)
+                                        : name_key(self->store, keys[i], &item->name, error);
+        if (status == TL_OK) continue;
+        error_prefix(error, "cannot use block %zu: ", i);
+        return status;
+    }
+    return blocks && self->count ? kv_pin(self->store, blocks->parts->memory.device, error) : TL_OK;
+}
+
+/* An empty queue takes a block of any size. */
+static void admit(tl_kv *store, tl_kv_job *self) {
+    kv_counts *counts = &store->counts[self->kind];
+    for (; self->admitted < self->count && counts->open_keys < MOST_OPEN_KEYS; self->admitted++) {
+        const kv_shape *shape = self->items[self->admitted].shape;
+        const uint64_t size = shape ? shape->bytes : 0, queued = store->queued_bytes + self->bytes;
+        if (self->kind == KV_PUT && queued && queued + size > store->options.queue) break;
+        self->bytes += size;
+    }
+    for (size_t i = self->admitted; i < self->count; i++) {
+        self->items[i].result = TL_KV_BUSY;
+        self->items[i].settled = true;
+    }
+    self->unsettled = self->first_miss = self->admitted;
+    if (self->kind == KV_PUT) store->queued_bytes += self->bytes;
+    counts->open_keys += self->admitted;
+    self->began = kv_now(store);
+    if (!counts->open_jobs++) counts->busy_since = self->began;
+    kv_link_before(&store->arrivals, &self->link);
+    kv_call(store);
+}
+
+static void release(tl_kv_job *self) {
+    for (const kv_fence *next = self->fences; next && next < self->fences + self->fence_count; next++)
+        if (next->mark) next->device->ops->fence_destroy(next->device, next->mark);
+    if (self->has_event) os_event_destroy(&self->event);
+    os_condition_destroy(&self->changed);
+    arena_release(&self->memory);
+    free(self->fences);
+    free(self->items);
+    free(self);
+}
+
+static tl_status submit(tl_kv *store, kv_kind kind, const tl_kv_block *blocks, const tl_kv_key *keys, size_t count,
+                        const tl_kv_job_options *options, tl_kv_job **job, tl_error *error) {
+    TRY(engine_check(store->engine, error));
+    tl_kv_job *self = malloc(sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    *self = (tl_kv_job){.store = store, .kind = kind, .count = count};
+    os_condition_init(&self->changed);
+    tl_status status = read_options(self, options, error);
+    if (status == TL_OK) status = fill(self, blocks, keys, error);
+    if (status != TL_OK) {
+        release(self);
+        return status;
+    }
+    os_lock(&store->lock);
+    admit(store, self);
+    os_unlock(&store->lock);
+    *job = self;
+    return TL_OK;
+}
+
+tl_status tl_kv_put(tl_kv *store, const tl_kv_block *blocks, size_t count, const tl_kv_job_options *options,
+                    tl_kv_job **job, tl_error *error) {
+    return submit(store, KV_PUT, blocks, NULL, count, options, job, error);
+}
+
+tl_status tl_kv_get(tl_kv *store, const tl_kv_block *blocks, size_t count, const tl_kv_job_options *options,
+                    tl_kv_job **job, tl_error *error) {
+    return submit(store, KV_GET, blocks, NULL, count, options, job, error);
+}
+
+tl_status tl_kv_lookup(tl_kv *store, const tl_kv_key *keys, size_t count, const tl_kv_job_options *options,
+                       tl_kv_job **job, tl_error *error) {
+    return submit(store, KV_LOOKUP, NULL, keys, count, options, job, error);
+}
+
+/* Keys are looked up side by side, so in a prefix one's result stands only if all before it were found. */
+static tl_kv_result result_after(const kv_item *item, uint32_t layer, tl_kv_result before) {
+    if (item->job->prefix && before != TL_KV_OK) return before == TL_KV_PENDING ? before : TL_KV_SKIPPED;
+    return item->result == TL_KV_PENDING && item->layers_ready > layer ? TL_KV_OK : item->result;
+}
+
+void kv_job_report(tl_kv_job *job) {
+    tl_kv *store = job->store;
+    kv_counts *counts = &store->counts[job->kind];
+    os_lock(&store->lock);
+    tl_kv_result result = TL_KV_OK;
+    for (const kv_item *item = job->items; item < job->items + job->count; item++) {
+        counts->results[result = result_after(item, UINT32_MAX, result)]++;
+        if (result == TL_KV_OK && (job->kind == KV_GET || item->written)) counts->bytes += item->shape->bytes;
+        store->totals.ram_hits += result == TL_KV_OK && item->from_ram;
+    }
+    const double now = kv_now(store);
+    counts->jobs++;
+    counts->seconds += now - job->began;
+    counts->busy_seconds += now - counts->busy_since;
+    counts->busy_since = now;
+    counts->open_jobs--;
+    counts->open_keys -= job->admitted;
+    if (job->kind == KV_PUT) store->queued_bytes -= job->bytes;
+
+    job->ended = true;
+    if (job->has_event) os_event_set(&job->event);
+    os_broadcast(&job->changed);
+    os_unlock(&store->lock);
+}
+
+/* `known` counts the items that need no second look. */
+static bool has_layer(const tl_kv_job *self, uint32_t layer, size_t *known) {
+    if (self->ended || layer == UINT32_MAX) return self->ended;
+    while (*known < self->count && result_after(&self->items[*known], layer, TL_KV_OK) != TL_KV_PENDING) ++*known;
+    return *known == self->count;
+}
+
+static tl_status await(tl_kv_job *self, uint32_t layer, double seconds, tl_kv_result *results, tl_error *error) {
+    tl_kv *store = self->store;
+    TRY(engine_check(store->engine, error));
+    const double deadline = seconds < 0 ? INFINITY : os_now() + seconds;
+    size_t known = 0;
+    bool ready;
+    os_lock(&store->lock);
+    self->layer_waiters += layer != UINT32_MAX;
+    while (!(ready = has_layer(self, layer, &known)) && os_now() < deadline)
+        os_wait_until(&self->changed, &store->lock, deadline);
+    self->layer_waiters -= layer != UINT32_MAX;
+    for (size_t i = 0; results && i < self->count; i++)
+        results[i] = result_after(&self->items[i], layer, i ? results[i - 1] : TL_KV_OK);
+    os_unlock(&store->lock);
+    return ready ? TL_OK : TL_PENDING;
+}
+
+tl_status tl_kv_job_wait(tl_kv_job *job, double seconds, tl_kv_result *results, tl_error *error) {
+    return await(job, UINT32_MAX, seconds, results, error);
+}
+
+tl_status tl_kv_job_wait_layer(tl_kv_job *job, uint32_t layer, double seconds, tl_kv_result *results, tl_error *error) {
+    if (job->kind != KV_GET) return FAIL(error, TL_ERROR_ARGUMENT, "only a get has layers to wait for");
+    return await(job, layer, seconds, results, error);
+}
+
+tl_status tl_kv_job_descriptor(tl_kv_job *job, intptr_t *descriptor, tl_error *error) {
+    tl_kv *store = job->store;
+    TRY(engine_check(store->engine, error));
+    os_lock(&store->lock);
+    const tl_status status = job->has_event ? TL_OK : os_event_create(&job->event, error);
+    if (status == TL_OK && !job->has_event && job->ended) os_event_set(&job->event);
+    job->has_event = status == TL_OK;
+    *descriptor = job->event.readable;
+    os_unlock(&store->lock);
+    return status;
+}
+
+void tl_kv_job_cancel(tl_kv_job *job) {
+    tl_kv *store = job->store;
+    if (engine_check(store->engine, NULL) != TL_OK) return;
+    atomic_store(&job->cancelled, true);
+    os_lock(&store->lock);
+    if (!job->ended) kv_call(store);
+    os_unlock(&store->lock);
+}
+
+void tl_kv_job_destroy(tl_kv_job *job) {
+    if (!job) return;
+    tl_kv_job_cancel(job);
+    if (tl_kv_job_wait(job, TL_FOREVER, NULL, NULL) == TL_OK) release(job);
+}

@@ -1,0 +1,88 @@
+#include "kv/shape.h"
+
+#include <inttypes.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+static const uint64_t LARGEST_BLOCK = 1024 * GIB;
+
+static tl_status check_part(const tl_kv_part *parts, size_t index, tl_error *error) {
+    const tl_kv_part *self = &parts[index];
+    if (!self->memory.device || (self->size && !self->memory.base))
+        return FAIL(error, TL_ERROR_ARGUMENT, "part %zu names no device or no memory", index);
+    if (self->memory.device != parts->memory.device || self->memory.stream != parts->memory.stream)
+        return FAIL(error, TL_ERROR_ARGUMENT, "part %zu is not on the device and stream of the first", index);
+    if (index ? self->layer - self[-1].layer > 1 : self->layer != 0)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "part %zu is of layer %" PRIu32 ", but layers count from 0 and rise by 0 or 1 from part to part",
+                    index, self->layer);
+    if (self->layer >= KV_MOST_LAYERS) return FAIL(error, TL_ERROR_ARGUMENT, "it has over %d layers", KV_MOST_LAYERS);
+    return TL_OK;
+}
+
+static tl_status measure(kv_shape *self, tl_error *error) {
+    for (const tl_kv_part *next = self->parts; next < self->parts + self->part_count; next++) {
+        uint64_t bytes;
+        if (!checked_multiply(next->size, larger(next->rows, 1), &bytes) ||
+            !checked_multiply(bytes, self->page_count, &bytes) || bytes > LARGEST_BLOCK - self->bytes)
+            return FAIL(error, TL_ERROR_ARGUMENT, "its parts add up to over %s", tl_size_format(LARGEST_BLOCK).text);
+        self->header.layers[next->layer].size += bytes;
+        self->bytes += bytes;
+    }
+    self->header.size = kv_header_size(self->header.layer_count, self->bytes);
+    self->layout = kv_header_layout(&self->header);
+    return TL_OK;
+}
+
+tl_status kv_shape_read(const tl_kv_block *block, arena *memory, const kv_shape **shape, tl_error *error) {
+    const size_t count = block->part_count;
+    if (!block->parts || !count) return FAIL(error, TL_ERROR_ARGUMENT, "it has no parts");
+    if (block->pages && !block->page_count) return FAIL(error, TL_ERROR_ARGUMENT, "its list of pages is empty");
+    for (size_t i = 0; i < count; i++) TRY(check_part(block->parts, i, error));
+
+    const uint32_t layer_count = block->parts[count - 1].layer + 1;
+    kv_shape *self = arena_allocate(memory, 1, sizeof *self);
+    tl_kv_part *parts = arena_allocate(memory, count, sizeof *parts);
+    kv_layer *layers = arena_allocate(memory, layer_count, sizeof *layers);
+    if (!self || !parts || !layers) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < count; i++) parts[i] = block->parts[i];
+    *self = (kv_shape){.parts = parts,
+                       .part_count = count,
+                       .page_count = block->pages ? block->page_count : 1,
+                       .header = {.layers = layers, .layer_count = layer_count}};
+    *shape = self;
+    return measure(self, error);
+}
+
+void kv_shape_spans(const kv_shape *self, const uint64_t *pages, storage_file *file, uint64_t offset, region *regions,
+                    span *spans) {
+    const tl_kv_part *next = self->parts, *end = next + self->part_count;
+    for (uint32_t layer = 0; layer < self->header.layer_count; offset += spans[layer++].size) {
+        spans[layer] = (span){.file = file,
+                              .offset = offset,
+                              .size = self->header.layers[layer].size,
+                              .memory = {.device = next->memory.device},
+                              .regions = regions,
+                              .unfenced = true};
+        for (; next < end && next->layer == layer; next++) {
+            if (!next->size) continue;
+            *regions++ = (region){.base = next->memory.base,
+                                  .offset = next->memory.offset,
+                                  .size = next->size,
+                                  .rows = larger(next->rows, 1),
+                                  .stride = next->stride,
+                                  .pages = pages,
+                                  .page_count = self->page_count,
+                                  .page_stride = next->page_stride};
+            spans[layer].region_count++;
+        }
+    }
+}
+
+uint32_t kv_stage_end(const span *layers, uint32_t count, uint32_t first, uint64_t window, uint64_t alignment) {
+    const uint64_t start = round_down(layers[first].offset, alignment);
+    uint32_t end = first + 1;
+    while (end < count && layers[end].offset + layers[end].size - start <= window) end++;
+    return end;
+}

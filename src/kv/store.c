@@ -1,0 +1,190 @@
+/* A store's life, and its statistics. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/arithmetic.h"
+#include "base/options.h"
+#include "engine/settings.h"
+#include "kv/state.h"
+#include "os/system.h"
+
+static const uint64_t DEFAULT_QUEUE = 8 * GIB, HIGHEST_DEFAULT_FLOOR = 4 * GIB;
+
+/* How long closing waits for tasks, so that on healthy storage none outlives the store. */
+static const double GRACE_SECONDS = 0.25;
+
+/* Dead folders can strand all of their tasks, and must leave the engine half of its workers. */
+enum { LOCAL_WIDTH = 16, REMOTE_WIDTH = 64, ALL_WIDTHS = 96, LEAST_WIDTH = 2 };
+
+double kv_now(const tl_kv *store) {
+    return os_now() + store->clock_offset;
+}
+
+void kv_call(tl_kv *store) {
+    store->called = true;
+    os_signal(&store->wake);
+}
+
+void kv_note_error(tl_kv *store, const tl_error *error) {
+    os_lock(&store->lock);
+    store->last_error = *error;
+    os_unlock(&store->lock);
+}
+
+tl_status kv_pin(tl_kv *store, tl_device *device, tl_error *error) {
+    if (!store->options.ram || store->pinned) return TL_OK;
+    storage_file *file = NULL;
+    os_lock(&store->pinning);
+    const tl_status status = store->pinned ? TL_OK : engine_pin(device, store->options.ram, &file, error);
+    if (status == TL_OK && file) store->pinned = file;
+    os_unlock(&store->pinning);
+    if (status != TL_OK)
+        error_prefix(error, "cannot give the KV store %s of RAM: ", tl_size_format(store->options.ram).text);
+    return status;
+}
+
+static tl_status read_options(tl_engine *engine, const tl_kv_options *given, tl_kv_options *options, tl_error *error) {
+    TRY(engine_check(engine, error));
+    TRY(options_read(options, sizeof *options, given, "tl_kv_options", error));
+    TRY(io_check(options->io, error));
+    if (!options->name_space.size || !options->name_space.bytes)
+        return FAIL(error, TL_ERROR_ARGUMENT,
+                    "a KV store needs a namespace, which stands for the weights, dtype, layout and parallelism");
+    if (!(options->timeout >= 0)) return FAIL(error, TL_ERROR_ARGUMENT, "a KV store's timeout cannot be negative");
+    if (options->device && options->device->engine != engine)
+        return FAIL(error, TL_ERROR_ARGUMENT, "%s was opened on another engine", options->device->label);
+    if (!options->io) options->io = engine_settings(engine)->io;
+    if (options->timeout == 0) options->timeout = engine_settings(engine)->timeout;
+    if (!options->queue) options->queue = DEFAULT_QUEUE;
+    return TL_OK;
+}
+
+static void set_up_folder(tl_kv *self, size_t number) {
+    const kv_folder_facts *facts = &self->paths.items[number];
+    const uint64_t asked = self->options.min_free, total = facts->space.total;
+    kv_folder *folder = &self->folders[number];
+    *folder = (kv_folder){.path = facts->path,
+                          .number = number,
+                          .remote = facts->remote,
+                          .width = (unsigned)clamped(ALL_WIDTHS / self->paths.count, LEAST_WIDTH,
+                                                     facts->remote ? REMOTE_WIDTH : LOCAL_WIDTH),
+                          .floor = asked ? asked : smaller(total / 20, HIGHEST_DEFAULT_FLOOR),
+                          .free = total ? facts->space.free : UINT64_MAX / 2,
+                          .round.to = -INFINITY};
+    for (size_t i = 0; i < KV_KINDS; i++) kv_list_init(&folder->queues[i]);
+}
+
+static tl_status set_up(tl_kv *self, tl_error *error) {
+    const tl_kv_options *options = &self->options;
+    TRY(kv_folders_open(self->engine, options->folders, options->folder_count,
+                        options->share ? KV_MAKE_SHARED : KV_MAKE_PRIVATE, &options->interrupt, &self->paths, error));
+    if (io_is_on_device(options->io)) TRY(kv_folders_try_gds(&self->paths, options, error));
+    if (options->device) TRY(kv_pin(self, options->device, error));
+    TRY(kv_index_init(&self->index, self->paths.count, error));
+    if (!(self->folders = calloc(self->paths.count, sizeof *self->folders))) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < self->paths.count; i++) set_up_folder(self, i);
+    return os_thread_start(&self->conductor, "tensorlift-kv", kv_conduct, self, error);
+}
+
+/* What tasks never touch. */
+static void release_contents(tl_kv *self) {
+    storage_release(self->pinned);
+    kv_ram_release(&self->ram);
+    kv_index_release(&self->index);
+}
+
+void kv_free(tl_kv *store) {
+    free(store->folders);
+    kv_folders_release(&store->paths);
+    os_condition_destroy(&store->wake);
+    os_mutex_destroy(&store->lock);
+    os_mutex_destroy(&store->pinning);
+    free(store);
+}
+
+tl_status tl_kv_open(tl_engine *engine, const tl_kv_options *options, tl_kv **store, tl_error *error) {
+    tl_kv_options chosen;
+    TRY(read_options(engine, options, &chosen, error));
+    tl_kv *self = calloc(1, sizeof *self);
+    if (!self) return OUT_OF_MEMORY(error);
+    self->engine = engine;
+    self->options = chosen;
+    self->name_space = sha256(chosen.name_space.bytes, chosen.name_space.size);
+    self->clock_offset = os_date() - os_now();
+    os_random(&self->writer, sizeof self->writer);
+    os_mutex_init(&self->pinning);
+    os_mutex_init(&self->lock);
+    os_condition_init(&self->wake);
+    kv_list_init(&self->jobs);
+    kv_list_init(&self->arrivals);
+    kv_ram_init(&self->ram, chosen.ram);
+
+    const tl_status status = set_up(self, error);
+    if (status == TL_OK) {
+        *store = self;
+    } else {
+        release_contents(self);
+        kv_free(self);
+    }
+    return status;
+}
+
+void tl_kv_close(tl_kv *store) {
+    if (!store || engine_check(store->engine, NULL) != TL_OK) return;
+    atomic_store(&store->closing.cancelled, true);
+    os_lock(&store->lock);
+    kv_call(store);
+    os_unlock(&store->lock);
+    os_thread_join(store->conductor);
+    release_contents(store);
+
+    tl_engine *engine = store->engine;
+    const double deadline = os_now() + GRACE_SECONDS;
+    os_lock(&store->lock);
+    while (store->tasks && os_now() < deadline) os_wait_until(&store->wake, &store->lock, deadline);
+    kv_task *finished = store->finished_tasks;
+    const bool last = !store->tasks;
+    store->closed = true;
+    os_unlock(&store->lock);
+
+    for (kv_task *after; finished; finished = after) {
+        after = finished->next;
+        engine_release_file(engine, finished->found.file);
+        kv_task_free(finished);
+    }
+    if (last) kv_free(store);
+}
+
+const char *tl_kv_result_name(tl_kv_result result) {
+    static const char *const names[KV_RESULTS] = {"ok",   "pending", "absent", "damaged", "foreign",   "vanished",
+                                                  "full", "busy",    "failed", "timeout", "cancelled", "skipped"};
+    return (size_t)result < COUNT_OF(names) ? names[result] : NULL;
+}
+
+static const tl_kv_counts *pack_counts(parcel *out, const kv_counts *counts) {
+    const tl_kv_counts packed = {.results = parcel_add(out, counts->results, sizeof counts->results),
+                                 .result_count = KV_RESULTS,
+                                 .jobs = counts->jobs,
+                                 .bytes = counts->bytes,
+                                 .seconds = counts->seconds,
+                                 .busy_seconds = counts->busy_seconds};
+    return parcel_add(out, &packed, sizeof packed);
+}
+
+static void pack_stats(parcel *out, const void *from) {
+    const tl_kv *store = from;
+    tl_kv_stats *packed = parcel_add(out, NULL, sizeof *packed), stats = store->totals;
+    stats.puts = pack_counts(out, &store->counts[KV_PUT]);
+    stats.gets = pack_counts(out, &store->counts[KV_GET]);
+    stats.lookups = pack_counts(out, &store->counts[KV_LOOKUP]);
+    stats.last_error = parcel_text(out, store->last_error.message);
+    if (packed) *packed = stats;
+}
+
+tl_status tl_kv_get_stats(tl_kv *store, tl_kv_stats **stats, tl_error *error) {
+    TRY(engine_check(store->engine, error));
+    os_lock(&store->lock);
+    *stats = parcel_pack(pack_stats, store);
+    os_unlock(&store->lock);
+    return *stats ? TL_OK : OUT_OF_MEMORY(error);
+}

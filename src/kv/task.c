@@ -1,0 +1,103 @@
+/* Calls that may hang, on their way to the engine's workers and back. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "kv/state.h"
+
+void kv_task_free(kv_task *self) {
+    free(self->found.header.layers);
+    kv_scan_release(&self->scan);
+    free(self);
+}
+
+/* False if the store has closed, so that nobody will take the task. */
+static bool hand_back(kv_task *self) {
+    tl_kv *store = self->store;
+    os_lock(&store->lock);
+    const bool closed = store->closed, last = --store->tasks == 0;
+    if (!closed) {
+        self->next = store->finished_tasks;
+        store->finished_tasks = self;
+        kv_call(store);
+    }
+    os_unlock(&store->lock);
+    if (closed && last) kv_free(store);
+    return !closed;
+}
+
+static void carry_out(chore *posted, storage *through) {
+    kv_task *self = (kv_task *)posted;
+    if (!storage_watch_cancelled(&self->store->closing)) self->run(self, through);
+    if (hand_back(self)) return;
+    storage_release(self->found.file);
+    kv_task_free(self);
+}
+
+kv_task *kv_task_create(tl_kv *store, kv_folder *folder, kv_item *item, kv_task_run *run, kv_task_finish *finish) {
+    kv_task *self = malloc(sizeof *self);
+    if (!self) {
+        tl_error error;
+        (void)OUT_OF_MEMORY(&error);
+        if (item) kv_settle_failed(item, &error);
+        return NULL;
+    }
+    *self = (kv_task){.base.run = carry_out,
+                      .store = store,
+                      .folder = folder,
+                      .item = item,
+                      .run = run,
+                      .finish = finish,
+                      .place = {folder->path, item ? item->name : (kv_name){0}},
+                      .found.result = TL_KV_FAILED};
+    return self;
+}
+
+void kv_task_start(kv_task *self) {
+    tl_kv *store = self->store;
+    if (self->item) {
+        self->item->task = self;
+        self->item->job->asking++;
+    }
+    if (!self->is_scan && !self->folder->tasks++) self->folder->answered_at = kv_now(store);
+    os_lock(&store->lock);
+    store->tasks++;
+    os_unlock(&store->lock);
+    if (engine_post(store->engine, &self->base, &self->error) != TL_OK) hand_back(self);
+}
+
+void kv_task_end(kv_task *self) {
+    if (self->item) {
+        self->item->task = NULL;
+        self->item->job->asking--;
+    }
+    self->folder->tasks -= !self->is_scan;
+    self->folder->answered_at = kv_now(self->store);
+    kv_room_learn(self);
+    if (self->finish) self->finish(self);
+    engine_release_file(self->store->engine, self->found.file);
+    kv_task_free(self);
+}
+
+void kv_task_measure(kv_task *self) {
+    const double now = kv_now(self->store);
+    if (!os_folder_space(self->place.folder, &self->space) && self->space.total) self->measured_at = now;
+}
+
+bool kv_folder_is_silent(const tl_kv *store, const kv_folder *folder) {
+    const double patience = fmin(store->options.timeout, engine_settings(store->engine)->timeout);
+    return folder->tasks && kv_now(store) - folder->answered_at >= patience;
+}
+
+static void touch(kv_task *self, storage *through) {
+    (void)through;
+    kv_entry_touch(&self->place);
+}
+
+/* Only other processes learn from it, so a folder that is busy does without. */
+void kv_touch(tl_kv *store, const kv_name *name) {
+    kv_folder *folder = kv_folder_of(store, name);
+    kv_task *task = folder->tasks < folder->width ? kv_task_create(store, folder, NULL, touch, NULL) : NULL;
+    if (!task) return;
+    task->place.name = *name;
+    kv_task_start(task);
+}
