@@ -3,7 +3,7 @@
 
 #include <tensorlift/launch.h>
 
-PyTypeObject *engine_type, *checkpoint_type, *writer_type, *entry_type;
+PyTypeObject *engine_type, *checkpoint_type, *writer_type, *entry_type, *kv_job_type;
 PyObject *error_type;
 
 static PyObject *device_from(const tl_device_info *device) {
@@ -85,10 +85,15 @@ static PyObject *format_size(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"cached_path", cached_path, METH_VARARGS, NULL}, {"devices", devices, METH_NOARGS, NULL},
-    {"find_device", find_device, METH_VARARGS, NULL}, {"advise_allocator", advise_allocator, METH_VARARGS, NULL},
-    {"parse_dtype", parse_dtype, METH_VARARGS, NULL}, {"parse_size", parse_size, METH_VARARGS, NULL},
-    {"format_size", format_size, METH_VARARGS, NULL}, {0},
+    {"cached_path", cached_path, METH_VARARGS, NULL},
+    {"devices", devices, METH_NOARGS, NULL},
+    {"find_device", find_device, METH_VARARGS, NULL},
+    {"advise_allocator", advise_allocator, METH_VARARGS, NULL},
+    {"parse_dtype", parse_dtype, METH_VARARGS, NULL},
+    {"parse_size", parse_size, METH_VARARGS, NULL},
+    {"format_size", format_size, METH_VARARGS, NULL},
+    {"kv_result_names", kv_result_names, METH_NOARGS, NULL},
+    {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorlift._native", .m_size = -1,
@@ -110,6 +115,8 @@ static bool add_members(PyObject *module) {
            add_type(module, PyType_FromSpec(&transfer_spec), NULL) &&
            add_type(module, PyType_FromSpec(&reader_spec), NULL) &&
            add_type(module, PyType_FromSpec(&streamer_spec), NULL) &&
+           add_type(module, PyType_FromSpec(&kv_store_spec), NULL) &&
+           add_type(module, PyType_FromSpec(&kv_job_spec), &kv_job_type) &&
            add_type(module, PyStructSequence_NewType(&entry_fields), &entry_type) &&
            PyModule_AddStringConstant(module, "version", tl_version()) == 0;
 }
@@ -121,5 +128,6 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && !add_members(module)) Py_CLEAR(module);
     if (module) (void)Py_AtExit(stop_transfers); /* its table of 32 is full only in theory */
     if (module) (void)Py_AtExit(stop_streamers);
+    if (module) (void)Py_AtExit(stop_kv_jobs);
     return module;
 }

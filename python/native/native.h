@@ -40,13 +40,18 @@ typedef struct writer_object {
 } writer_object;
 
 extern PyType_Spec engine_spec, checkpoint_spec, transfer_spec, reader_spec, streamer_spec, writer_spec;
+extern PyType_Spec kv_store_spec, kv_job_spec;
 extern PyStructSequence_Desc entry_fields;
 
-extern PyTypeObject *engine_type, *checkpoint_type, *writer_type, *entry_type;
+extern PyTypeObject *engine_type, *checkpoint_type, *writer_type, *entry_type, *kv_job_type;
 extern PyObject *error_type;
 
 /* Brings the transfers that daemon threads left behind to rest. It runs after the interpreter has gone. */
 void stop_transfers(void);
+void stop_kv_jobs(void);
+
+/* kv_store.c */
+PyObject *kv_result_names(PyObject *module, PyObject *args);
 
 /* streamer.c: the same for streamers. */
 void stop_streamers(void);

@@ -1,7 +1,5 @@
 """`KVStore`."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref
@@ -89,7 +87,7 @@ class KVStore:
         queue: int | str | None = None,
         timeout: float | None = None,
         io: str | None = None,
-        device: Device | None = None,
+        device: "Device | None" = None,
         trust_gds: bool = False,
         share: bool = False,
     ) -> None:
@@ -117,7 +115,7 @@ class KVStore:
         self._process = os.getpid()
         self._drain = weakref.finalize(self, self._open[1].drain)  # also when the interpreter exits
 
-    def __enter__(self) -> KVStore:
+    def __enter__(self) -> "KVStore":
         return self
 
     def __exit__(self, kind: object, error: object, frames: object) -> None:
@@ -179,7 +177,7 @@ class KVStore:
             stats[kind]["results"] = {name: count for name, count in counts if name != "pending"}
         return stats  # type: ignore[return-value]
 
-    def _open_device(self, device: Device | None) -> int:
+    def _open_device(self, device: "Device | None") -> int:
         if device is None:
             return 0
         if isinstance(device, str):
@@ -209,7 +207,7 @@ class KVStore:
         )
         places = ((layout.place(self._engine, not put), layout.parts) for layout in numbers)
         layouts = tuple((place.handle, place.stream, parts) for place, parts in places)
-        job = handle.move(put, layouts, named, b"" if parent is None else parent, _seconds(timeout), numbers)
+        job = handle.move(put, layouts, named, parent, _seconds(timeout), numbers)
         return self._track(job, puts if put else None)
 
     def _track(self, handle: _native.KVJob, puts: _Puts | None) -> KVJob:

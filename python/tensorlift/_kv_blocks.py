@@ -115,11 +115,10 @@ class KVPages:
 
     def __getitem__(self, pages: int | slice | Iterable[int]) -> Block:
         """The block of one page, or of several in the order given."""
-        if isinstance(pages, slice):
-            pages = range(self._count)[pages]
-        elif hasattr(pages, "tolist"):
-            pages = pages.tolist()
-        numbers = tuple(map(operator.index, pages if isinstance(pages, Iterable) else [pages]))
+        chosen: Any = range(self._count)[pages] if isinstance(pages, slice) else pages
+        if hasattr(chosen, "tolist"):
+            chosen = chosen.tolist()
+        numbers = tuple(map(operator.index, chosen if isinstance(chosen, Iterable) else [chosen]))
         if not numbers:
             raise ValueError("a block needs at least one page.")
         for page in (min(numbers), max(numbers)):

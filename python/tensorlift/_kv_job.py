@@ -1,7 +1,5 @@
 """`KVJob`."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -143,7 +143,7 @@ class KVStore:
         put: bool,
         layouts: tuple[_KVLayout, ...],
         blocks: tuple[_KVBlock, ...],
-        parent: bytes,
+        parent: bytes | None,
         timeout: float,
         owners: object,
         /,
