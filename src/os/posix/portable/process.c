@@ -1,5 +1,6 @@
 /* Processes and threads, without what Linux alone has. */
 #include <fcntl.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -55,8 +56,9 @@ void os_condition_init(os_condition *condition) {
     pthread_cond_init(condition, NULL);
 }
 
+/* A wait may end early, so a long one is cut to what any system can count in nanoseconds. */
 double variant_condition_time(double deadline) {
     struct timespec date;
     clock_gettime(CLOCK_REALTIME, &date);
-    return deadline - os_now() + (double)date.tv_sec + (double)date.tv_nsec * 1e-9;
+    return fmin(deadline - os_now(), 1e6) + (double)date.tv_sec + (double)date.tv_nsec * 1e-9;
 }
