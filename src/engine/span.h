@@ -18,7 +18,8 @@ typedef struct region {
 } region;
 
 /* Sees a piece of a span on a worker, several at once and in any order: after it was read and before it is sent on, or
- * before it is written. `position` counts the span's bytes, and is a multiple of its unit. A failure ends the batch. */
+ * before it is written, and again if another path is then tried. `position` counts the span's bytes, and is a multiple
+ * of its unit. A failure ends the batch. */
 typedef tl_status span_inspector(void *context, uint64_t position, const void *bytes, size_t size, tl_error *error);
 
 /* The largest unit that a span with an inspector may have. */

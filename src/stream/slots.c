@@ -141,12 +141,15 @@ bool slot_find_spare(tl_streamer *self, stream_block *block) {
 }
 
 tl_status slot_demand(tl_streamer *self, stream_block *block, tl_error *error) {
+    const uint64_t ceiling = self->ceiling;
     if (block->plan.tier == TL_TIER_DEVICE && enter_own(self, block, OFF_PLAN)) return TL_OK;
     if (enter_shared(self, block, true)) return TL_OK;
     do {
         if (enter_own(self, block, SHARED)) return TL_OK;
     } while (give_up_one(self, SHARED));
 
+    /* Fewer weights were no cure, and a caller who makes room and tries again should get the whole budget back. */
+    self->ceiling = ceiling;
     const uint64_t least = self->used.vram + block->plan.bytes + self->scratch;
     if (least <= self->budget.vram)
         return FAIL(error, self->unified ? TL_ERROR_MEMORY : TL_ERROR_DEVICE_FULL,

@@ -295,6 +295,17 @@ static void test_a_full_device_gets_fewer_weights_and_then_a_clear_error(void **
     run_steps(0, 1);
 }
 
+static void test_a_passing_lack_of_any_room_does_not_lower_the_budget(void **state) {
+    (void)state;
+    start("cuda:0", 6, TL_NO_BYTES);
+    card.room = 0;
+    tl_memory memory;
+    assert_fails(tl_streamer_acquire(streamer, 0, 60, &memory, &error), TL_ERROR_DEVICE_FULL, "has no room");
+    card.room = GIB;
+    run_steps(0, 1);
+    assert_int_equal(totals_now().vram_budget, 6);
+}
+
 static void test_a_budget_below_one_block_is_refused_and_the_old_one_stays(void **state) {
     (void)state;
     start("cuda:0", 1, 1);
@@ -342,6 +353,7 @@ int main(void) {
         TEST(test_blocks_that_fall_out_of_use_give_way),
         TEST(test_the_default_budget_grows_after_a_step_and_shrinks_under_pressure),
         TEST(test_a_full_device_gets_fewer_weights_and_then_a_clear_error),
+        TEST(test_a_passing_lack_of_any_room_does_not_lower_the_budget),
         TEST(test_a_budget_below_one_block_is_refused_and_the_old_one_stays),
         TEST(test_a_failed_copy_is_an_error_once_and_a_refused_pinning_a_warning),
         TEST(test_on_the_cpu_ram_is_the_one_budget),
