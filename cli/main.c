@@ -14,6 +14,7 @@ static const struct command {
     {"load", load_command, "load a checkpoint onto a device, and say how fast it went"},
     {"inspect", inspect_command, "list a checkpoint's tensors and metadata, from its headers alone"},
     {"cache", cache_command, "fill, list or empty the local cache of remote models"},
+    {"kv", kv_command, "count, trim or verify the entries of a KV store"},
     {"devices", devices_command, "list the GPUs, each once, with a stable ID"},
     {"doctor", doctor_command, "say what this machine can do, what holds a load back, and the fix"},
     {"bench", bench_command, "measure this machine's ceilings, and a load's share of them"},

@@ -65,8 +65,6 @@ static double tend(tl_kv_job *job, double now) {
         time_out(job);
     else if (!job->started && now >= job->poll_at)
         try_to_start(job, now);
-    else if (job->has_stages_to_add)
-        kv_get_add_stages(job);
     return fmin(deadline, job->started ? now + TICK_SECONDS : job->poll_at);
 }
 
@@ -113,6 +111,8 @@ static double advance(tl_kv *store) {
     end_settled_jobs(store);
     do {
         kv_start_queued(store);
+        for (kv_link *next = store->jobs.after; next != &store->jobs; next = next->after)
+            kv_get_add_stages(KV_OWNER(next, tl_kv_job, link));
         kv_put_give_room(store);
     } while (end_settled_jobs(store));
     kv_room_trim(store);

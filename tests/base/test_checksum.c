@@ -8,8 +8,10 @@ static void test_every_length_and_alignment_gives_the_librarys_xxh3(void **state
     (void)state;
     enum { SIZE = 300000 };
     uint8_t *bytes = noise(SIZE + 64, 1);
-    for (size_t size = 0; size < SIZE; size += 1 + size / 64)
+    for (size_t size = 0; size < SIZE; size += 1 + size / 64) {
         assert_int_equal(checksum(bytes + size % 64, size), XXH3_64bits(bytes + size % 64, size));
+        assert_int_equal(checksum_seeded(bytes, size, ~size), XXH3_64bits_withSeed(bytes, size, ~size));
+    }
     free(bytes);
 }
 

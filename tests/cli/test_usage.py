@@ -6,7 +6,7 @@ import pytest
 from support.command import write_hollow
 
 ROOT = Path(__file__).resolve().parents[2]
-COMMANDS = ["load", "inspect", "devices", "doctor", "bench", "run", "cache"]
+COMMANDS = ["load", "inspect", "devices", "doctor", "bench", "run", "cache", "kv"]
 
 
 def flags_of(cli, name):
