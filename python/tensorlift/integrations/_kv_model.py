@@ -1,0 +1,144 @@
+"""What a prefix cache must know of a transformers model: whether it can have one, its state's shape, its identity."""
+
+import collections
+import inspect
+import json
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from .. import _torch
+from ._kv_keys import digest
+from ._kv_weights import fingerprint_tensors
+
+# These put an image's features in the place of its tokens, and keep no state of it outside the attention cache.
+_MULTIMODAL = ("gemma3", "llava", "llava_next", "mistral3")
+_ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+_SAMPLES = 16
+_PROBE_TOKENS = 3
+
+# transformers has renamed the argument.
+CACHE_ARGUMENT = (
+    "cache"
+    if "cache" in inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
+
+
+class State(NamedTuple):
+    """One layer's keys, or its values."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def check(model: Any) -> None:
+    """Refuses a model in which a token's state is not a function of the tokens up to it."""
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+        raise TypeError(f"a {type(model).__name__} cannot generate. Give a transformers model, such as a causal LM.")
+    if reason := _why_not(model):
+        raise _refusal(model, reason)
+
+
+def _refusal(model: Any, reason: str) -> ValueError:
+    return ValueError(f"{type(model).__name__} cannot have a prefix cache: {reason}. Call its own generate().")
+
+
+def _why_not(model: Any) -> str | None:
+    config = model.config
+    text = config.get_text_config(decoder=True)
+    if config.is_encoder_decoder:
+        return "its prompt goes through an encoder"
+    if text is not config and config.model_type not in _MULTIMODAL:
+        return f"the multimodal models known to be safe are {', '.join(_MULTIMODAL)}"
+    kinds = {type(layer) for layer in DynamicCache(config=text).layers} - {DynamicLayer, DynamicSlidingWindowLayer}
+    if kinds or getattr(model, "_is_stateful", False):
+        return "it is recurrent or hybrid, or keeps more than each token's keys and values"
+    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+        return "its tokens attend to later ones"
+    if any(f'"{kind}"' in json.dumps(getattr(text, "rope_parameters", None)) for kind in ("dynamic", "longrope")):
+        return "its rotary embedding depends on the length of the whole prompt"
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            return "an adapter adds tokens to the prompt, or depends on later ones"
+    return None
+
+
+def probe(model: Any) -> list[tuple[State, State]]:
+    """Runs the model on a few tokens, since no configuration states the shape of each layer's keys and values."""
+    cache = DynamicCache()
+    device = "cpu" if model.device.type == "meta" else model.device  # an offloaded model moves its inputs itself
+    tokens = torch.zeros((1, _PROBE_TOKENS), dtype=torch.long, device=device)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=True, **{CACHE_ARGUMENT: cache})
+    pairs = [pair(layer) for layer in cache.layers]
+    held = [tensor for each in pairs for tensor in each]
+    if not held or any(each is None or each.ndim != 4 or each.shape[2] != _PROBE_TOKENS for each in held):
+        raise _refusal(model, "not every layer keeps keys and values for each token")
+    devices = {tensor.device for tensor in held}
+    if len(devices) > 1 or devices.pop().type not in _torch.APIS:
+        raise _refusal(model, "its attention does not all run on the CPU, or on one CUDA or ROCm device")
+    return [(_state(keys), _state(values)) for keys, values in pairs]
+
+
+def pair(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return layer.keys, layer.values
+
+
+def _state(tensor: torch.Tensor) -> State:
+    return State(tensor.shape[1], tensor.shape[3], tensor.dtype, tensor.device)
+
+
+class Identity:
+    """Stands for a model's configuration, weights and active adapters. It reads the weights again when they change."""
+
+    def __init__(self, model: Any, weights: str | bytes | None) -> None:
+        self._model, self._given = model, weights
+        self._known: tuple[object, bytes] = None, b""
+
+    def now(self) -> bytes:
+        config = {name: value for name, value in self._model.config.to_dict().items() if not name.startswith("_")}
+        weights = self._weights() if self._given is None else self._given
+        return digest(json.dumps(config, sort_keys=True, default=str), weights, repr(self._adapters()))
+
+    def _adapters(self) -> list[object]:
+        return [
+            (name, [getattr(module, switch, None) for switch in _ADAPTER_SWITCHES])
+            for name, module in self._model.named_modules()
+            if hasattr(type(module), "disable_adapters") and not callable(module.disable_adapters)
+        ]
+
+    def _weights(self) -> bytes:
+        glance, fingerprint = self._known
+        current = _glance([*self._model.parameters(), *self._model.buffers()])
+        if current != glance:
+            named = self._model.state_dict() | dict(self._model.named_buffers())
+            tensors = {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
+            fingerprint = digest(*tensors, *fingerprint_tensors(list(tensors.values())))
+            self._known = current, fingerprint
+        return fingerprint
+
+
+@torch.no_grad()
+def _glance(tensors: list[torch.Tensor]) -> object:
+    """Changes with the weights. PyTorch counts no change that is made through `data`, so it holds samples too."""
+    samples = collections.defaultdict(list)
+    for tensor in tensors:
+        try:
+            _torch.dtype_of("a weight", tensor)
+        except ValueError as error:
+            raise ValueError(
+                "the model's weights are offloaded, streamed or wrapped, and cannot be fingerprinted. Give weights=, "
+                "a name that changes whenever they do."
+            ) from error
+        if count := tensor.numel():
+            # By position in memory, which needs no copy whatever the strides.
+            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            taken = min(count, span, _SAMPLES)
+            samples[tensor.device, tensor.dtype].append(tensor.as_strided((taken,), (span // taken,)))
+    versions = [(each.data_ptr(), each.shape, 0 if each.is_inference() else each._version) for each in tensors]
+    return versions, [torch.cat(group).cpu().view(torch.uint8).numpy().tobytes() for group in samples.values()]

@@ -1,0 +1,205 @@
+"""A prefix cache for transformers' `generate`."""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from .._kv import KVStore
+from .._kv_blocks import Block, KVPages
+from .._kv_job import KVJob
+from .._types import Path
+from .._warnings import warn
+from . import _kv_model, _kv_request
+from ._kv_keys import chunk_keys, digest
+from ._kv_payoff import Payoff
+
+__all__ = ["PrefixCache"]
+
+_CHUNK_TOKENS = (256, 128, 64, 32, 16)
+_CHUNK_BYTES = 32 << 20
+
+_Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # each layer's keys and values: batch, heads, tokens, width
+
+
+class PrefixCache:
+    """Keeps the attention state of prompts in a `KVStore`, so that any process computes a shared start only once.
+
+    Args:
+        model: A decoder of transformers 5, with or without PEFT adapters. One that cannot be cached is refused.
+        folders: Where the state is kept. Models may share them.
+        chunk: Tokens in an entry. By default 256, or fewer where that would be over 32 MiB.
+        weights: A name that changes whenever the weights do, for a model that does not hold them all in plain tensors.
+        skip_if_slower: Recompute while that is measured to be faster than loading. Otherwise it is only a warning.
+        options: For `KVStore`: capacity=, ram= and so on.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        folders: Path | Iterable[Path],
+        *,
+        chunk: int | None = None,
+        weights: str | bytes | None = None,
+        skip_if_slower: bool = False,
+        **options: Any,
+    ) -> None:
+        if chunk is not None and (not isinstance(chunk, int) or chunk < 1):
+            raise ValueError(f"chunk is {chunk!r}. Give a number of tokens, such as 256.")
+        _kv_model.check(model)
+        self._model, self._chunk = model, chunk
+        self._identity = _kv_model.Identity(model, weights)
+        self._identity.now()
+        self._probed = (model.device, model.dtype), _kv_model.probe(model)
+        self._payoff = Payoff(warn, skip=skip_if_slower, setting="skip_if_slower=True")
+        self._puts: list[KVJob] = []
+        self._warned: set[str] = set()
+        self.store = KVStore(folders, namespace=f"transformers {transformers.__version__}", **options)
+        self.restored_tokens = 0
+        """Of all prompts so far, the tokens that did not have to be computed."""
+
+    def __enter__(self) -> "PrefixCache":
+        return self
+
+    def __exit__(self, kind: object, error: object, frames: object) -> None:
+        self.store.__exit__(kind, error, frames)
+
+    def close(self) -> None:
+        """Waits until the prompts so far are stored."""
+        self.store.close()
+
+    def flush(self) -> None:
+        """Waits until the prompts so far are stored, and lets go of their state's memory."""
+        for job in self._puts:
+            job.wait()
+
+    def generate(self, inputs: torch.Tensor | None = None, *, salt: str | bytes | None = None, **arguments: Any) -> Any:
+        """The model's `generate`. The prompt's new state is stored in the background afterwards.
+
+        Only calls with the same `salt` share entries. A call that the cache cannot serve, such as a batch, runs without
+        it, and the first of its kind is a warning.
+        """
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if inputs is not None:
+            if "input_ids" in given:
+                raise TypeError("the prompt is given twice, as inputs and as input_ids. Drop one.")
+            given["input_ids"] = arguments["input_ids"] = inputs
+        try:
+            request = _kv_request.read(self._model, given)
+        except _kv_request.UnsuitedError as reason:
+            if str(reason) not in self._warned:
+                self._warned.add(str(reason))
+                warn(f"generate runs without the prefix cache, which does not serve {reason}.")
+            return self._model.generate(**arguments)
+        return self._generate(request, salt, arguments)
+
+    def _generate(self, request: _kv_request.Request, salt: str | bytes | None, arguments: dict[str, Any]) -> Any:
+        self._puts = [job for job in self._puts if not job.done()]
+        states = self._states()
+        chunk = self._chunk or _chunk_for(states)
+        model = digest(self._identity.now(), repr([state[:3] for each in states for state in each]))
+        keys = chunk_keys(request.tokens, chunk, adapter=model, salt=salt, media=request.media)
+        cache, stored = self._restore(request, keys, chunk, states)
+
+        restored = cache.get_seq_length()
+        self.restored_tokens += restored
+        if any(image.start < restored for image in request.media):
+            arguments = {name: value for name, value in arguments.items() if name not in _kv_request.IMAGE_INPUTS}
+        if arguments.get("attention_mask") is None:  # its length tells generate that the prompt is whole
+            arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])
+        clock = _FirstToken()
+        processors = transformers.LogitsProcessorList([*(arguments.get("logits_processor") or ()), clock])
+        output = self._model.generate(**arguments | {"logits_processor": processors, _kv_model.CACHE_ARGUMENT: cache})
+
+        if len(request.tokens) - restored >= chunk:
+            self._payoff.computed(len(request.tokens) - restored, clock.seconds)
+        if stored < len(keys):
+            pairs = _tokens_of([_kv_model.pair(layer) for layer in cache.layers], stored * chunk, len(keys) * chunk)
+            if not isinstance(output, torch.Tensor):  # the caller gets the cache, and may change it during the put
+                pairs = [(each[0].clone(), each[1].clone()) for each in pairs]
+            parent = keys[stored - 1] if stored else None
+            self._puts.append(self.store.put(keys[stored:], _blocks(pairs, chunk), parent=parent))
+        return output
+
+    def _states(self) -> list[tuple[_kv_model.State, _kv_model.State]]:
+        _kv_model.check(self._model)  # an adapter may have been added
+        placement = self._model.device, self._model.dtype
+        if placement != self._probed[0]:
+            self._probed = placement, _kv_model.probe(self._model)
+        return self._probed[1]
+
+    def _restore(
+        self,
+        request: _kv_request.Request,
+        keys: list[bytes],
+        chunk: int,
+        states: Sequence[tuple[_kv_model.State, _kv_model.State]],
+    ) -> tuple[DynamicCache, int]:
+        """The cache to start from, and how many of the keys need no put.
+
+        Its layers keep every token, also where attention has a window: the mask applies that.
+        """
+        cache, began = DynamicCache(), time.perf_counter()
+        found = self.store.longest_prefix(keys)
+        if not _usable(request, found * chunk) or not self._payoff.should_load():
+            return cache, found
+        pairs = [(_empty(each[0], found * chunk), _empty(each[1], found * chunk)) for each in states]
+        found = [*self.store.get(keys[:found], _blocks(pairs, chunk)).wait(), False].index(False)
+        self._payoff.loaded(found * chunk, time.perf_counter() - began)
+        if usable := _usable(request, found * chunk):
+            cache.layers.extend(_layer(*each, request.copies) for each in _tokens_of(pairs, 0, usable))
+        return cache, found
+
+
+class _FirstToken(transformers.LogitsProcessor):
+    """Times the prefill."""
+
+    def __init__(self) -> None:
+        self._began, self.seconds = time.perf_counter(), 0.0
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if not self.seconds:
+            scores[0, 0].item()  # waits for the device
+            self.seconds = time.perf_counter() - self._began
+        return scores
+
+
+def _usable(request: _kv_request.Request, tokens: int) -> int:
+    """The last token must be computed, for its logits; and images cannot be computed in part."""
+    tokens = min(tokens, max(len(request.tokens) - 1, 0))
+    return min([tokens, *(image.start for image in request.media if tokens < image.start + image.length)])
+
+
+def _chunk_for(states: Sequence[tuple[_kv_model.State, _kv_model.State]]) -> int:
+    token_bytes = sum(state.heads * state.width * state.dtype.itemsize for each in states for state in each)
+    return next((tokens for tokens in _CHUNK_TOKENS if tokens * token_bytes <= _CHUNK_BYTES), _CHUNK_TOKENS[-1])
+
+
+def _empty(state: _kv_model.State, tokens: int) -> torch.Tensor:
+    return torch.empty((1, state.heads, tokens, state.width), dtype=state.dtype, device=state.device)
+
+
+def _tokens_of(pairs: _Pairs, start: int, stop: int) -> _Pairs:
+    return [(keys[:1, :, start:stop], values[:1, :, start:stop]) for keys, values in pairs]
+
+
+def _blocks(pairs: _Pairs, chunk: int) -> list[Block]:
+    def paged(tensor: torch.Tensor) -> torch.Tensor:
+        _, heads, tokens, width = tensor.shape
+        if tensor.stride()[2:] != (width, 1):  # never one that a get fills
+            tensor = tensor.contiguous()
+        return tensor.view(heads, tokens // chunk, chunk, width).transpose(0, 1)
+
+    pages = KVPages([[paged(tensor) for tensor in each] for each in pairs])
+    return [pages[page] for page in range(len(pages))]
+
+
+def _layer(keys: torch.Tensor, values: torch.Tensor, copies: int) -> DynamicLayer:
+    """Its `update` would copy them."""
+    layer = DynamicLayer()  # type: ignore[no-untyped-call]
+    layer.lazy_initialization(keys, values)
+    layer.keys, layer.values = keys.expand(copies, -1, -1, -1), values.expand(copies, -1, -1, -1)
+    return layer

@@ -1,0 +1,136 @@
+"""What the connectors share: keys, fingerprints, and the verdict on slow storage."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from tensorlift.integrations import _kv_weights
+from tensorlift.integrations._kv_keys import Media, chunk_keys, digest
+from tensorlift.integrations._kv_payoff import Payoff
+from tensorlift.integrations._kv_weights import fingerprint_files, fingerprint_tensors
+
+TOKENS = list(range(18))
+
+
+def shared(keys):
+    return [mine == theirs for mine, theirs in zip(chunk_keys(TOKENS, 4), keys, strict=True)]
+
+
+def test_key_stands_for_its_whole_prefix():
+    assert shared(chunk_keys([*TOKENS[:16], 99], 4)) == [True] * 4
+    assert shared(chunk_keys([*TOKENS[:5], 99, *TOKENS[6:]], 4)) == [True, False, False, False]
+    assert chunk_keys(TOKENS[:3], 4) == []
+
+
+def test_adapters_and_salts_share_nothing():
+    settings = [{}, {"adapter": "a"}, {"adapter": "b"}, {"salt": "a"}, {"salt": ""}, {"adapter": "a", "salt": "a"}]
+    assert len({key for each in settings for key in chunk_keys(TOKENS, 4, **each)}) == 4 * len(settings)
+    assert len({digest("ab", "c"), digest("a", "bc"), digest(None), digest("None"), digest(1), digest("1")}) == 6
+
+
+def test_image_changes_the_keys_from_its_chunk_on():
+    images = [Media(8, 3, "cat"), Media(8, 3, "dog"), Media(9, 3, "cat"), Media(11, 6, b"cat")]
+    keys = [chunk_keys(TOKENS, 4, media=[image]) for image in images]
+    assert [shared(each) for each in keys] == [[True, True, False, False]] * 4
+    assert len({each[2] for each in keys}) == 4
+
+
+def test_known_keys_are_continued():
+    options = {"salt": "s", "media": [Media(6, 5, "cat")]}
+    earlier = chunk_keys(TOKENS[:9], 4, **options)
+    assert chunk_keys(TOKENS, 4, known=earlier, **options) == chunk_keys(TOKENS, 4, **options)
+
+
+def test_keys_are_the_same_in_another_process(python):
+    script = "from tensorlift.integrations._kv_keys import *; print(chunk_keys(range(18), 4, salt='s'))"
+    assert python(script).stdout.strip() == str(chunk_keys(TOKENS, 4, salt="s"))
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setattr(_kv_weights, "_SEGMENT_BYTES", 100_000)
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "model.safetensors").write_bytes(np.random.default_rng(0).bytes(1_000_000))
+    (folder / "config.json").write_text("{}")
+    return folder
+
+
+def test_equal_weights_have_one_fingerprint_wherever_they_are(model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other", copy_function=shutil.copyfile)
+    (other / "README.md").write_text("no weights")
+    assert fingerprint_files(other, tmp_path / "memo") == fingerprint_files(model)
+    (other / "config.json").write_text('{"rope_theta": 1}')
+    assert fingerprint_files(other) != fingerprint_files(model)
+
+
+def test_one_changed_byte_is_noticed_though_size_and_mtime_stay(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(_kv_weights, "_SETTLED_SECONDS", 0.02)
+    file, memo = model / "model.safetensors", tmp_path / "memo"
+    while not memo.exists():
+        before = fingerprint_files(file, memo)
+    status, data = file.stat(), bytearray(file.read_bytes())
+    data[-1] ^= 1
+    file.write_bytes(data)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert fingerprint_files(file, memo) != before
+
+
+def test_noted_file_is_not_read_again_unless_the_note_is_damaged(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(_kv_weights, "_SETTLED_SECONDS", -1)
+    file, memo = model / "model.safetensors", tmp_path / "memo"
+    expected, sizes, real = fingerprint_files(file, memo), [], _kv_weights._hash
+    monkeypatch.setattr(_kv_weights, "_hash", lambda *arguments: sizes.append(arguments[2]) or real(*arguments))
+    assert (fingerprint_files(file, memo), max(sizes)) == (expected, 4096)
+    (note,) = memo.iterdir()
+    note.write_bytes(bytes(64))
+    assert (fingerprint_files(file, memo), max(sizes)) == (expected, 100_000)
+
+
+def test_folder_without_weights_has_no_fingerprint(tmp_path):
+    with pytest.raises(FileNotFoundError, match="holds no weights"):
+        fingerprint_files(tmp_path)
+
+
+def test_tensors_are_told_apart_by_values_shape_and_dtype_alone(device):
+    values = torch.arange(600.0).view(20, 30)
+    changed = values.clone()
+    changed[7, 7] = 0
+    same = [values, values.to(device), values.T.contiguous().to(device).T]
+    assert len(set(fingerprint_tensors(same))) == 1
+    assert (
+        len(set(fingerprint_tensors([values, changed.to(device), values.view(30, 20), values.view(torch.int32)]))) == 4
+    )
+
+
+def measure(payoff, loading, computing, times=4):
+    for _ in range(times):
+        payoff.loaded(loading, 1)
+        payoff.computed(computing, 1)
+
+
+def test_slow_storage_is_said_once_with_both_rates_and_still_used():
+    said = []
+    payoff = Payoff(said.append)
+    measure(payoff, 1000, 5000, times=20)
+    assert len(said) == 1
+    assert all(words in said[0] for words in ("1,000", "5,000", "skip_if_slower"))
+    assert payoff.should_load()
+
+
+def test_slow_first_load_or_a_near_tie_is_no_verdict():
+    payoff = Payoff(pytest.fail, skip=True)
+    payoff.loaded(1000, 100)
+    measure(payoff, 1000, 1050)
+    assert payoff.should_load()
+
+
+def test_skipped_storage_is_tried_now_and_then_and_used_once_it_recovers():
+    payoff = Payoff(lambda message: None, skip=True)
+    measure(payoff, 1000, 5000)
+    assert sum(payoff.should_load() for _ in range(160)) == 10
+    measure(payoff, 50_000, 5000)
+    assert all(payoff.should_load() for _ in range(20))

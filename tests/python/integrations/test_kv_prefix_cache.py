@@ -1,0 +1,252 @@
+"""PrefixCache gives the tokens and logits that the model's own generate gives."""
+
+import contextlib
+import time
+
+import pytest
+import torch
+import transformers
+from support.kv import entries, flip_last_byte
+
+from tensorlift.integrations.prefix_cache import PrefixCache
+
+SIZES = {
+    "vocab_size": 128,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 4,
+    "initializer_range": 0.2,
+}
+IMAGE = 127
+WANTED = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+
+
+def tiny(kind="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **SIZES | changes)
+    ).eval()
+
+
+def prompt(length, seed=0, device="cpu"):
+    return torch.randint(3, 120, (1, length), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+@pytest.fixture
+def cached(tmp_path):
+    """Gives a model a cache, and returns a function that checks one call and tells how many tokens were restored."""
+
+    def attach(model, **options):
+        cache = stack.enter_context(PrefixCache(model, tmp_path / "kv", **{"chunk": 8} | options))
+
+        def restored(tokens, salt=None, **arguments):
+            before, outputs = cache.restored_tokens, []
+            for generate, own in ((model.generate, {}), (cache.generate, {"salt": salt})):
+                torch.manual_seed(0)
+                outputs.append(generate(input_ids=tokens, **WANTED, **arguments, **own))
+            cache.flush()
+            assert torch.equal(outputs[1].sequences, outputs[0].sequences)
+            torch.testing.assert_close(outputs[1].logits, outputs[0].logits, atol=1e-3, rtol=1e-3)
+            return cache.restored_tokens - before
+
+        restored.cache = cache
+        return restored
+
+    with contextlib.ExitStack() as stack:
+        yield attach
+
+
+MLA = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "v_head_dim": 4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 6}),
+        ("gemma2", {"sliding_window": 6}),
+        ("deepseek_v3", MLA | {"qk_nope_head_dim": 8}),
+    ],
+)
+def test_shared_start_is_restored_and_changes_no_token(cached, device, kind, changes):
+    restored, tokens = cached(tiny(kind, **changes).to(device)), prompt(40, device=device)
+    assert restored(tokens[:, :5]) == 0
+    assert restored(tokens[:, :29]) == 0
+    assert restored(tokens[:, :29]) == 24
+    assert restored(torch.cat([tokens[:, :20], prompt(20, 1, device)], 1)) == 16
+    assert restored(tokens) == 24
+    assert restored(tokens) == 39  # never the last token
+
+
+@pytest.mark.parametrize("arguments", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}])
+def test_beams_and_samples_share_one_prompt(cached, arguments):
+    restored = cached(tiny())
+    assert [restored(prompt(length), **arguments) for length in (20, 30)] == [0, 16]
+    assert restored(prompt(30)) == 24
+
+
+@pytest.mark.hub
+def test_gpt2_continues_in_a_new_process_from_what_another_stored(cached, python, tmp_path):
+    text = "A cache keeps what was costly to compute, so that the next reader need not compute it again. " * 14
+    script = """
+        import sys, transformers
+        from tensorlift.integrations.prefix_cache import PrefixCache
+
+        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+        inputs = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")(sys.argv[2], return_tensors="pt")
+        PrefixCache(model, sys.argv[1]).generate(**inputs, max_new_tokens=1)
+    """
+    python(script, tmp_path / "kv", text, timeout=600)
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    inputs = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")(text + "So", return_tensors="pt")
+    assert cached(model, chunk=None)(inputs.input_ids, attention_mask=inputs.attention_mask) == 256
+
+
+def test_equal_weights_share_entries_and_others_do_not(cached):
+    models = [tiny(), tiny(), tiny(seed=1), tiny(rms_norm_eps=0.1), tiny().double()]
+    assert [cached(model)(prompt(20)) for model in models] == [0, 16, 0, 0, 0]
+
+
+def test_weights_that_change_under_the_cache_are_noticed(cached):
+    model = tiny()
+    restored, tokens = cached(model), prompt(20)
+    changes = [
+        lambda: None,
+        lambda: model.model.embed_tokens.weight.detach()[tokens[0, 0], 3].add_(1),
+        lambda: model.model.layers[0].self_attn.k_proj.weight.data.mul_(2),
+        lambda: model.load_state_dict(tiny(seed=1).state_dict(), assign=True),
+        model.double,
+    ]
+    for change in changes:
+        change()
+        assert [restored(tokens), restored(tokens)] == [0, 16]
+
+
+def test_weights_that_cannot_be_read_need_a_name(cached):
+    model = pytest.importorskip("accelerate").cpu_offload(tiny(), execution_device="cpu")
+    with pytest.raises(ValueError, match="weights="):
+        cached(model)
+    assert [cached(model, weights=name)(prompt(20)) for name in ("one", "one", "two")] == [0, 16, 0]
+
+
+def test_damaged_chunk_is_recomputed_and_stored_again(cached, tmp_path):
+    restored = cached(tiny())
+    restored(prompt(9))
+    first = entries(tmp_path)
+    restored(prompt(17))
+    (second,) = set(entries(tmp_path)) - set(first)
+    restored(prompt(33))
+    flip_last_byte(second)
+    assert [restored(prompt(33)), restored(prompt(33))] == [8, 32]
+    assert restored.cache.store.stats()["gets"]["results"]["damaged"] == 1
+
+
+def test_salts_share_nothing(cached):
+    restored = cached(tiny())
+    assert [restored(prompt(20), salt=salt) for salt in (None, "a", "b", "a")] == [0, 0, 0, 16]
+
+
+def test_adapters_are_not_confused(cached):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny(), lora, "first")
+    model.add_adapter("second", lora)
+    restored, counts = cached(model.eval()), []
+    for name in ("first", "second", "first"):
+        model.set_adapter(name)
+        counts.append(restored(prompt(20)))
+    with model.disable_adapter():
+        counts.append(restored(prompt(20)))
+    model.delete_adapter("first")
+    model.add_adapter("first", lora)
+    model.set_adapter("first")
+    model.eval()
+    assert [*counts, restored(prompt(20))] == [0, 0, 16, 0, 0]
+
+
+def multimodal(kind):
+    """A model, the tokens that one image takes, and what it needs beside the pixels."""
+    text, vision, options, count, inputs = {
+        "llava": ("llama", "clip_vision_model", {}, 16, {}),
+        "llava_next": ("llama", "clip_vision_model", {"image_grid_pinpoints": [[16, 16]]}, 36, {"image_sizes": 16}),
+        "mistral3": ("mistral", "pixtral", {"spatial_merge_size": 1}, 16, {"image_sizes": 16}),
+        "gemma3": ("gemma3_text", "siglip_vision_model", {"mm_tokens_per_image": 16}, 16, {}),
+    }[kind]
+    text, vision = transformers.AutoConfig.for_model(text, **SIZES), transformers.AutoConfig.for_model(vision, **VISION)
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, image_token_index=IMAGE, **options
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    return model, count, {name: torch.full((1, 2), value) for name, value in inputs.items()}
+
+
+@pytest.mark.parametrize("kind", ["llava", "llava_next", "mistral3", "gemma3"])
+def test_images_are_not_confused(cached, kind):
+    model, count, inputs = multimodal(kind)
+    restored = cached(model)
+    tokens = torch.cat([prompt(10), torch.full((1, count), IMAGE), prompt(39 - count)], 1)
+    cat, dog = torch.randn(2, 1, *[2] * (kind == "llava_next"), 3, 16, 16)
+    assert [restored(tokens, pixel_values=image, **inputs) for image in (cat, dog, cat.clone())] == [0, 8, 48]
+    assert restored(tokens[:, : 11 + count], pixel_values=cat, **inputs) == 10  # the last whole chunk ends inside it
+    assert restored(prompt(20)) == 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"tokens": prompt(20).repeat(2, 1)}, "a batch"),
+        ({"attention_mask": (torch.arange(20) > 2).long()[None]}, "padded"),
+        ({"tokens": prompt(20).index_fill(1, torch.tensor(19), 0)}, "padded"),
+        ({"position_ids": torch.arange(0, 40, 2)[None]}, "position_ids"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"use_cache": False}, "use_cache"),
+    ],
+)
+def test_call_that_cannot_be_served_runs_without_the_cache_and_says_so(cached, arguments, words):
+    restored = cached(tiny())
+    restored(prompt(20))
+    with pytest.warns(UserWarning, match=words):
+        assert restored(**{"tokens": prompt(20)} | arguments) == 0
+    assert restored.cache.store.stats()["puts"]["jobs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: tiny("mamba"), "recurrent or hybrid"),
+        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "recurrent or hybrid"),
+        (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "length"),
+        (lambda: tiny("gemma3_text", use_bidirectional_attention=True), "later ones"),
+        (lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(d_model=8, d_ff=8)), "encoder"),
+    ],
+)
+def test_model_that_cannot_be_cached_is_refused_at_the_start(cached, make, words):
+    with pytest.raises(ValueError, match=words):
+        cached(make())
+
+
+def test_storage_that_is_slower_than_the_model_is_reported_and_skipped(cached, monkeypatch):
+    restored = cached(tiny(), skip_if_slower=True)
+    cache, clock = restored.cache, time.perf_counter
+    # By this clock, each get takes an hour.
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * cache.store.stats()["gets"]["jobs"])
+    for seed in range(3):
+        restored(prompt(20, seed))
+    with pytest.warns(UserWarning, match="slower than recomputing"):
+        assert [restored(prompt(20)) for _ in range(4)] == [16, 16, 16, 0]
