@@ -66,6 +66,16 @@ def evict(path: Path) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def buffers(count: int, size: int) -> list[mmap.mmap]:
+    """Aligned for direct reads, and already faulted in."""
+    made = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(count)]
+    for buffer in made:
+        with contextlib.suppress(OSError):
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.write(bytes(size))
+    return made
+
+
 def read_rate(path: Path, threads: int, size: int, *, direct: bool) -> float:
     """Reads a whole file with bare `pread`s that take turns through it."""
     handle = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
@@ -76,14 +86,9 @@ def read_rate(path: Path, threads: int, size: int, *, direct: bool) -> float:
         for offset in offsets:
             os.preadv(handle, [buffer], offset)
 
-    buffers = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(threads)]
-    for buffer in buffers:
-        with contextlib.suppress(OSError):
-            buffer.madvise(mmap.MADV_HUGEPAGE)
-        buffer.write(bytes(size))
-    began = time.perf_counter()
+    ready, began = buffers(threads, size), time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(read, buffers))
+        list(pool.map(read, ready))
     seconds = time.perf_counter() - began
     os.close(handle)
     return length / seconds

@@ -1,0 +1,161 @@
+"""A paged cache in Llama 8B's layout, and the stores that kv.py moves it through."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import tensorlift
+
+PAGE = (16, 8, 128)  # tokens, heads, width: 32 KiB of keys or of values
+CHUNK_TOKENS = 256  # 32 MiB with 32 layers
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+class Paged:
+    """Each chunk's pages are scattered over the cache. The contents are the same in every process."""
+
+    def __init__(self, tokens: int, layers: int, device: str) -> None:
+        pages = tokens // CHUNK_TOKENS * CHUNK_TOKENS // PAGE[0]
+        self.device = device
+        self.state = torch.empty((layers, 2, pages, *PAGE), dtype=torch.int16, device=device)
+        self.chunks = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).view(-1, 16)
+        self.keys = [hashlib.sha256(b"%d" % number).digest()[:16] for number in range(len(self.chunks))]
+        for number, layer in enumerate(self.state):
+            layer.copy_(self._expected(number))
+        synchronize(device)
+
+    def _expected(self, layer: int) -> torch.Tensor:
+        values = torch.empty_like(self.state[layer])
+        values.view(torch.int64).random_(generator=torch.Generator(self.device).manual_seed(layer))
+        return values
+
+    def timed_get(self, get: Callable[[], object]) -> float:
+        """Bytes a second, once every byte has proved right."""
+        self.state.zero_()
+        synchronize(self.device)
+        began = time.perf_counter()
+        get()
+        synchronize(self.device)
+        seconds = time.perf_counter() - began
+        if not all(torch.equal(layer, self._expected(number)) for number, layer in enumerate(self.state)):
+            raise AssertionError("the get left wrong bytes")
+        return self.state.nbytes / seconds
+
+
+# A store is opened for one case: "put", "cold", "cached" or "ram".
+
+
+class Tensorlift:
+    has_ram = True
+    note = "checksums verified"
+
+    def __init__(self, folder: Path, paged: Paged, case: str) -> None:
+        size = paged.state.nbytes
+        ram = size * 9 // 8 if case == "ram" else None
+        self.store = tensorlift.KVStore(folder, namespace="bench", ram=ram, timeout=300)
+        self._paged, self._pages = paged, tensorlift.KVPages(list(paged.state), axis=1)
+
+    def start(self, move: Callable[..., tensorlift.KVJob]) -> tensorlift.KVJob:
+        return move(self._paged.keys, [self._pages[chunk] for chunk in self._paged.chunks.tolist()])
+
+    def finish(self, job: tensorlift.KVJob) -> None:
+        if not all(job.wait()):
+            raise AssertionError(f"{set(job.results())}: {self.store.stats()['last_error']}")
+
+    def put(self) -> None:
+        self.finish(self.start(self.store.put))
+
+    def get(self) -> None:
+        self.finish(self.start(self.store.get))
+
+
+class Ucm:
+    """UCM's pipeline of a pinned buffer and a POSIX store, with a shard for each layer."""
+
+    has_ram = True
+    note = "Cache|Posix; no checksums"
+
+    def __init__(self, folder: Path, paged: Paged, case: str) -> None:
+        os.environ.update(UCM_LOG_LEVEL="warning", UCM_LOG_TO_FILE="false")
+        from ucm.store.pipeline.connector import UcmPipelineStore
+
+        layers, piece = len(paged.state), paged.state[0, 0, 0].nbytes
+        pieces = 2 * paged.chunks.shape[1]
+        files = {"storage_backends": [str(folder)], "block_size": layers * pieces * piece}
+        self._files = UcmPipelineStore(files | {"store_pipeline": "Posix", "device_id": -1})
+        self._store = UcmPipelineStore(
+            files
+            | {"store_pipeline": "Cache|Posix", "unique_id": f"bench-{case}", "share_buffer_enable": False}
+            | {"device_id": torch.device(paged.device).index or 0, "io_direct": case in ("put", "cold")}
+            | {"tensor_size_list": [piece] * pieces, "shard_size": pieces * piece, "timeout_ms": 30_000}
+            | {"cache_buffer_capacity_gb": (paged.state.nbytes >> 30) + 2, "cache_load_backend_only": case != "ram"}
+        )
+        halves = torch.tensor([[half.data_ptr() for half in layer] for layer in paged.state])
+        addresses = halves[:, None, :, None] + piece * paged.chunks[None, :, None, :]
+        shards = [layer for layer in range(layers) for _ in paged.keys]
+        self._keys = paged.keys
+        self._task = paged.keys * layers, shards, addresses.reshape(-1, pieces).numpy().astype("uint64")
+
+    def put(self) -> None:
+        self._store.wait(self._store.dump_data(*self._task))
+        while not all(self._files.lookup(self._keys)):  # the wait ends once the bytes have left the GPU
+            time.sleep(0.005)
+
+    def get(self) -> None:
+        self._store.wait(self._store.load_data(*self._task))
+
+
+class _Files:
+    """A file for each chunk, gathered and scattered on the device, on eight threads."""
+
+    has_ram = False
+    note = "8 threads; no checksums"
+
+    def __init__(self, folder: Path, paged: Paged, case: str) -> None:
+        self._paged, self._chunks = paged, paged.chunks.to(paged.device)
+        self._paths = [folder / key.hex() for key in paged.keys]
+
+    def save(self, chunk: torch.Tensor, path: Path) -> None:
+        raise NotImplementedError
+
+    def load(self, path: Path, device: str) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _each(self, move: Callable[[torch.Tensor, Path], object]) -> None:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(move, self._chunks, self._paths))
+
+    def put(self) -> None:
+        self._each(lambda pages, path: self.save(self._paged.state.index_select(2, pages), path))
+
+    def get(self) -> None:
+        self._each(lambda pages, path: self._paged.state.index_copy_(2, pages, self.load(path, self._paged.device)))
+
+
+class TorchSave(_Files):
+    def save(self, chunk: torch.Tensor, path: Path) -> None:
+        torch.save(chunk, path)
+
+    def load(self, path: Path, device: str) -> torch.Tensor:
+        return torch.load(path, mmap=True, map_location="cpu").to(device)
+
+
+class Safetensors(_Files):
+    def save(self, chunk: torch.Tensor, path: Path) -> None:
+        safetensors.torch.save_file({"kv": chunk}, path)
+
+    def load(self, path: Path, device: str) -> torch.Tensor:
+        return safetensors.torch.load_file(path, device)["kv"]
+
+
+PEERS = {"ucm": Ucm, "safetensors": Safetensors, "torch.save": TorchSave}
