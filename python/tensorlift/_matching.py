@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,6 +48,19 @@ class Match(NamedTuple):
     unexpected: list[str]
 
 
+class Strictness(NamedTuple):
+    """Whether it is an error if only the model has a tensor, and if only the checkpoint has one."""
+
+    missing: bool
+    surplus: bool
+
+    def check(self, missing: Collection[str], unexpected: Collection[str]) -> None:
+        if (self.missing and missing) or (self.surplus and unexpected):
+            found = {"The checkpoint lacks": missing, "The model has no place for": unexpected}
+            causes = " ".join(f"{cause} {listed(list(names))}." for cause, names in found.items() if names)
+            raise Error(f"the names do not match. {causes} Map them with rename=, or pass strict=False.")
+
+
 def match(
     model: torch.nn.Module,
     checkpoint: Checkpoint,
@@ -68,14 +81,15 @@ def match(
 
     unfilled = [group for group in groups if not any(slot.name in entries for slot in group)]
     missing = [slot.name for group in unfilled for slot in group if slot.persistent]
-    missing = _without(missing, _HARMLESS_GAPS, model, "_keys_to_ignore_on_load_missing")
-    unexpected = [name for name in offered if name not in slots]
-    unexpected = _without(unexpected, _HARMLESS_SURPLUS, model, "_keys_to_ignore_on_load_unexpected")
-    if strict:
-        check_names(missing, unexpected)
+    missing, unexpected = that_matter(model, missing, [name for name in offered if name not in slots])
+    Strictness(strict, strict).check(missing, unexpected)
     if shape_of is None:
         _refuse_quantised(entries, slots, unexpected)
-    _check_values(entries, slots, shape_of or (lambda entry: shape_in(_torch, entry.dtype, entry.shape)))
+    for name in entries:
+        if not slots[name].tensor.is_meta:
+            _torch.dtype_of(name, _sharding.local(slots[name].tensor))
+    measure = shape_of or (lambda entry: shape_in(_torch, entry.dtype, entry.shape) or ())
+    check_shapes((name, measure(entry), slots[name].tensor.shape) for name, entry in entries.items())
     equal = functools.partial(same or same_bytes, checkpoint)
     return Match([weight for group in groups for weight in _split(group, entries, equal)], missing, unexpected)
 
@@ -92,11 +106,23 @@ def slots_of(model: torch.nn.Module) -> dict[str, Slot]:
     return {slot.name: slot for slot in _slots(model)}
 
 
-def check_names(missing: list[str], unexpected: list[str]) -> None:
-    if missing or unexpected:
-        found = {"The checkpoint lacks": missing, "The model has no place for": unexpected}
-        causes = " ".join(f"{cause} {listed(names)}." for cause, names in found.items() if names)
-        raise Error(f"the names do not match. {causes} Map them with rename=, or pass strict=False.")
+def that_matter(model: torch.nn.Module, missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
+    return (
+        _without(missing, _HARMLESS_GAPS, model, "_keys_to_ignore_on_load_missing"),
+        _without(unexpected, _HARMLESS_SURPLUS, model, "_keys_to_ignore_on_load_unexpected"),
+    )
+
+
+def check_shapes(shapes: Iterable[tuple[str, Sequence[int], Sequence[int]]]) -> None:
+    """Each name comes with its shape in the checkpoint and in the model."""
+    misfits = [(name, list(stored), list(own)) for name, stored, own in shapes if tuple(stored) != tuple(own)]
+    if misfits:
+        name, stored, own = misfits[0]
+        others = f", and {len(misfits) - 1} more differ" if len(misfits) > 1 else ""
+        raise Error(
+            f"{name!r} is {stored} in the checkpoint and {own} in the model{others}. "
+            "Build the model from this checkpoint's configuration."
+        )
 
 
 def listed(names: list[str]) -> str:
@@ -168,21 +194,6 @@ def _refuse_quantised(entries: dict[str, Entry], slots: dict[str, Slot], unexpec
                 f"{name!r} is {entry.dtype}, and would be wrong as {tensor.dtype} without its scale: the model has no "
                 f"place for {listed(scales)}. Build the model with the layers that the checkpoint was made for."
             )
-
-
-def _check_values(
-    entries: dict[str, Entry], slots: dict[str, Slot], shape_of: Callable[[Entry], tuple[int, ...] | None]
-) -> None:
-    misfits = []
-    for name, entry in entries.items():
-        tensor, shape = slots[name].tensor, shape_of(entry) or ()
-        if shape != tensor.shape:
-            misfits.append(f"{name!r} is {list(shape)} in the checkpoint and {list(tensor.shape)} in the model")
-        if not tensor.is_meta:
-            _torch.dtype_of(name, _sharding.local(tensor))
-    if misfits:
-        others = f", and {len(misfits) - 1} more differ" if len(misfits) > 1 else ""
-        raise Error(f"{misfits[0]}{others}. Build the model from this checkpoint's configuration.")
 
 
 def _split(group: list[Slot], entries: dict[str, Entry], equal: Callable[[Entry, Entry], bool]) -> list[Weight]:

@@ -30,7 +30,7 @@ _FOREIGN = {
     "GPTQ": r"\.g_idx$",
     "AWQ or GPTQ": r"\.qweight$",
     "bitsandbytes": r"\.(SCB|absmax|quant_state\.bitsandbytes__\w+)$",
-    "NVFP4": r"(_scale_2|\.weight_global_scale)$",
+    "NVFP4": r"(weight|_proj)_(scale_2|global_scale)$",
     "MXFP4": r"_proj_blocks$",
     "compressed-tensors' packed integers": r"\.weight_packed$",
     "HQQ": r"\.W_q$",
@@ -98,7 +98,8 @@ class Stored(NamedTuple):
 
 def weights(checkpoint: Checkpoint, names: Collection[str], placed: Collection[str] = ()) -> dict[str, Stored]:
     """The weights among `names`, without their scales and markers. The model itself deals with those in `placed`."""
-    _refuse_foreign([name for name in names if name not in placed])
+    if not all(entry.convertible or entry.dtype in ("BOOL", "I64") for entry in checkpoint.tensors.values()):
+        _refuse_foreign([name for name in names if name not in placed])
     metadata = (checkpoint.metadata() or {}) if checkpoint.format == "gguf" else {}
     found = {}
     for name in names:
@@ -114,7 +115,7 @@ def refuse_unscaled(checkpoint: Checkpoint, ingredients: Iterable[Ingredient]) -
     """Refuses to use a narrow tensor while something in its module that looks like its scale goes unused."""
     used = {ingredient.entry.name: ingredient.entry for ingredient in ingredients}
     unused = [name for name in checkpoint.tensors if name not in used and not _UNNEEDED.search(name)]
-    suspects = [name for name in unused if re.search("scale|zero_?point", name)]
+    suspects = [name for name in unused if re.search("scale|amax|zero_?point", name)]
     for name, entry in used.items():
         layout = _dtypes.describe(entry.dtype)
         if layout.block_bytes < 2 * layout.block_elements and entry.dtype != "BOOL":

@@ -1,0 +1,154 @@
+"""tensorlift.stream on a diffusers model's or pipeline's folder: it must be what from_pretrained makes of it."""
+
+import pytest
+import torch
+from support.quantised import gguf_values, random_blocks, write_gguf
+from support.streamed import assert_alike, assert_same_layout
+
+import tensorlift
+
+diffusers = pytest.importorskip("diffusers")
+transformers = pytest.importorskip("transformers")
+
+Wan = diffusers.WanTransformer3DModel
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A small Wan pipeline."""
+    torch.manual_seed(0)
+    text = transformers.UMT5Config(vocab_size=512, d_model=256, d_ff=512, num_layers=3)
+    pipeline = diffusers.WanPipeline(
+        tokenizer=transformers.ByT5Tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(text),
+        transformer=Wan(num_attention_heads=2, text_dim=256, ffn_dim=512, num_layers=5, rope_max_seq_len=32),
+        vae=diffusers.AutoencoderKLWan(base_dim=16, dim_mult=[1, 1, 2, 2], num_res_blocks=1),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+    )
+    path = tmp_path_factory.mktemp("wan")
+    pipeline.save_pretrained(path, max_shard_size="10MB")
+    return path
+
+
+def step(model):
+    generator, dtype = torch.Generator().manual_seed(0), model.patch_embedding.weight.dtype
+    video, text = (torch.randn(shape, generator=generator) for shape in ((1, 16, 2, 4, 4), (1, 8, 256)))
+    time = torch.tensor([500], device=model.device)
+    return model(video.to(model.device, dtype), time, text.to(model.device, dtype))[0]
+
+
+def film(pipeline):
+    size = {"height": 16, "width": 16, "num_frames": 5, "max_sequence_length": 16}
+    generator = torch.Generator().manual_seed(0)
+    return pipeline("a cat", "blur", num_inference_steps=2, generator=generator, output_type="pt", **size).frames
+
+
+def original_name(name):
+    """As in the files of Wan's authors, and of ComfyUI."""
+    for ours, theirs in {
+        "condition_embedder.time_embedder.linear_1": "time_embedding.0",
+        "condition_embedder.time_embedder.linear_2": "time_embedding.2",
+        "condition_embedder.text_embedder.linear_1": "text_embedding.0",
+        "condition_embedder.text_embedder.linear_2": "text_embedding.2",
+        "condition_embedder.time_proj": "time_projection.1",
+        "attn1": "self_attn",
+        "attn2": "cross_attn",
+        ".to_out.0": ".o",
+        ".to_": ".",
+        ".scale_shift_table": ".modulation",
+        "scale_shift_table": "head.modulation",
+        "proj_out": "head.head",
+        "ffn.net.0.proj": "ffn.0",
+        "ffn.net.2": "ffn.2",
+        "norm2": "norm3",
+    }.items():
+        name = name.replace(ours, theirs)
+    return f"model.diffusion_model.{name}"
+
+
+@pytest.mark.parametrize("dtype", [None, BF16])
+def test_a_model_steps_as_from_pretrained_does(folder, dtype, device):
+    streamed = tensorlift.stream(folder, subfolder="transformer", device=device, dtype=dtype)
+    resident = Wan.from_pretrained(folder, subfolder="transformer", dtype=dtype).to(device)
+    assert {each.dtype for each in streamed.parameters()} == {torch.float32, dtype or torch.float32}
+    assert_same_layout(streamed, resident)
+    assert_alike(step, streamed, resident)
+
+
+def test_a_pipelines_components_share_one_budget(folder, device):
+    dtype = {"vae": torch.float32, "default": BF16}
+    streamed = tensorlift.stream(folder, device=device, dtype=dtype)
+    resident = diffusers.WanPipeline.from_pretrained(folder, dtype=dtype).to(device)
+    names = ("text_encoder", "transformer", "vae")
+    for name in names:
+        assert_same_layout(getattr(streamed, name), getattr(resident, name))
+    assert len({id(tensorlift.Streamer.of(getattr(streamed, name))) for name in names}) == 1
+    assert_alike(film, streamed, resident, streamed.transformer)
+
+
+def test_a_pipeline_takes_components_variants_and_sources(folder, tmp_path):
+    resident = diffusers.WanPipeline.from_pretrained(folder)
+    resident.save_pretrained(tmp_path)
+    with torch.no_grad():
+        resident.transformer.proj_out.weight.mul_(2)
+        resident.text_encoder.shared.weight.neg_()
+    resident.transformer.save_pretrained(tmp_path / "transformer", variant="mine")
+    resident.text_encoder.save_pretrained(tmp_path / "other")
+    source = {"text_encoder": tmp_path / "other"}
+    streamed = tensorlift.stream(tmp_path, source, device="cpu", variant="mine", vae=resident.vae)
+    assert streamed.vae is resident.vae
+    assert_alike(film, streamed, resident, streamed.transformer)
+
+
+def test_a_pipeline_that_fails_leaves_the_streamer_empty(folder, write):
+    streamer = tensorlift.Streamer("cpu")
+    with pytest.raises(TypeError, match="maps some of 'text_encoder', 'transformer', 'vae'"):
+        tensorlift.stream(folder, {"unet": folder}, streamer=streamer)
+    with pytest.raises(tensorlift.Error, match=r"lacks .*no place for 'other'"):
+        tensorlift.stream(folder, {"vae": write({"other": torch.ones(1)})}, streamer=streamer)
+    assert not streamer.report()["blocks"]
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "gguf"])
+def test_a_quantised_file_in_the_original_naming(scheme, folder, tmp_path, write, device):
+    resident, stored = Wan.from_pretrained(folder / "transformer", dtype=BF16), {}
+    for seed, (name, weight) in enumerate(resident.state_dict().items()):
+        theirs = original_name(name)
+        stored[theirs] = weight.float()
+        if weight.ndim == 2 and scheme == "gguf":
+            blocks = random_blocks("Q4_0", weight.shape, largest=0.1, seed=seed)
+            stored[theirs] = (blocks, "Q4_0")
+            weight.copy_(gguf_values(blocks, "Q4_0"))
+        elif weight.ndim == 2:
+            stored[theirs], scale = (weight * 100).to(torch.float8_e4m3fn), torch.tensor(0.01 + seed / 1e5)
+            stored[theirs.removesuffix("weight") + "scale_weight"] = scale
+            weight.copy_(stored[theirs].float() * scale)
+    marker = {"model.diffusion_model.scaled_fp8": torch.zeros(2).to(torch.float8_e4m3fn)}
+    source = write_gguf(tmp_path / "a.gguf", stored) if scheme == "gguf" else write(stored | marker)
+    streamed = tensorlift.stream(folder / "transformer", source, device=device, dtype=BF16)
+    assert_alike(step, streamed, resident.to(device))
+
+
+def test_a_lora_is_loaded_into_a_streamed_pipeline(folder, tmp_path, device):
+    peft = pytest.importorskip("peft")
+    donor = Wan.from_pretrained(folder / "transformer")
+    donor.add_adapter(peft.LoraConfig(target_modules=["to_q", "to_out.0", "net.2"], init_lora_weights=False))
+    diffusers.WanPipeline.save_lora_weights(tmp_path, peft.get_peft_model_state_dict(donor))
+    streamed = tensorlift.stream(folder, device=device)
+    resident = diffusers.WanPipeline.from_pretrained(folder).to(device)
+    plain = film(streamed)
+    for pipeline in (streamed, resident):
+        pipeline.load_lora_weights(tmp_path, weight_name="pytorch_lora_weights.safetensors", adapter_name="mine")
+        pipeline.set_adapters("mine", 0.7)
+    assert not torch.equal(film(streamed), plain)
+    assert_alike(film, streamed, resident, streamed.transformer)
+    streamed.unload_lora_weights()
+    assert torch.equal(film(streamed), plain)
+
+
+def test_a_wrong_shape_or_dtype_is_refused(folder):
+    with pytest.raises(tensorlift.Error, match=r"is \[512, 256\] in the checkpoint and \[64, 256\] in the model"):
+        tensorlift.stream(folder / "transformer", device="cpu", ffn_dim=64)
+    with pytest.raises(ValueError, match=r"cannot compute in torch\.int8"):
+        tensorlift.stream(folder / "transformer", device="cpu", dtype=torch.int8)

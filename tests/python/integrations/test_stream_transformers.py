@@ -1,0 +1,226 @@
+"""tensorlift.stream on a transformers model's name or folder: it must be what from_pretrained makes of it."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from support.quantised import gguf_values, random_blocks, write_gguf
+from support.streamed import assert_alike, assert_same_layout, squeeze
+
+import tensorlift
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+Llama = transformers.LlamaForCausalLM
+
+
+def saved(folder, model_class, config, **settings):
+    torch.manual_seed(0)
+    model_class(config).save_pretrained(folder, **settings)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = saved(tmp_path_factory.mktemp("llama"), Llama, transformers.LlamaConfig(**SIZES, **HEADS))
+    transformers.GenerationConfig(max_new_tokens=3, repetition_penalty=1.5).save_pretrained(folder)
+    return folder
+
+
+def tokens(model):
+    return torch.arange(5, 17, device=model.device)[None]
+
+
+def logits(model):
+    return model(tokens(model)).logits
+
+
+def generated(model, inputs=None, **settings):
+    inputs = tokens(model) if inputs is None else inputs
+    result = model.generate(inputs, return_dict_in_generate=True, output_logits=True, **settings)
+    return torch.stack(result["logits"])
+
+
+def variation(folder, tmp_path, tensors, **settings):
+    """A copy of a model's folder with other tensors and more settings."""
+    config = json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | settings))
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    return tmp_path
+
+
+def tensors_of(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_folder_generates_as_from_pretrained_does(llama, dtype, device):
+    streamed = tensorlift.stream(llama, device=device, dtype=dtype)
+    resident = Llama.from_pretrained(llama, dtype=dtype).to(device)
+    assert_same_layout(streamed, resident)
+    assert streamed.generation_config.to_dict() == resident.generation_config.to_dict()
+    assert streamed.name_or_path == str(llama)
+    assert_alike(generated, streamed, resident)
+
+
+def test_shards_variants_ties_subfolders_and_settings(tmp_path, device):
+    config = transformers.LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True)
+    saved(tmp_path / "part", Llama, config, max_shard_size="3MB", variant="mine")
+    (tmp_path / "part/generation_config.json").unlink()
+    settings = {"subfolder": "part", "variant": "mine", "attn_implementation": "eager", "rms_norm_eps": 0.1}
+    streamed = tensorlift.stream(str(tmp_path), device=device, **settings)
+    resident = Llama.from_pretrained(tmp_path, **settings).to(device)
+    assert streamed.lm_head.weight is streamed.model.embed_tokens.weight
+    assert streamed.config._attn_implementation == "eager"
+    assert streamed.generation_config.to_dict() == resident.generation_config.to_dict()
+    assert_alike(logits, streamed, resident)
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_embeddings_that_are_stored_twice_are_tied_only_if_equal(same, llama, tmp_path):
+    tensors = tensors_of(llama)
+    if same:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    folder = variation(llama, tmp_path, tensors, tie_word_embeddings=True)
+    streamed = tensorlift.stream(folder, device="cpu")
+    assert (streamed.lm_head.weight is streamed.model.embed_tokens.weight) == same
+    assert_alike(logits, streamed, Llama.from_pretrained(folder))
+
+
+def test_modules_that_transformers_keeps_in_float32_stay_so(tmp_path, device):
+    config = transformers.T5Config(vocab_size=512, d_model=256, d_ff=512, num_layers=6)
+    folder = saved(tmp_path, transformers.T5EncoderModel, config)
+    streamed = tensorlift.stream(folder, device=device, dtype=torch.float16)
+    resident = transformers.T5EncoderModel.from_pretrained(folder, dtype=torch.float16).to(device)
+    assert {each.dtype for each in streamed.parameters()} == {torch.float16, torch.float32}
+    assert_same_layout(streamed, resident)
+    assert_alike(lambda model: model(tokens(model))[0], streamed, resident)
+
+
+def test_experts_are_renamed_and_merged(tmp_path, device):
+    config = transformers.MixtralConfig(**SIZES | {"intermediate_size": 128}, **HEADS, num_local_experts=12)
+    folder = saved(tmp_path, transformers.MixtralForCausalLM, config)
+    assert "model.layers.0.block_sparse_moe.experts.11.w1.weight" in tensors_of(folder)
+    settings = {"dtype": torch.bfloat16, "experts_implementation": "eager"}
+    resident = transformers.MixtralForCausalLM.from_pretrained(folder, **settings).to(device)
+    assert_alike(logits, tensorlift.stream(folder, device=device, **settings), resident)
+
+
+@pytest.mark.parametrize("model_class", [transformers.AutoModel, transformers.LlamaModel])
+def test_another_class_leaves_the_head_unused(llama, model_class):
+    streamed, resident = tensorlift.stream(llama, device="cpu", model_class=model_class), Llama.from_pretrained(llama)
+    assert_alike(lambda model: model(tokens(model))[0], streamed, resident.model)
+
+
+def test_an_fp8_model_is_expanded_with_its_block_scales(llama, tmp_path, device):
+    tensors, resident = tensors_of(llama), Llama.from_pretrained(llama, dtype=torch.bfloat16)
+    for name in [name for name in tensors if "proj" in name]:
+        weight = tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
+        scale = tensors[f"{name}_scale_inv"] = torch.rand(weight.shape[0] // 128, weight.shape[1] // 128) / 50
+        resident.get_parameter(name).data.copy_(weight.float() * torch.kron(scale, torch.ones(128, 128)))
+    quantised = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+    folder = variation(llama, tmp_path, tensors, quantization_config=quantised)
+    assert_alike(logits, tensorlift.stream(folder, device=device, dtype=torch.bfloat16), resident.to(device))
+
+
+def test_a_gguf_file_in_llama_cpps_layout(llama, tmp_path, device):
+    gguf = pytest.importorskip("gguf")
+    names, stored = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 6), {}
+    resident = Llama.from_pretrained(llama, dtype=torch.bfloat16)
+    for seed, (name, weight) in enumerate(tensors_of(llama).items()):
+        theirs = names.get_name(name, try_suffixes=[".weight"])
+        stored[theirs] = weight
+        if weight.ndim == 2:
+            blocks = random_blocks("Q4_0", weight.shape, largest=0.2, seed=seed)
+            stored[theirs], values = (blocks, "Q4_0"), gguf_values(blocks, "Q4_0")
+            if "q_proj" in name or "k_proj" in name:  # llama.cpp interleaves the halves of each head
+                values = values.view(-1, 32, 2, 256).transpose(1, 2).reshape(weight.shape)
+            resident.get_parameter(name).data.copy_(values)
+    source = write_gguf(tmp_path / "a.gguf", stored | {"rope_freqs.weight": torch.ones(32)}, architecture="llama")
+    assert_alike(logits, tensorlift.stream(llama, source, device=device, dtype=torch.bfloat16), resident.to(device))
+    with pytest.raises(tensorlift.Error, match="layout for 'mamba'"):
+        tensorlift.stream(llama, write_gguf(tmp_path / "b.gguf", stored, architecture="mamba"), device=device)
+
+
+def test_a_peft_lora(llama, tmp_path, device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(Llama.from_pretrained(llama), config).save_pretrained(tmp_path)
+    plain = logits(Llama.from_pretrained(llama).to(device))
+    resident = peft.PeftModel.from_pretrained(Llama.from_pretrained(llama).to(device), tmp_path)
+    assert not torch.equal(logits(resident), plain)
+
+    base = tensorlift.stream(llama, device=device)
+    wrapped = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert_alike(logits, wrapped, resident, base)
+    with wrapped.disable_adapter(), torch.no_grad():
+        assert torch.equal(logits(wrapped), plain)
+
+    adapted = tensorlift.stream(llama, device=device)
+    adapted.load_adapter(str(tmp_path))
+    assert_alike(logits, adapted, resident)
+
+
+def test_wrong_weights_are_refused_before_transformers_makes_up_the_rest(llama, tmp_path, write, monkeypatch):
+    monkeypatch.setattr(Llama, "_init_weights", None)
+    tensors = tensors_of(llama)
+    with pytest.raises(tensorlift.Error, match=r"lacks 'lm_head\.weight'.*no place for 'other'"):
+        tensorlift.stream(llama, write({"other": torch.ones(1)}), device="cpu")
+    with pytest.raises(tensorlift.Error, match="no place for 'other'"):
+        tensorlift.stream(llama, write(tensors | {"other": torch.ones(1)}), device="cpu")
+    with pytest.raises(tensorlift.Error, match=r"is \[512, 256\] in the checkpoint and \[9, 256\] in the model"):
+        tensorlift.stream(llama, device="cpu", vocab_size=9)
+
+
+def test_rename_and_strict_apply_to_a_source(llama, write):
+    source = write({f"net.{name}": each for name, each in tensors_of(llama).items()} | {"other": torch.ones(1)})
+    streamed = tensorlift.stream(llama, source, device="cpu", rename={"net": ""}, strict=False)
+    assert_alike(logits, streamed, Llama.from_pretrained(llama))
+
+
+def test_bad_names_and_arguments_say_what_to_do(llama, tmp_path):
+    def refused(kind, message, name, **arguments):
+        with pytest.raises(kind, match=message):
+            tensorlift.stream(name, device="cpu", **arguments)
+
+    refused(FileNotFoundError, "is no folder", tmp_path / "absent")
+    refused(FileNotFoundError, r"no config\.json or model_index\.json", tmp_path)
+    refused(tensorlift.Error, "as source=", llama / "model.safetensors")
+    refused(TypeError, "'device_map' cannot be streamed", llama, device_map="auto")
+    refused(TypeError, "not a pipeline", llama, source={"text_encoder": llama})
+    shutil.copy(llama / "config.json", tmp_path)
+    refused(FileNotFoundError, r"no model\.safetensors or model\.safetensors\.index\.json", tmp_path)
+    variation(llama, tmp_path, {}, quantization_config={"quant_method": "gptq"})
+    refused(tensorlift.Error, "quantised with 'gptq'", tmp_path)
+    variation(llama, tmp_path, tensors_of(llama), architectures=["Unheard"])
+    refused(tensorlift.Error, "no model named 'Unheard'", tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    refused(tensorlift.Error, "is no JSON", tmp_path)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google/flan-t5-small", "openai/whisper-tiny"])
+def test_models_from_the_hub_generate_the_same_bits(name, device):
+    streamed = tensorlift.stream(name, device=device)
+    resident = type(streamed).from_pretrained(name).to(device)
+    assert_same_layout(streamed, resident)
+    assert streamed.generation_config.to_dict() == resident.generation_config.to_dict()
+    size = sum(each.nbytes for each in resident.parameters())
+    assert squeeze(streamed).report()["budget"]["vram"] < 0.7 * size
+    sound = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)).to(device)
+    inputs = sound if "whisper" in name else None
+    assert_alike(lambda model: generated(model, inputs, max_new_tokens=3), streamed, resident)
+
+
+@pytest.mark.hub
+def test_an_address_on_the_hub_is_read_in_place(tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    streamed = tensorlift.stream(f"hf://{name}@main", device="cpu", cache_dir=tmp_path)
+    resident = transformers.AutoModel.from_pretrained(name)
+    with torch.no_grad():
+        assert torch.equal(streamed(tokens(streamed))[0], resident(tokens(resident))[0])
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -1,0 +1,64 @@
+"""What a host's converter does to deferred tensors must be what it would do to real ones."""
+
+import pytest
+import torch
+from support.quantised import gguf_values, random_blocks, write_gguf
+from support.tensors import assert_same
+
+import tensorlift
+from tensorlift import _deferred, _expand
+from tensorlift._checkpoint import Checkpoint
+from tensorlift._read import Request, read
+
+BLOCKS = random_blocks("Q4_K", (12, 256), largest=100)
+VALUES = {"q": gguf_values(BLOCKS, "Q4_K"), "h": torch.randn(12, 256).half(), "v": torch.randn(12)}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    with Checkpoint(write_gguf(tmp_path / "a.gguf", VALUES | {"q": (BLOCKS, "Q4_K")})) as opened:
+        yield opened
+
+
+def made(checkpoint, convert, device="cpu"):
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(convert(**_deferred.state_dict(checkpoint, None)))
+    ((_, ingredients, make),) = _deferred.take_recipes(model, checkpoint)
+    data = [each.data for each in read(checkpoint, [Request(i.entry.name, device, i.dtype) for i in ingredients])]
+    result = make(*data) if make else data[0]
+    assert (model.weight.is_meta, model.weight.shape, model.weight.dtype) == (True, result.shape, result.dtype)
+    return result
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda q, h, v: q[...].to("cpu", torch.bfloat16),
+        lambda q, h, v: q.bfloat16().half(),
+        lambda q, h, v: h.float().bfloat16(),
+        lambda q, h, v: torch.cat(q.chunk(2)[::-1]).half(),
+        lambda q, h, v: h.split([3, 9])[1][2:].bfloat16(),
+        lambda q, h, v: q[:, 32:64].T.contiguous().half(),
+        lambda q, h, v: q.view(2, 3, 2, 256).swapaxes(1, 2).reshape(12, 256).bfloat16(),
+        lambda q, h, v: torch.stack([q, q]).half(),
+        lambda q, h, v: torch.cat([q, h]).bfloat16(),
+        lambda q, h, v: (v - 1).bfloat16(),
+        lambda q, h, v: v[3:5],
+        lambda q, h, v: q[torch.tensor([3, 1])],
+        lambda q, h, v: q if torch.all(v == 0) or v[0].item() != VALUES["v"][0] else h,
+    ],
+)
+def test_recorded_operations_give_the_same_bits(convert, checkpoint, device):
+    assert_same({"": made(checkpoint, convert, device)}, {"": convert(**VALUES)}, device)
+
+
+def test_a_part_of_a_fused_matrix_is_expanded_alone_and_straight_to_its_dtype(checkpoint, monkeypatch):
+    calls, expand = [], _expand.expand
+    monkeypatch.setattr(_expand, "expand", lambda *arguments: calls.append(arguments[2:]) or expand(*arguments))
+    made(checkpoint, lambda q, h, v: q.chunk(3)[1].half())
+    assert calls == [((4, 256), torch.float16)]
+
+
+def test_a_change_in_place_is_refused(checkpoint):
+    with pytest.raises(tensorlift.Error, match="changes a weight in place"):
+        made(checkpoint, lambda q, h, v: v.mul_(2))
