@@ -59,6 +59,8 @@ class Deferred(torch.Tensor):
         keywords, first = kwargs or {}, args[0]
         if operation in _ALIASES:
             return Deferred(first.node, first.shape, first.stride())
+        if operation is _ATEN.cat.default and len(first) == 1 and first[0].is_contiguous():  # diffusers' habit
+            return Deferred(first[0].node, first[0].shape)
         if operation is _ATEN._to_copy.default:
             return Deferred(_cast(first.node, keywords.get("dtype", first.dtype)), first.shape, first.stride())
         if operation._schema.is_mutable:

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _native
@@ -150,7 +151,7 @@ class Streamer:
 
 def stream(
     model: "torch.nn.Module | Path",
-    source: Path | None = None,
+    source: Path | Mapping[str, Path] | None = None,
     *,
     device: "Device | None" = None,
     vram: Size | None = None,
@@ -186,7 +187,7 @@ def stream(
         return stream_pretrained(
             model, streamer, source=source, strict=strict, rename=rename, cache=cache, variant=variant, **pretrained
         )
-    if source is None:
+    if source is None or isinstance(source, Mapping):
         raise TypeError("a module needs a source: the checkpoint that holds its weights.")
     for name in pretrained:
         raise TypeError(f"{name}= goes with a model's name or folder. Build a module as you want it to run.")

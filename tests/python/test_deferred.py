@@ -55,8 +55,20 @@ def test_recorded_operations_give_the_same_bits(convert, checkpoint, device):
 def test_a_part_of_a_fused_matrix_is_expanded_alone_and_straight_to_its_dtype(checkpoint, monkeypatch):
     calls, expand = [], _expand.expand
     monkeypatch.setattr(_expand, "expand", lambda *arguments: calls.append(arguments[2:]) or expand(*arguments))
-    made(checkpoint, lambda q, h, v: q.chunk(3)[1].half())
+    made(checkpoint, lambda q, h, v: torch.cat([q.chunk(3)[1]]).half())
     assert calls == [((4, 256), torch.float16)]
+
+
+def test_a_fused_matrix_crosses_the_link_once(checkpoint, device):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 6, bias=False), torch.nn.Linear(256, 6, bias=False))
+    model.forward = lambda values: torch.cat([layer(values) for layer in model], dim=1)
+    outer = torch.nn.Sequential(model)
+    for layer, part in zip(model, _deferred.state_dict(checkpoint, None)["h"].chunk(2), strict=True):
+        layer.weight = torch.nn.Parameter(part.float())
+    with tensorlift.Streamer(device) as streamer, torch.no_grad():
+        streamer._add(outer, checkpoint, _deferred.take_recipes(outer, checkpoint), "fused")
+        assert torch.equal(outer(torch.eye(256, device=device)).cpu(), VALUES["h"].float().T)
+        assert [block["bytes"] for block in streamer.report()["blocks"]] == [12 * 256 * 4]
 
 
 def test_a_change_in_place_is_refused(checkpoint):

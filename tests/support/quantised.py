@@ -8,8 +8,9 @@ GGUF_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q
 
 
 def gguf_values(blocks, kind):
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(gguf.quants.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[kind]))
+    with np.errstate(all="ignore"):  # as one row, since the package loops over rows in Python
+        values = gguf.quants.dequantize(blocks.numpy().reshape(1, -1), gguf.GGMLQuantizationType[kind])
+    return torch.from_numpy(values).view(*blocks.shape[:-1], -1)
 
 
 def random_blocks(kind, shape, largest=60000.0, seed=0):

@@ -54,19 +54,20 @@ def lay_out(group: Group) -> tuple[list[Weight], "_Block"]:
     """The group's weights, and what the streamer needs to know of them."""
     weights, offset = [], 0
     targets: list[_Target] = []
+    views = {}
+    # Several weights may be cut from one stored tensor, which crosses the link once.
+    for ingredient in dict.fromkeys(each for recipe in group.recipes for each in recipe.ingredients):
+        (dtype, shape), size = arrival(ingredient), ingredient_bytes(ingredient)
+        code = _dtypes.describe(ingredient.dtype or ingredient.entry.dtype).code
+        targets.append((ingredient.entry.number, None, code, size, 1, 0, offset))
+        views[ingredient] = View(dtype, shape, _packed(shape), offset // dtype.itemsize)
+        offset += aligned(size)
     for recipe in group.recipes:
-        views = []
-        for ingredient in recipe.ingredients:
-            (dtype, shape), size = arrival(ingredient), ingredient_bytes(ingredient)
-            code = _dtypes.describe(ingredient.dtype or ingredient.entry.dtype).code
-            targets.append((ingredient.entry.number, None, code, size, 1, 0, offset))
-            views.append(View(dtype, shape, _packed(shape), offset // dtype.itemsize))
-            offset += aligned(size)
-        first = recipe.slots[0]
+        first, own = recipe.slots[0], [views[each] for each in recipe.ingredients]
         places = {(slot.module, slot.attribute): slot.attribute in slot.module._parameters for slot in recipe.slots}
         referred = [(weakref.ref(module), attribute, kind) for (module, attribute), kind in places.items()]
         weights.append(
-            Weight(first.name, views, recipe.make, referred, first.tensor.requires_grad, dict(vars(first.tensor)))
+            Weight(first.name, own, recipe.make, referred, first.tensor.requires_grad, dict(vars(first.tensor)))
         )
     return weights, (group.name, targets, sum(map(scratch_bytes, group.recipes)), group.depth)
 

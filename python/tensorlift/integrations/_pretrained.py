@@ -16,7 +16,7 @@ from . import _build_diffusers, _build_transformers
 from ._repository import Repository, weight_files
 
 if TYPE_CHECKING:
-    from .._streamer import Streamer
+    from .._stream import Streamer
 
 _PLACING = ("device_map", "max_memory", "offload_folder", "quantization_config", "gguf_file", "state_dict")
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")  # their other kinds show in the tensors
@@ -76,17 +76,13 @@ def _model(
 ) -> torch.nn.Module:
     _refuse_quantised(repository, config)
     host = _build_diffusers if "_class_name" in config else _build_transformers
-    with contextlib.ExitStack() as undo:
-        checkpoint = undo.enter_context(_open(repository, host.WEIGHTS, weights))
-        with torch.inference_mode(False):
-            state = _deferred.state_dict(checkpoint, weights.rename)
-            # A model's own checkpoint may hold more than it needs, such as another head, and both hosts accept that.
-            names = Strictness(missing=weights.strict, surplus=weights.strict and weights.source is not None)
-            model = host.build(repository, model_class, checkpoint, state, names, dtype, arguments)
-            recipes = _deferred.take_recipes(model, checkpoint)
-        streamer._add(model, checkpoint, recipes, repository.subfolder or type(model).__name__)
-        undo.pop_all()
-    return model
+    # A model's own checkpoint may hold more than it needs, such as another head, and both hosts accept that.
+    names = Strictness(missing=weights.strict, surplus=weights.strict and weights.source is not None)
+    with _open(repository, host.WEIGHTS, weights) as checkpoint, torch.inference_mode(False):
+        state = _deferred.state_dict(checkpoint, weights.rename)
+        model: torch.nn.Module = host.build(repository, model_class, checkpoint, state, names, dtype, arguments)
+        recipes = _deferred.take_recipes(model, checkpoint)
+        return streamer._add(model, checkpoint, recipes, repository.subfolder or type(model).__name__)
 
 
 def _refuse_quantised(repository: Repository, config: dict[str, Any]) -> None:
