@@ -382,6 +382,7 @@ LLAMA_TRIALS = {"llama": llama, "llama-accelerate": llama_accelerate}
 def serve(parent: Connection, function: Callable[[Trial], None], options: argparse.Namespace) -> None:
     _ = diffusers.WanTransformer3DModel, transformers.LlamaForCausalLM  # imported on first use
     transformers.logging.disable_progress_bar()
+    diffusers.utils.logging.disable_progress_bar()
     parent.send("ready")
     facts = parent.recv()
     try:
