@@ -8,7 +8,7 @@ target_compile_definitions(test_support PUBLIC TEST_BUILD_FOLDER="${CMAKE_CURREN
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
 if(TENSORLIFT_PORTABLE)
     list(REMOVE_ITEM test_sources os/test_cgroup.c storage/test_cufile.c storage/test_gds.c
-                                  storage/test_gds_conditions.c)
+                                  storage/test_gds_conditions.c kv/test_gds.c)
 endif()
 foreach(source IN LISTS test_sources)
     string(REGEX REPLACE "(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
@@ -20,6 +20,7 @@ endforeach()
 
 file(GLOB conformance_sources CONFIGURE_DEPENDS device/conformance/*.c)
 target_sources(device_conformance PRIVATE ${conformance_sources})
+target_sources(kv_blocks PRIVATE device/conformance/runner.c device/conformance/busy_stream.c)
 
 # The stand-in CUDA and HIP drivers, under the real ones' names, in a folder that LD_LIBRARY_PATH can name.
 function(add_standin_driver name library version is_hip)
@@ -48,6 +49,8 @@ wrap_functions(checkpoint_checkpoint storage_read_bytes)
 wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_sync os_folder_sync os_file_flush
                                       os_file_link os_path_link os_path_rename os_path_remove)
 wrap_functions(storage_cache os_file_write)
+wrap_functions(kv_faults os_file_open os_file_read os_file_write os_file_reserve os_file_flush os_file_mount
+                         os_file_cached os_folder_list os_folder_space os_path_remove os_date)
 
 # The stand-in Vulkan loader and cuFile go beside the drivers.
 function(add_standin name source file_name folder)

@@ -10,6 +10,11 @@
 extern const char *subject;
 extern const standin *subject_standin;
 
+/* Runs `tests` on the CPU, on the stand-in drivers and on every device that this machine has; or only on the real
+ * devices that the program's arguments name, such as cuda:0. Each gets a process of its own, since a stand-in and the
+ * real driver cannot share one. Returns the exit status. */
+int run_on_devices(int (*tests)(void), int count, char **arguments);
+
 /* Each returns the number of failures. */
 int run_operations(void);
 int run_transfers(void);
