@@ -84,18 +84,19 @@ void kv_get_ask(kv_item *item) {
     kv_task_start(task);
 }
 
-/* An entry's first stage goes as soon as it is open. The others wait for the entries that are still opening, unless
- * that would leave storage idle, and then go in rounds: the engine serves batches in the order in which they came. */
-void kv_get_add_stages(tl_kv_job *job) {
-    if (job->asking && job->running) return;
-    while (job->has_stages_to_add) {
-        job->has_stages_to_add = false;
-        for (kv_item *item = job->items; item < job->items + job->admitted; item++) {
-            if (item->verdict || item->motion.begun == item->motion.count) continue;
-            kv_motion_add_stage(item);
-            job->has_stages_to_add = true;
-        }
+static void add_round(tl_kv_job *job) {
+    job->has_stages_to_add = false;
+    for (kv_item *item = job->items; item < job->items + job->admitted; item++) {
+        if (item->verdict || item->motion.begun == item->motion.count) continue;
+        kv_motion_add_stage(item);
+        job->has_stages_to_add = true;
     }
+}
+
+/* An entry's first stage goes as soon as it is open, and the others go in rounds, since the engine serves batches in
+ * the order in which they came. While entries are still opening, a round goes only if storage would be idle. */
+void kv_get_add_stages(tl_kv_job *job) {
+    while (job->has_stages_to_add && !(job->asking && job->running)) add_round(job);
 }
 
 void kv_get_verify(kv_stage *stage) {

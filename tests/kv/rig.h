@@ -27,10 +27,7 @@ static size_t layers, layer_size; /* of the blocks from here on */
     for (const double give_up_at = os_now() + 30; !(condition); os_sleep(0.002)) assert_true(os_now() < give_up_at)
 
 static inline void start_rig(const char *device_name, tl_engine_options options) {
-    static unsigned number;
-    char name[32];
-    text_print(name, sizeof name, "store-%u", number++);
-    folder = scratch_path(name);
+    folder = scratch_path("store");
     layers = 2, layer_size = 1000;
     options.size = sizeof options;
     assert_ok(tl_engine_create(&options, &engine, &error));
@@ -43,9 +40,21 @@ static inline int on_cpu(void **state) {
     return 0;
 }
 
+static inline glob_t names_in(const char *root, const char *suffix) {
+    char pattern[1024];
+    text_print(pattern, sizeof pattern, "%s/*/*%s", root, suffix);
+    glob_t names = {0};
+    glob(pattern, 0, NULL, &names);
+    return names;
+}
+
+/* The next test takes over the folder, since some disks are slow to remove one. */
 static inline int end_rig(void **state) {
     (void)state;
     tl_engine_destroy(engine);
+    glob_t names = names_in(folder, "");
+    for (size_t i = 0; i < names.gl_pathc; i++) remove(names.gl_pathv[i]);
+    globfree(&names);
     return 0;
 }
 
@@ -95,11 +104,8 @@ typedef struct files {
 } files;
 
 static inline files files_in(const char *root, const char *suffix) {
-    char pattern[1024];
-    text_print(pattern, sizeof pattern, "%s/*/*%s", root, suffix);
-    glob_t names = {0};
+    glob_t names = names_in(root, suffix);
     files found = {0};
-    glob(pattern, 0, NULL, &names);
     for (size_t i = 0; i < names.gl_pathc; i++) {
         struct stat facts;
         if (stat(names.gl_pathv[i], &facts) == 0)

@@ -88,11 +88,15 @@ static int begin(void **state) {
     return 0;
 }
 
-static int end(void **state) {
+static void heal(void) {
     dead_folder = NULL;
     lists_hang = writes_hang = false;
     reads_hang_from = disk_size = 0;
     read_cause = write_cause = reserve_cause = flush_cause = remove_cause = skew = 0;
+}
+
+static int end(void **state) {
+    heal();
     return end_rig(state);
 }
 
@@ -227,6 +231,7 @@ static void test_a_dead_folder_leaves_the_others_working(void **state) {
 }
 
 static void test_closing_does_not_wait_for_a_dead_mount(void **state) {
+    (void)state;
     tl_kv *store = open_store((tl_kv_options){0});
     assert_put(store, "a", "o");
     const size_t descriptors = open_descriptors();
@@ -239,7 +244,7 @@ static void test_closing_does_not_wait_for_a_dead_mount(void **state) {
     tl_kv_close(store);
     tl_engine_destroy(engine);
     engine = NULL;
-    end(state);
+    heal();
     EVENTUALLY(open_descriptors() <= descriptors && running_threads() <= 2 && !files_in(folder, ".draft").count);
 }
 
