@@ -12,12 +12,14 @@ typedef struct move {
     window window;
     bool cached, read_ahead; /* it was in the cache before the transfer; the kernel has been fetching it for us */
     bool opens_run;
+    bool inspected;
     double began; /* the call to storage */
     char reason[320];
 } move;
 
 /* Where the window's first byte lies in the worker's slot, or in the file if that is copied unstaged. */
 size_t move_lead(const move *self);
+size_t place_in_slot(const move *self, const piece *part_of); /* the same for a piece's */
 
 /* These are called without the lock. */
 
@@ -28,8 +30,9 @@ tl_status scatter(move *self, tl_error *error);
  * file's own, and the slot only tells when the copies have finished. */
 tl_status copy_and_wait(move *self, tl_error *error);
 
-/* Shows the window's pieces, as they lie in the slot, to their spans' inspectors. */
+/* Shows the window's pieces, as they lie in the slot, to their spans' inspectors; or a part of one piece. */
 tl_status inspect(const move *self, tl_error *error);
+tl_status inspect_piece(const move *self, const piece *next, tl_error *error);
 
 /* Maps the pages of a piece's result, in host memory, in one step rather than a fault at a time. */
 void piece_prepare_memory(const piece *self);

@@ -11,7 +11,7 @@ size_t move_lead(const move *self) {
     return job->part->unstaged ? self->window.start : self->window.start % job->file->alignment;
 }
 
-static size_t place_in_slot(const move *self, const piece *part_of) {
+size_t place_in_slot(const move *self, const piece *part_of) {
     return move_lead(self) + (span_file_offset(part_of->whole, part_of->from) - self->window.start);
 }
 
@@ -138,7 +138,10 @@ static tl_status start_window(move *self, tl_error *error) {
     used->copy_began = os_now();
     for (size_t i = 0; self->batch->scatters && i < contents->count; i++)
         TRY(list_runs(self, &contents->pieces[i], &count, error));
-    return start_copies(self, count, error);
+    TRY(start_copies(self, count, error));
+    trace_add(self->worker->engine->trace, &(trace_event){"submit", NULL, TRACE_WORKERS, self->worker->number,
+                                                          used->copy_began, os_now(), used->bytes});
+    return TL_OK;
 }
 
 tl_status scatter(move *self, tl_error *error) {
@@ -175,16 +178,17 @@ static tl_status inspect_on_device(const move *self, const piece *next, tl_error
     return status;
 }
 
+tl_status inspect_piece(const move *self, const piece *next, tl_error *error) {
+    const span *whole = next->whole;
+    const device_slot *buffer = self->worker->request.slot->buffer;
+    if (!whole->inspect) return TL_OK;
+    if (buffer->on_device) return inspect_on_device(self, next, error);
+    return whole->inspect(whole->inspect_context, next->from, buffer->bytes + place_in_slot(self, next),
+                          next->to - next->from, error);
+}
+
 tl_status inspect(const move *self, tl_error *error) {
-    for (size_t i = 0; self->batch->inspects && i < self->window.contents.count; i++) {
-        const piece *next = &self->window.contents.pieces[i];
-        const span *whole = next->whole;
-        const device_slot *buffer = self->worker->request.slot->buffer;
-        if (!whole->inspect) continue;
-        TRY(buffer->on_device
-                ? inspect_on_device(self, next, error)
-                : whole->inspect(whole->inspect_context, next->from, buffer->bytes + place_in_slot(self, next),
-                                 next->to - next->from, error));
-    }
+    for (size_t i = 0; self->batch->inspects && i < self->window.contents.count; i++)
+        TRY(inspect_piece(self, &self->window.contents.pieces[i], error));
     return TL_OK;
 }

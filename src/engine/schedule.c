@@ -13,6 +13,10 @@ enum {
     /* Reading so many unwanted bytes costs about as much as another request. */
     LOCAL_GAP = 64 << 10,
     REMOTE_GAP = 1 << 20,
+
+    /* Of cached bytes for a GPU. All buffers in use then fit the processor's last cache, which is a tenth faster than
+     * with 4 MiB; with 1 MiB the calls to the driver cost more than that gains. */
+    WARM_WINDOW = 2 << 20,
 };
 
 static size_t rank_of(const tl_transfer *transfer) {
@@ -61,10 +65,10 @@ static void leave_lanes(batch *self) {
 
 static void enqueue(part *self) {
     tl_transfer *transfer = self->batch->transfer;
-    part **link = &self->lane->queue;
+    part **newest = &self->lane->newest[rank_of(transfer)], **link = *newest ? &(*newest)->next : &self->lane->queue;
     while (*link && rank_of((*link)->batch->transfer) >= rank_of(transfer)) link = &(*link)->next;
     self->next = *link;
-    *link = self;
+    *link = *newest = self;
     self->queued = true;
     self->lane->waiting += self->waiting;
     self->batch->holds++;
@@ -77,6 +81,7 @@ static void dequeue(part *self) {
     part **link = &self->lane->queue;
     while (*link != self) link = &(*link)->next;
     *link = self->next;
+    if (self->lane->newest[rank_of(transfer)] == self) self->lane->newest[rank_of(transfer)] = NULL;
     self->queued = false;
     self->lane->waiting -= self->waiting;
     self->batch->holds--;
@@ -261,7 +266,11 @@ plan_limits window_limits(const tl_engine *engine, const part *from) {
 
 static plan_limits request_limits(const tl_engine *engine, const part *from) {
     plan_limits limits = window_limits(engine, from);
-    if (likely_warm(from)) return limits;
+    if (likely_warm(from)) {
+        const tl_device *device = from->plan.pieces[0].whole->memory.device;
+        if (device && !device->ops->host_memory) limits.size = smaller(limits.size, WARM_WINDOW);
+        return limits;
+    }
     const uint64_t size = pace_request_size(pace_of(from), limits.size, from->lane->waiting);
     if (size > limits.size) limits.output = UINT64_MAX / 4; /* a run is cut again, into windows that fit a slot */
     limits.size = round_down(larger(size, 2 * limits.alignment), size > limits.size ? limits.size : limits.alignment);

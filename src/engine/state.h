@@ -42,6 +42,7 @@ typedef struct lane {
     bool writes, unstaged;
     pace pace, buffered_pace; /* the second is for cold reads from a disk through the page cache */
     part *queue;              /* by priority, then by age */
+    part *newest[PRIORITIES]; /* of each priority, while it is queued; a KV get queues a thousand */
     uint64_t waiting;         /* bytes in the queue */
     unsigned users;           /* parts and stuck workers that point here */
     unsigned running;         /* requests that wait for the volume */
