@@ -119,29 +119,29 @@ static void test_a_failed_read_ends_the_transfer_and_drops_what_was_queued(void 
     rig_close(&self);
 }
 
-typedef struct chore {
+typedef struct job {
     atomic_bool *blocked;
     const char *complaint;
     atomic_int ran, discarded;
-} chore;
+} job;
 
-static tl_status run_chore(void *item, storage *store, storage_watch *watch, tl_error *error) {
+static tl_status run_job(void *item, storage *store, storage_watch *watch, tl_error *error) {
     (void)store, (void)watch;
-    chore *self = item;
+    job *self = item;
     self->ran++;
     while (self->blocked && *self->blocked) os_sleep(0.001);
     return self->complaint ? FAIL(error, TL_ERROR_FORMAT, "%s", self->complaint) : TL_OK;
 }
 
-static void discard_chore(void *item) {
-    ((chore *)item)->discarded++;
+static void discard_job(void *item) {
+    ((job *)item)->discarded++;
 }
 
-static const errand_type chores = {.run = run_chore, .discard = discard_chore};
+static const errand_type jobs = {.run = run_job, .discard = discard_job};
 
-/* Unblocks the first chore once the last has run. */
+/* Unblocks the first job once the last has run. */
 static bool release_first(void *context) {
-    chore *items = context;
+    job *items = context;
     if (items[2].ran) *items[0].blocked = false;
     return false;
 }
@@ -151,18 +151,18 @@ static void test_errands_run_at_once_and_the_first_failure_in_order_is_reported(
     tl_error error;
     rig self = rig_open("cpu", (tl_engine_options){.threads = 1});
     atomic_bool blocked = true;
-    chore items[] = {{.blocked = &blocked, .complaint = "the slow one"}, {0}, {.complaint = "the quick one"}};
+    job items[] = {{.blocked = &blocked, .complaint = "the slow one"}, {0}, {.complaint = "the quick one"}};
     const errand errands[] = {{&items[0], "a"}, {&items[1], "b"}, {&items[2], "c"}};
-    assert_fails(engine_run_errands(self.engine, &chores, errands, 3, &(tl_interrupt){release_first, items}, &error),
+    assert_fails(engine_run_errands(self.engine, &jobs, errands, 3, &(tl_interrupt){release_first, items}, &error),
                  TL_ERROR_FORMAT, "the slow one");
     for (size_t i = 0; i < 3; i++) await_that(items[i].discarded == 1);
-    assert_ok(engine_run_errands(self.engine, &chores, &errands[1], 1, NULL, &error));
+    assert_ok(engine_run_errands(self.engine, &jobs, &errands[1], 1, NULL, &error));
     assert_int_equal(items[1].discarded, 1);
     rig_close(&self);
 }
 
 static bool once_it_runs(void *context) {
-    return ((chore *)context)->ran;
+    return ((job *)context)->ran;
 }
 
 static void test_a_stuck_errand_keeps_its_item_until_it_returns(void **state) {
@@ -170,9 +170,9 @@ static void test_a_stuck_errand_keeps_its_item_until_it_returns(void **state) {
     tl_error error;
     rig self = rig_open("cpu", (tl_engine_options){.timeout = 0.2});
     atomic_bool blocked = true;
-    chore stalled = {.blocked = &blocked}, interrupted = {.blocked = &blocked};
-    const errand_type patient = {.run = run_chore, .discard = discard_chore, .patient = true};
-    assert_fails(engine_run_errands(self.engine, &chores, &(errand){&stalled, "/mnt/dead"}, 1, NULL, &error),
+    job stalled = {.blocked = &blocked}, interrupted = {.blocked = &blocked};
+    const errand_type patient = {.run = run_job, .discard = discard_job, .patient = true};
+    assert_fails(engine_run_errands(self.engine, &jobs, &(errand){&stalled, "/mnt/dead"}, 1, NULL, &error),
                  TL_ERROR_TIMEOUT, "/mnt/dead");
     assert_fails(engine_run_errands(self.engine, &patient, &(errand){&interrupted, "x"}, 1,
                                     &(tl_interrupt){once_it_runs, &interrupted}, &error),
