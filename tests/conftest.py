@@ -102,10 +102,15 @@ def command(build):
 
 
 @pytest.fixture(scope="session")
-def linux_build(build):
-    """Skips a test of what TENSORLIFT_PORTABLE leaves out."""
+def portable(build):
+    """Whether the build leaves out what only Linux has."""
     cache = build / "CMakeCache.txt"
-    if sys.platform != "linux" or (cache.exists() and "TENSORLIFT_PORTABLE:BOOL=ON" in cache.read_text()):
+    return sys.platform != "linux" or (cache.exists() and "TENSORLIFT_PORTABLE:BOOL=ON" in cache.read_text())
+
+
+@pytest.fixture(scope="session")
+def linux_build(portable):
+    if portable:
         pytest.skip("this build leaves out what only Linux has")
 
 

@@ -20,7 +20,6 @@ test-portable: $(platform_tools)/bin/cibuildwheel venv
 	tools/check-portable $(BUILD)-portable $(platform_tools)
 	TENSORLIFT_BUILD=$(TENSORLIFT_BUILD)-portable $(VENV)/bin/python -m pytest tests/cli
 
-# The extension is compiled against this machine's Python.h, which for the stable ABI does as well as a Mac's.
 build-macos: $(platform_tools)/bin/cibuildwheel $(BUILD)-macos/libraries/fetched
 	cmake -S . -B $(BUILD)-macos $(CMAKE_FLAGS) --toolchain cmake/aarch64-macos.cmake -DZIG_FOLDER=$(platform_tools)
 	cmake --build $(BUILD)-macos --parallel $(JOBS)

@@ -16,6 +16,7 @@ def test_each_load_is_held_against_the_ceiling_that_applies(gpu, large_model):
     assert report["storage_rate"] > 0
 
 
+@pytest.mark.usefixtures("linux_build")
 def test_a_direct_load_is_held_against_the_storage_even_if_it_is_cached(cli, model):
     report = cli.having(TENSORLIFT_IO="direct").json("bench", model.path, "--device", "cpu", "--rounds", "1")
     [load] = report["loads"]

@@ -26,6 +26,7 @@ def cached_bytes(path):
         pytest.skip("fincore is not installed")
 
 
+@pytest.mark.usefixtures("linux_build")
 def test_it_covers_every_topic_and_ends_with_the_verdict(gpu, large_model):
     large_model.path.read_bytes()
     text = gpu("doctor", large_model.path).stdout
@@ -36,12 +37,14 @@ def test_it_covers_every_topic_and_ends_with_the_verdict(gpu, large_model):
     assert re.search(r"\nBottleneck: \w+: .+\nExpected load time: [\d.]+ m?s\nFix: .+\n$", text)
 
 
+@pytest.mark.usefixtures("linux_build")
 def test_it_names_the_mount_as_findmnt_does(cli, model):
     line = ["findmnt", "--first-only", "--noheadings", "--output", "FSTYPE", "--target", model.path]
     kind = subprocess.check_output(line, text=True).strip()
     assert findings(cli.json("doctor", model.path, "--device", "cpu"))["file system"].startswith(kind)
 
 
+@pytest.mark.usefixtures("linux_build")
 def test_it_sees_what_is_cached_and_leaves_it_so(cli, large_model):
     drop_from_page_cache(large_model.path)
     if cached_bytes(large_model.path):
@@ -58,6 +61,7 @@ def test_it_sees_what_is_cached_and_leaves_it_so(cli, large_model):
     assert min(report["storage_rate"], report["link_rate"], report["expected_seconds"]) > 0
 
 
+@pytest.mark.usefixtures("linux_build")
 def test_a_model_that_is_not_cached_stays_so(cli, large_model):
     drop_from_page_cache(large_model.path)
     before = cached_bytes(large_model.path)
@@ -72,6 +76,7 @@ def test_without_a_source_it_examines_the_machine(gpu):
     assert "doctor SOURCE" in report["fix"]
 
 
+@pytest.mark.usefixtures("linux_build")
 def test_a_narrow_affinity_is_found(cli):
     one = cli.inside("taskset", "--cpu-list", min(os.sched_getaffinity(0)))
     assert f"1 of the machine's {os.cpu_count()}" in findings(one.json("doctor", "--device", "cpu"))["processors"]
@@ -88,6 +93,7 @@ def test_a_wrong_source_or_device_is_an_error(gpu, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "said"), [("hang", "did not answer"), ("crash", "driver")])
+@pytest.mark.usefixtures("linux_build")
 def test_a_driver_that_hangs_or_crashes_is_the_verdict(gpu, model, fault, said):
     report = in_time(gpu.having(STANDIN_CUDA_FAIL=f"cuInit:0:{fault}"), model.path, "--device", "cuda")
     assert report["bottleneck"] == "driver"

@@ -88,6 +88,7 @@ def test_a_copy_that_fails_is_an_error(watched, large_model):
     assert "cuda" in failing.error("load", large_model.path).lower()
 
 
+@pytest.mark.usefixtures("linux_build")
 def test_a_refused_direct_read_fails_only_where_it_was_asked_for(watched, model, tmp_path):
     mount = tmp_path / "ramfs"
     mount.mkdir()

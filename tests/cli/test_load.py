@@ -30,7 +30,9 @@ def test_json_has_the_documented_form(cli, tmp_path):
 
 @pytest.mark.parametrize("io", ["auto", "buffered", "direct"])
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
-def test_every_byte_arrives_across_batches(gpu, large_model, device, io):
+def test_every_byte_arrives_across_batches(gpu, large_model, device, io, request):
+    if io == "direct":
+        request.getfixturevalue("linux_build")
     report = gpu.json("load", large_model.path, "--device", device, "--io", io, "--digest")
     assert loaded(report) == digests(large_model.tensors)
     assert set(loaded(report, "device").values()) == {device}

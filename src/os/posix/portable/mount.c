@@ -25,6 +25,6 @@ static void describe(os_file file, os_mount *mount) {
 
 void os_file_mount(os_file file, bool in_full, os_mount *mount) {
     (void)in_full;
-    *mount = (os_mount){.kind = OS_MOUNT_DISK, .type = "unknown"};
+    *mount = (os_mount){.kind = OS_MOUNT_DISK, .type = "an unknown file system"};
     describe(file, mount);
 }
