@@ -91,15 +91,20 @@ static int read_buffered(os_file handle, const storage_io *io) {
     return cause ? cause : done < io->size ? ENDED_EARLY : 0;
 }
 
-static int read_direct(os_file handle, const storage_io *io, size_t alignment) {
+size_t file_sector(const mounted_file *self) {
+    return smaller(self->base.alignment, larger(self->opened.direct_alignment, 4 * KIB));
+}
+
+static int read_direct(const mounted_file *self, os_file handle, const storage_io *io) {
+    const size_t alignment = self->base.alignment, sector = file_sector(self);
     const size_t lead = io->offset % alignment, needed = lead + io->size, padded = round_up(needed, alignment);
     for (size_t done = 0;;) {
         size_t got;
         const int cause =
             os_file_read_once(handle, io->buffer - lead + done, padded - done, io->offset - lead + done, &got);
         if (cause || done + got >= needed) return cause;
-        if (got < alignment) return got ? EINVAL : ENDED_EARLY;
-        done += round_down(got, alignment);
+        if (got < sector) return got ? EINVAL : ENDED_EARLY;
+        done += round_down(got, sector);
     }
 }
 
@@ -139,7 +144,7 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
 
     int cause;
     unsigned attempt = 0;
-    do cause = io->mode == TL_IO_DIRECT ? read_direct(handle, io, file->alignment) : read_buffered(handle, io);
+    do cause = io->mode == TL_IO_DIRECT ? read_direct(self, handle, io) : read_buffered(handle, io);
     while (volume_is_remote(file->kind) && is_transient(cause) && attempt < RETRIES &&
            pause_before_retry(attempt++, io->watch));
     if (io->forget && !cause) file_forget(self, io->offset, io->size);

@@ -34,6 +34,10 @@ void file_end_run(storage_file *file, void *cursor);
 double file_at_hand(storage_file *file, uint64_t offset, uint64_t size);
 void file_finish(mounted_file *self);
 
+/* The step at which a direct request that came back short can go on. Unlike the alignment, large pages do not raise it.
+ */
+size_t file_sector(const mounted_file *self);
+
 /* Drops a range that has been read from the page cache. */
 void file_forget(mounted_file *self, uint64_t offset, uint64_t size);
 

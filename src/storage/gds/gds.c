@@ -154,7 +154,8 @@ static void run(const mounted_file *file, gds_call *call) {
 }
 
 /* Moves at least `needed` bytes, or stops with `done` short of that at the end of the file. */
-static void run_until(const mounted_file *file, gds_call *whole, size_t needed, size_t block) {
+static void run_until(const mounted_file *file, gds_call *whole, size_t needed) {
+    const size_t block = file_sector(file);
     for (whole->done = 0;;) {
         gds_call rest = *whole;
         rest.at += whole->done, rest.offset += whole->done, rest.size -= whole->done;
@@ -207,7 +208,7 @@ static tl_status move_blocks(mounted_file *file, storage_io *io, bool writes, ui
                      .offset = offset};
     TRY(begin(file, io->mode, &call, error));
     register_buffer(call.api, buffer);
-    run_until(file, &call, needed, block);
+    run_until(file, &call, needed);
     end(file);
 
     TRY(file_verify(file, error)); /* first, since a change explains most failures */
