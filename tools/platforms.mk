@@ -21,8 +21,8 @@ test-portable: $(platform_tools)/bin/cibuildwheel venv
 	TENSORLIFT_BUILD=$(TENSORLIFT_BUILD)-portable $(VENV)/bin/python -m pytest tests/cli
 
 build-macos: $(platform_tools)/bin/cibuildwheel $(BUILD)-macos/libraries/fetched
-	cmake -S . -B $(BUILD)-macos $(CMAKE_FLAGS) --toolchain cmake/aarch64-macos.cmake -DZIG_FOLDER=$(platform_tools)
-	cmake --build $(BUILD)-macos --parallel $(JOBS)
+	$(MAKE) --no-print-directory all BUILD=$(BUILD)-macos \
+	    CMAKE_FLAGS='$(CMAKE_FLAGS) --toolchain cmake/aarch64-macos.cmake -DZIG_FOLDER=$(platform_tools)'
 
 check-release: $(platform_tools)/bin/cibuildwheel $(if $(shell command -v micromamba),$(BUILD)/actionlint/bin/actionlint)
 	$(platform_tools)/bin/cibuildwheel --print-build-identifiers --platform linux --archs x86_64,aarch64

@@ -31,6 +31,24 @@ jobs:
           path: dist/*.whl
           if-no-files-found: error
 
+  # Cross-built with mingw-w64, and tested under Wine.
+  windows:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    container: debian:12
+    steps:
+      - run: apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-certificates git make
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: make test-windows-wheel
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-windows
+          path: dist/*.whl
+          if-no-files-found: error
+
   source:
     runs-on: ubuntu-24.04
     timeout-minutes: 10

@@ -51,9 +51,9 @@ static void end_shard(const tl_kv *store, kv_folder *folder) {
     folder->scanning = false;
     folder->scanned = true;
     folder->unseen -= folder->unseen_before_round;
-    folder->round_allowed = now + fmax(LEAST_REST_WHILE_WRITING, REST_WHILE_WRITING * length);
+    folder->round_allowed = now + fmax(LEAST_REST_WHILE_WRITING, (double)REST_WHILE_WRITING * length);
     folder->round_due =
-        folder->unseen ? folder->round_allowed : now + fmax(LEAST_REST_WHILE_IDLE, REST_WHILE_IDLE * length);
+        folder->unseen ? folder->round_allowed : now + fmax(LEAST_REST_WHILE_IDLE, (double)REST_WHILE_IDLE * length);
 }
 
 static void take_scan(kv_task *self) {
