@@ -109,11 +109,17 @@ def _as_original(part: str, shapes: checkpoints.Shapes) -> checkpoints.Shapes:
     return renamed
 
 
+def single_file_shapes(depth: float) -> checkpoints.Shapes:
+    original: checkpoints.Shapes = {}
+    for part, model in _models(depth).items():
+        original |= _as_original(part, {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()})
+    return dict(sorted(original.items()))
+
+
 def write(folder: Path, file: Path, depth: float) -> int:
     """Writes both forms in float16, and returns the bytes of the weights."""
     index: dict[str, Any] = {name: [None, None] for name in ABSENT}
     index |= {"_class_name": "StableDiffusionXLPipeline", "scheduler": ["diffusers", "EulerDiscreteScheduler"]}
-    original: checkpoints.Shapes = {}
     for part, model in _models(depth).items():
         shapes = {name: tuple(tensor.shape) for name, tensor in sorted(model.state_dict().items())}
         is_text = part.startswith("text")
@@ -121,8 +127,8 @@ def write(folder: Path, file: Path, depth: float) -> int:
         checkpoints.write(folder / part / weights, shapes, torch.float16)
         (model.config.save_pretrained if is_text else model.save_config)(folder / part)
         index[part] = ["transformers" if is_text else "diffusers", type(model).__name__]
-        original |= _as_original(part, shapes)
     diffusers.EulerDiscreteScheduler().save_config(folder / "scheduler")
     (folder / "model_index.json").write_text(json.dumps(index))
-    checkpoints.write(file, dict(sorted(original.items())), torch.float16)
+    original = single_file_shapes(depth)
+    checkpoints.write(file, original, torch.float16)
     return checkpoints.bytes_in(original, torch.float16)

@@ -29,6 +29,6 @@ void explain(tl_error *error, tl_status code, const char *format, ...) PRINTF_LI
 typedef tl_status command_function(char **words, tl_error *error);
 
 command_function load_command, inspect_command, devices_command, doctor_command, bench_command, run_command,
-    cache_command, kv_command;
+    cache_command, kv_command, comfyui_command;
 
 #endif

@@ -19,6 +19,7 @@ static const struct command {
     {"doctor", doctor_command, "say what this machine can do, what holds a load back, and the fix"},
     {"bench", bench_command, "measure this machine's ceilings, and a load's share of them"},
     {"run", run_command, "run an unchanged program with the device, allocator and loader set up"},
+    {"comfyui", comfyui_command, "add the node pack to ComfyUI"},
 };
 
 static void print_help(FILE *out) {

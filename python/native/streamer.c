@@ -231,9 +231,10 @@ static PyObject *block_at(const void *report, size_t index) {
     static const char *const tiers[] = {
         [TL_TIER_STORAGE] = "storage", [TL_TIER_RAM] = "ram", [TL_TIER_DEVICE] = "device"};
     const tl_block_report *block = ((const tl_streamer_report *)report)->blocks[index];
-    return Py_BuildValue("{sN sN sK ss ss sK sd}", "model", string_from(block->model), "name", string_from(block->name),
-                         "bytes", block->bytes, "planned", tiers[block->planned], "current", tiers[block->current],
-                         "uses", block->uses, "waited_seconds", block->waited_seconds);
+    return Py_BuildValue("{sn sN sN sK ss ss sK sd}", "number", (Py_ssize_t)block->number, "model",
+                         string_from(block->model), "name", string_from(block->name), "bytes", block->bytes, "planned",
+                         tiers[block->planned], "current", tiers[block->current], "uses", block->uses, "waited_seconds",
+                         block->waited_seconds);
 }
 
 static PyObject *budget_from(tl_budget budget) {

@@ -15,13 +15,14 @@ _INTEGRATIONS = {
     "transformers.modeling_utils": "transformers",
     "diffusers.models.modeling_utils": "diffusers",
     "diffusers.loaders.single_file_model": "diffusers",
+    "comfy.sd": "comfyui",
 }
 
 _patched: dict[str, Host] = {}
 
 
 def patch() -> None:
-    """From now on safetensors, transformers and diffusers load through Tensorlift, with the same results.
+    """From now on safetensors, transformers, diffusers and ComfyUI load through Tensorlift, with the same results.
 
     It imports none of them, and works before or after they are imported. A second call changes nothing.
     """

@@ -73,6 +73,7 @@ class Budget(TypedDict):
 
 
 class BlockReport(TypedDict):
+    number: int
     model: str
     name: str
     bytes: int

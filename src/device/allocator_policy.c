@@ -103,6 +103,7 @@ objection objection_in_command(const char *const *command) {
         {"deepspeed", sharing},
         {"accelerate", sharing},
         {"--disable-cuda-malloc", "is on the program's command line"},
+        {"--fast", "is on the program's command line, and ComfyUI then chooses the allocator itself"},
     };
     objection found = {""};
     for (size_t i = 0; command && i < COUNT_OF(conflicts) && !found.text[0]; i++)

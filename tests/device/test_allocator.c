@@ -113,6 +113,7 @@ static void test_it_stands_back_from_programs_that_conflict(void **state) {
         {{"sh", "-c", "cd work&&torchrun train.py"}, "torchrun"},
         {{"python3", "-m", "torch.distributed.run", "train.py"}, "torch.distributed"},
         {{"python", "main.py", "--disable-cuda-malloc"}, "--disable-cuda-malloc"},
+        {{"python", "main.py", "--fast", "autotune"}, "--fast"},
         {{"/opt/vllm/bin/python", "not_vllm.py", "vllmish", ""}, NULL},
     };
     machine_with("h100", "", "");

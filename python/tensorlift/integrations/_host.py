@@ -34,7 +34,7 @@ class Host:
 
     def is_known(self, oldest: tuple[int, int], newest: tuple[int, int], calls: Mapping[Any, str] = {}) -> bool:
         """Whether the version is in range, and each function still takes these parameters. If not, it says so once."""
-        if oldest <= self.version <= newest and all(_takes(function, names) for function, names in calls.items()):
+        if oldest <= self.version <= newest and all(takes(function, names) for function, names in calls.items()):
             return True
         if self.name not in _refused:
             _refused.add(self.name)
@@ -61,7 +61,7 @@ class Host:
             _rebind(replacement, original)
 
 
-def _takes(function: object, names: str) -> bool:
+def takes(function: object, names: str) -> bool:
     import inspect  # too slow for the start of every Python, and a host has it anyway
 
     return callable(function) and set(names.split()) <= inspect.signature(function).parameters.keys()

@@ -9,9 +9,12 @@ from ._host import kept
 
 def print_report() -> None:
     """Says nothing in a process that met no checkpoint, since programs start many helpers."""
-    lines = _engine_lines() + [f"left to the program's own loader: {count} x {why}" for why, count in kept.items()]
-    if lines:
+    if lines := report_lines():
         print(f"tensorlift (process {os.getpid()}): " + "\n  ".join(lines), file=sys.stderr)
+
+
+def report_lines() -> list[str]:
+    return _engine_lines() + [f"left to the program's own loader: {count} x {why}" for why, count in kept.items()]
 
 
 def _engine_lines() -> list[str]:

@@ -1,0 +1,156 @@
+"""One trial of comfyui.py: starts ComfyUI as its main.py does, without the server, and calls its nodes."""
+
+import argparse
+import gc
+import importlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+job = argparse.Namespace(**json.loads(sys.argv[1]))
+sys.argv[1:] = ["--base-directory", job.folder, *job.flags]
+sys.path.insert(0, job.comfyui)
+
+
+def start() -> str:
+    """Returns what this ComfyUI has at its disposal."""
+    importlib.import_module("comfy.options").enable_args_parsing()
+    dynamic = importlib.import_module("comfy.cli_args").enables_dynamic_vram()
+    control = importlib.import_module("comfy_aimdo.control")
+    if dynamic:
+        control.init()
+    importlib.import_module("cuda_malloc")
+
+    import comfy.model_management
+    import comfy_kitchen
+    import nodes
+
+    if dynamic and control.init_device(comfy.model_management.get_torch_device().index):
+        control.set_log_warning()
+        comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+        comfy.memory_management.aimdo_enabled = True
+    if job.tensorlift:
+        nodes.NODE_CLASS_MAPPINGS |= importlib.import_module("tensorlift.integrations.comfyui").nodes()[0]
+    elif job.case == "gguf":
+        sys.path.append(str(Path(job.gguf_pack).parent))
+        nodes.NODE_CLASS_MAPPINGS |= importlib.import_module(Path(job.gguf_pack).name).NODE_CLASS_MAPPINGS
+    kernels = comfy_kitchen.list_backends()["cuda"]
+    fast = kernels["available"] and not kernels["disabled"] and comfy.model_management.supports_fp8_compute()
+    return f"dynamic VRAM {comfy.memory_management.aimdo_enabled}, fast FP8 {fast}"
+
+
+def run(kind: str, **inputs: Any) -> Any:
+    """A node, followed by what ComfyUI's executor does after each."""
+    import comfy
+    import comfy_aimdo
+    import nodes
+
+    node = nodes.NODE_CLASS_MAPPINGS[kind]
+    outputs = getattr(node(), node.FUNCTION)(**inputs)
+    if comfy.memory_management.aimdo_enabled:
+        comfy.model_management.reset_cast_buffers()
+        comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def free() -> None:
+    import comfy
+
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    comfy.model_management.soft_empty_cache()
+
+
+def load(name: str, by_node: bool, loras: int) -> Any:
+    if by_node:
+        model = run("TensorliftDiffusionModelLoader", unet_name=name, device="default")
+    elif name.endswith(".gguf"):
+        model = run("UnetLoaderGGUF", unet_name=name)
+    else:
+        model = run("UNETLoader", unet_name=name, weight_dtype="default")
+    for number in range(loras):
+        file = f"{name.partition('-')[0]}-{number}.safetensors"
+        model = run("LoraLoaderModelOnly", model=model, lora_name=file, strength_model=1.0)
+    return model
+
+
+def random_prompt(seed: int) -> Any:
+    import torch
+
+    return [[torch.randn(1, 512, 4096, generator=torch.Generator().manual_seed(seed)), {}]]
+
+
+def sample(model: Any, prompt: Any, steps: int, first: int = 0, last: int = 10_000, latent: Any = None) -> Any:
+    import torch
+
+    width, height, frames = job.video
+    empty = {"samples": torch.zeros(1, 16, (frames + 3) // 4, height // 8, width // 8)}
+    noise = {"add_noise": "disable" if first else "enable", "noise_seed": 1, "return_with_leftover_noise": "enable"}
+    schedule = {"steps": steps, "start_at_step": first, "end_at_step": last, "scheduler": "simple"}
+    inputs = {"model": model, "positive": prompt, "negative": prompt, "latent_image": latent or empty}
+    return run("KSamplerAdvanced", **inputs, **noise, **schedule, cfg=1.0, sampler_name="euler")
+
+
+def experts() -> dict[str, Any]:
+    """Wan 2.2's workflow for two prompts. Its FP8 form is unchanged: the same nodes run on both sides."""
+    began, seconds, latents = time.perf_counter(), [], []
+    clip = run("CLIPLoader", clip_name="umt5.safetensors", type="wan") if job.encoder else None
+    suffix = "q4.gguf" if job.case == "gguf" else "fp8.safetensors"
+    high, low = (load(f"{name}-{suffix}", job.tensorlift and job.case == "gguf", 2) for name in ("high", "low"))
+    for seed, text in enumerate(["a quick brown fox", "the lazy dog jumps"]):
+        prompt = run("CLIPTextEncode", clip=clip, text=text) if clip else random_prompt(seed)
+        half = sample(high, prompt, job.steps, last=job.steps // 2)
+        latents.append(sample(low, prompt, job.steps, first=job.steps // 2, latent=half)["samples"])
+        seconds.append(time.perf_counter() - began - sum(seconds))
+    if job.tensorlift:
+        print(run("TensorliftStatistics", after=None)["result"][0], file=sys.stderr)
+    return {"seconds": seconds, "outputs": latents}
+
+
+def same() -> dict[str, Any]:
+    outputs = {}
+    for kind in ("bf16", "fp8"):
+        for by_node in (False, True):
+            for loras in (0, 2):
+                model = load(f"small-{kind}.safetensors", by_node, loras)
+                outputs[kind, by_node, loras] = sample(model, random_prompt(0), 2)["samples"]
+                del model
+                free()
+    return {"outputs": outputs}
+
+
+def picture(name: str) -> Any:
+    """ComfyUI brings a weight to the device at its first use, so this uses each once, on the smallest picture."""
+    model, clip, vae = run("CheckpointLoaderSimple", ckpt_name=name)
+    prompt = run("CLIPTextEncode", clip=clip, text="a quick brown fox")
+    inputs = {"positive": prompt, "negative": prompt, "latent_image": run("EmptyLatentImage", width=64, height=64)}
+    latent = run("KSampler", model=model, **inputs, seed=1, steps=1, cfg=1, sampler_name="euler", scheduler="simple")
+    return [prompt[0][0], latent["samples"], run("VAEDecode", vae=vae, samples=latent)]
+
+
+def volume() -> dict[str, Any]:
+    import folder_paths
+
+    picture("sdxl.safetensors")  # from the local disk, which loads the kernels
+    free()
+    folder_paths.add_model_folder_path("checkpoints", job.volume, is_default=True)
+    began = time.perf_counter()
+    outputs = picture("sdxl.safetensors")
+    return {"seconds": [time.perf_counter() - began], "outputs": outputs}
+
+
+def main() -> None:
+    facts = start()
+    import torch
+
+    with torch.inference_mode():
+        result = {"same": same, "fp8": experts, "gguf": experts, "volume": volume}[job.case]()
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    torch.save(result | {"ram": peak, "facts": facts}, job.result)
+    os._exit(0)
+
+
+main()

@@ -1,0 +1,94 @@
+"""ComfyUI: faster files for its own loaders, streaming for models that do not fit, and the node pack."""
+
+import logging
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from .._host import Host, takes
+
+TESTED = (0, 19)
+MODES = ("auto", "on", "off")
+
+# What is called or overridden, with the parameters that are relied on.
+_INTERFACE = {
+    "utils.load_torch_file": "ckpt device return_metadata",
+    "utils.convert_old_quants": "state_dict model_prefix metadata",
+    "sd.load_diffusion_model": "unet_path model_options disable_dynamic",
+    "sd.load_clip": "ckpt_paths model_options disable_dynamic",
+    "sd.load_checkpoint_guess_config": "ckpt_path output_vae output_clipvision te_model_options disable_dynamic",
+    "lora.calculate_weight": "patches weight key intermediate_dtype original_weights",
+    "model_management.archive_model_dtypes": "model",
+    "model_management.unet_inital_load_device": "parameters dtype",
+    "model_patcher.CoreModelPatcher.is_dynamic": "self",
+    "model_patcher.ModelPatcher.partially_load": "device_to extra_memory",
+    "model_patcher.ModelPatcher.partially_unload": "device_to memory_to_free",
+    "model_patcher.ModelPatcher.patch_hook_weight_to_device": "hooks combined_patches key",
+    "model_patcher.ModelPatcher.patch_weight_to_device": "key device_to",
+}
+
+_known = False
+
+
+def install(host: Host, module: ModuleType) -> None:
+    """Runs when `comfy.sd` has been imported."""
+    global _known
+    text = _version()
+    version = tuple(int(part) for part in text.split(".")[:2] if part.isdigit())
+    _known = TESTED <= version < (1, 0) and all(takes(_find(name), names) for name, names in _INTERFACE.items())
+    if not _known:
+        logging.warning(
+            f"Tensorlift does not know ComfyUI {text}, and leaves it alone. It was made for {TESTED[0]}.{TESTED[1]}: "
+            "update whichever is older."
+        )
+        return
+    from . import _files, _stock
+
+    _files.install(host)
+    _stock.install(host, _mode(version > TESTED))
+
+
+def nodes() -> tuple[dict[str, type], dict[str, str]]:
+    """What the pack gives ComfyUI: the nodes and their titles, or none if this ComfyUI is unknown."""
+    from ... import patch, unpatch
+
+    by_launcher = any(type(finder).__module__ == patch.__module__ for finder in sys.meta_path)
+    patch()
+    if not _known:
+        if not by_launcher:
+            unpatch()
+        return {}, {}
+    from ._nodes import TITLES
+
+    return {node.__name__: node for node in TITLES}, {node.__name__: title for node, title in TITLES.items()}
+
+
+def _version() -> str:
+    try:
+        import comfyui_version
+    except ImportError:
+        return "without a version"
+    return str(comfyui_version.__version__)
+
+
+def _find(name: str) -> Any:
+    found = sys.modules["comfy"]
+    for part in name.split("."):
+        found = getattr(found, part, None)  # type: ignore[assignment]
+    return found
+
+
+def _mode(untested: bool) -> str:
+    """When the stock loaders stream."""
+    mode = os.environ.get("TENSORLIFT_COMFYUI_STREAM") or "auto"
+    if mode not in MODES:
+        logging.warning(f"Tensorlift: TENSORLIFT_COMFYUI_STREAM is {mode!r}, and counts as off. Use auto, on or off.")
+        return "off"
+    if untested and mode == "auto":
+        logging.warning(
+            "Tensorlift has not been tested with a ComfyUI this new, so the stock loaders will not stream. "
+            "Its own loader nodes, or TENSORLIFT_COMFYUI_STREAM=on, try it."
+        )
+        return "off"
+    return mode

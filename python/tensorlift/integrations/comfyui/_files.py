@@ -1,0 +1,89 @@
+"""The files that ComfyUI's own loader opens. It keeps reading them its way, from a faster place."""
+
+import collections
+import functools
+import logging
+import os
+import threading
+from typing import Any
+
+import comfy.memory_management
+import comfy.utils
+
+from ... import _dtypes, _native
+from ..._cache import cached_path
+from ..._checkpoint import Checkpoint
+from ..._transfer import Transfer
+from .. import _choice
+from .._host import Host, kept
+
+loads: collections.Counter[str] = collections.Counter()
+"""How often each file has been loaded."""
+
+_on_their_way: set[str] = set()
+
+
+def install(host: Host) -> None:
+    theirs = comfy.utils.load_torch_file
+
+    @functools.wraps(theirs)
+    def load_torch_file(ckpt: Any, *arguments: Any, **options: Any) -> Any:
+        if not host.active or not isinstance(ckpt, str) or not os.path.isfile(ckpt):
+            return theirs(ckpt, *arguments, **options)
+        loads[ckpt] += 1
+        if not is_safetensors(ckpt):
+            kept["a format that only ComfyUI reads"] += 1
+        elif not comfy.memory_management.aimdo_enabled:
+            return theirs(ckpt, *arguments, **options)  # through safe_open, which is patched
+        path = cached_path(ckpt)
+        result = theirs(path, *arguments, **options)
+        if is_safetensors(path):
+            _serve_lazy_reads(path)
+        return result
+
+    host.replace_everywhere(theirs, load_torch_file)
+
+
+def is_safetensors(path: str) -> bool:
+    return path.lower().endswith((".safetensors", ".sft"))
+
+
+def total_ram() -> int:
+    """Within the container's limit, which ComfyUI does not see."""
+    return _native.find_device("cpu")["memory"]
+
+
+def _serve_lazy_reads(path: str) -> None:
+    """ComfyUI has mapped the file, and would fetch it from a volume one page fault at a time."""
+    reader = _choice.open_file(path)
+    if reader and reader.checkpoint.remote:
+        prefetch(reader.checkpoint)
+    elif reader:
+        kept["a local file that ComfyUI maps and reads as it goes"] += 1
+
+
+def prefetch(checkpoint: Checkpoint) -> bool:
+    """Starts to read a file into the page cache, which the kernel can take back. False if it would evict itself."""
+    name = checkpoint.files[0]
+    if checkpoint.bytes > total_ram() // 2:
+        kept["a file too large to fetch into the page cache"] += 1
+        return False
+    if name not in _on_their_way:
+        _on_their_way.add(name)
+        threading.Thread(target=_read_and_drop, args=(checkpoint,), name="tensorlift prefetch", daemon=True).start()
+    return True
+
+
+def _read_and_drop(checkpoint: Checkpoint) -> None:
+    targets: list[Any] = [
+        (entry.number, None, _dtypes.describe(entry.dtype).code, entry.bytes, 0, 0, lambda offset, piece: None)
+        for entry in checkpoint.tensors.values()
+    ]
+    try:
+        with Transfer(checkpoint.engine, checkpoint.bytes, io="buffered", progress=False) as transfer:
+            transfer.handle.load(checkpoint.handle, targets, None)
+            transfer.finish()
+    except (_native.Error, OSError) as error:
+        logging.warning(f"Tensorlift stopped prefetching: {error}")
+    finally:
+        _on_their_way.discard(checkpoint.files[0])

@@ -1,0 +1,165 @@
+"""The nodes."""
+
+import logging
+from typing import Any
+
+import comfy.sd
+import folder_paths
+import nodes
+import torch
+
+from ..._checkpoint import Checkpoint
+from .._report import report_lines
+from . import _building, _files
+from ._budget import Budget
+from ._patcher import StreamingPatcher
+
+_NONE = "none"
+_MORE_ENCODERS = ("clip_name2", "clip_name3", "clip_name4")
+
+
+def _folder(theirs: str) -> str:
+    """A list of ComfyUI's folders with the files that stream. Its own lists leave GGUF out, and must go on doing so."""
+    ours = f"tensorlift_{theirs}"
+    folder_paths.folder_names_and_paths[ours] = folder_paths.get_folder_paths(theirs), {".safetensors", ".sft", ".gguf"}
+    return ours
+
+
+def _names(folder: str) -> list[str]:
+    return list(folder_paths.get_filename_list(_folder(folder)))
+
+
+def _path(folder: str, name: str) -> str:
+    return str(folder_paths.get_full_path_or_raise(_folder(folder), name))
+
+
+def _device_input() -> tuple[list[str], dict[str, str]]:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["default", *gpus, "cpu"], {"tooltip": "Where the model runs. The default is ComfyUI's own choice."}
+
+
+def _device(name: str) -> torch.device | None:
+    return None if name == "default" else torch.device(name)
+
+
+class _Node:
+    CATEGORY = "tensorlift"
+    FUNCTION = "run"
+
+
+class _Action(_Node):
+    """Runs in every prompt, whether or not its inputs have changed."""
+
+    OUTPUT_NODE = True
+
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> float:
+        return float("nan")
+
+
+class TensorliftDiffusionModelLoader(_Node):
+    DESCRIPTION = "Streams a diffusion model from safetensors or GGUF: its weights arrive just ahead of their use."
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"unet_name": (_names("diffusion_models"),), "device": _device_input()}}
+
+    def run(self, unet_name: str, device: str) -> tuple[Any]:
+        return (_building.diffusion_model(_device(device), _path("diffusion_models", unet_name)),)
+
+
+class TensorliftTextEncoderLoader(_Node):
+    DESCRIPTION = "Streams a text encoder, or up to four that work together, from safetensors or GGUF."
+    RETURN_TYPES = ("CLIP",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        names = _names("text_encoders")
+        kinds = [loader.INPUT_TYPES()["required"]["type"][0] for loader in (nodes.CLIPLoader, nodes.DualCLIPLoader)]
+        required = {"clip_name": (names,), "type": (list(dict.fromkeys(kinds[0] + kinds[1])),)}
+        return {
+            "required": required | {"device": _device_input()},
+            "optional": {name: ([_NONE, *names], {"advanced": True}) for name in _MORE_ENCODERS},
+        }
+
+    def run(self, clip_name: str, type: str, device: str, **more: str) -> tuple[Any]:
+        names = [clip_name, *(more.get(name, _NONE) for name in _MORE_ENCODERS)]
+        clip = _building.text_encoder(
+            _device(device),
+            [_path("text_encoders", name) for name in names if name != _NONE],
+            embedding_directory=folder_paths.get_folder_paths("embeddings"),
+            clip_type=getattr(comfy.sd.CLIPType, type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
+        )
+        return (clip,)
+
+
+class TensorliftCheckpointLoader(_Node):
+    DESCRIPTION = "Streams a checkpoint's diffusion model and text encoders, and loads its VAE as usual."
+    RETURN_TYPES = ("MODEL", "CLIP", "VAE")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"ckpt_name": (_names("checkpoints"),), "device": _device_input()}}
+
+    def run(self, ckpt_name: str, device: str) -> Any:
+        embeddings = folder_paths.get_folder_paths("embeddings")
+        return _building.checkpoint(_device(device), _path("checkpoints", ckpt_name), embedding_directory=embeddings)[
+            :3
+        ]
+
+
+class TensorliftPrefetch(_Action):
+    DESCRIPTION = "Starts to read a model's file into spare RAM, and returns at once, so that it is near when needed."
+    RETURN_TYPES = ()
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        after = ("*", {"tooltip": "Waits for this. Without it, reading starts as soon as the model is known."})
+        return {"required": {}, "optional": {"model": ("MODEL",), "clip": ("CLIP",), "after": after}}
+
+    def run(self, model: Any = None, clip: Any = None, after: Any = None) -> tuple[()]:
+        for patcher in filter(None, [model, clip and clip.patcher]):
+            for checkpoint in _checkpoints_of(patcher):
+                if not _files.prefetch(checkpoint):
+                    logging.info(f"Tensorlift does not prefetch {checkpoint.files[0]}: it is over half of the RAM.")
+        return ()
+
+
+def _checkpoints_of(patcher: Any) -> list[Checkpoint]:
+    if isinstance(patcher, StreamingPatcher):
+        return [file.checkpoint for file in patcher.weights.files.values()]
+    if not patcher.is_dynamic() or patcher.cached_patcher_init is None:
+        return []  # it has been read whole
+    source = patcher.cached_patcher_init[1][0]
+    return [
+        Checkpoint(path) for path in ([source] if isinstance(source, str) else source) if _files.is_safetensors(path)
+    ]
+
+
+class TensorliftStatistics(_Action):
+    DESCRIPTION = "Says what was read, how fast and why, where weights stay, and which files were loaded repeatedly."
+    RETURN_TYPES = ("STRING",)
+    RETURN_NAMES = ("report",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"after": ("*", {"tooltip": "Any output. The report is made when it is ready."})}}
+
+    def run(self, after: Any) -> dict[str, Any]:
+        sections = ["\n".join(report_lines()) or "Nothing has been read through Tensorlift."]
+        sections += [f"On {device}:\n{budget.streamer}".rstrip() for device, budget in Budget.every.items()]
+        if repeated := [f"{count} x {path}" for path, count in _files.loads.most_common() if count > 1]:
+            cause = "Loaded again and again, since a loader's inputs changed or ComfyUI dropped its result:"
+            sections.append("\n".join([cause, *repeated]))
+        report = "\n\n".join(sections)
+        return {"ui": {"text": [report]}, "result": (report,)}
+
+
+TITLES: dict[type, str] = {
+    TensorliftDiffusionModelLoader: "Stream Diffusion Model",
+    TensorliftTextEncoderLoader: "Stream Text Encoder",
+    TensorliftCheckpointLoader: "Stream Checkpoint",
+    TensorliftPrefetch: "Prefetch Model",
+    TensorliftStatistics: "Tensorlift Statistics",
+}

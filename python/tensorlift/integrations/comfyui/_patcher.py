@@ -1,0 +1,182 @@
+"""A ModelPatcher that leaves the large weights to the streamer, and answers ComfyUI's memory manager for it."""
+
+import logging
+from typing import Any
+
+import comfy.lora
+import comfy.model_management
+import comfy.model_patcher
+import torch
+from comfy.patcher_extension import CallbacksMP
+from comfy.quant_ops import QuantizedTensor
+
+from ... import _native
+from ._stored import Stored
+from ._weights import Weights, put
+
+_UNLIMITED = 1e30  # ComfyUI says 1e32
+
+
+class StreamingPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
+    """Small weights are moved and patched by the base class, as in any model."""
+
+    _reserve: float | None = None
+    """The memory that ComfyUI wants left free on the device."""
+
+    @property
+    def weights(self) -> Weights:
+        weights: Weights = self.model.tensorlift_weights
+        return weights
+
+    def adopt(self) -> None:
+        """Ends the building of the model."""
+        self.model.tensorlift_weights = Weights(self.model, self.load_device)
+        self._move_small(self.offload_device)
+
+    def is_dynamic(self) -> bool:
+        """A dynamic model is given the file's tensors, not copies. But it is never asked to unload, as this must be."""
+        return not hasattr(self.model, "tensorlift_weights")
+
+    def model_size(self) -> int:
+        if not self.size:
+            self.size: int = self.weights.streamed_bytes + self._small_bytes()
+        return self.size
+
+    def _small_bytes(self) -> int:
+        return sum(tensor.nbytes for _, _, tensor in self.weights.small(self.model))
+
+    def loaded_size(self) -> int:
+        return int(self.model.model_loaded_weight_memory) + self.weights.budget.held_by(self.weights.blocks)
+
+    def model_mmap_residency(self, free: bool = False) -> tuple[int, int]:
+        return 0, 0
+
+    def get_free_memory(self, device: torch.device) -> float:
+        """Samplers size their batches by this, perhaps before the streamer has taken its share."""
+        return float(super().get_free_memory(device)) - self.weights.budget.unclaimed(self.weights.streamed_bytes)
+
+    def partially_load(self, device_to: torch.device, extra_memory: float = 0, *others: Any, **options: Any) -> int:
+        before = self.loaded_size()
+        with self.use_ejected(skip_and_inject_on_exit_only=True):
+            loaded = self.model.current_weight_patches_uuid
+            if loaded not in (None, self.patches_uuid):
+                self._restore_weights()
+            self.unpatch_model(unpatch_weights=False)
+            self.patch_model(load_weights=False)
+            try:
+                self.load(device_to, extra_memory)
+            except BaseException:
+                self.detach()
+                raise
+        return self.loaded_size() - before
+
+    def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *others: Any, **options: Any) -> None:
+        """The allowance is what may be taken beyond what is held."""
+        weights, management = self.weights, comfy.model_management
+        free = management.get_free_memory(self.load_device)
+        if lowvram_model_memory and lowvram_model_memory < _UNLIMITED:
+            self._reserve = free - lowvram_model_memory
+        else:
+            self._reserve = None if self.load_device.type == "cpu" else management.minimum_inference_memory()
+        with self.use_ejected():
+            self.unpatch_hooks()
+            self._move_small(self.load_device)
+            if self.model.current_weight_patches_uuid != self.patches_uuid:
+                self._patch_weights(room=(free - (self._reserve or 0) + self.loaded_size()) / 3)
+            self.model.device = self.load_device
+            self.model.model_loaded_weight_memory = self._small_bytes() + weights.patch_bytes
+            budget = weights.budget.fit(weights.blocks, self._reserve)
+            weights.prefetch()
+            sizes = map(_native.format_size, (weights.streamed_bytes, budget))
+            logging.info("Tensorlift streams {} of weights through {} on {}".format(*sizes, self.load_device))
+            for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
+                callback(self, self.load_device, lowvram_model_memory, False, False)
+            self.apply_hooks(self.forced_hooks, force_apply=True)
+
+    def pre_run(self) -> None:
+        if self._reserve is not None:  # a ControlNet may have been loaded since
+            self.weights.budget.fit(self.weights.blocks, self._reserve)
+        super().pre_run()
+
+    def _move_small(self, device: torch.device) -> None:
+        for module, attribute, tensor in self.weights.small(self.model):
+            if tensor.device != device:
+                put(module, attribute, tensor.to(device))
+
+    def _patch_weights(self, room: float) -> None:
+        patches = {key: listed for key, listed in self.patches.items() if self._takes_patches(key)}
+        self.weights.patch(patches, room)
+        for key in patches.keys() - self.weights.originals.keys():
+            self.patch_weight_to_device(key, device_to=self.load_device)
+        for name, module in self.model.named_modules():
+            if hasattr(module, "comfy_cast_weights"):
+                module.comfy_cast_weights = True
+                module.comfy_force_cast_weights = self.force_cast_weights
+                module.weight_function = list(self.weight_wrapper_patches.get(f"{name}.weight", ()))
+                module.bias_function = list(self.weight_wrapper_patches.get(f"{name}.bias", ()))
+                comfy.model_patcher.move_weight_functions(module, self.load_device)
+        self.model.current_weight_patches_uuid = self.patches_uuid
+
+    def _takes_patches(self, key: str) -> bool:
+        """ComfyUI patches only the parameters of modules that hold no other layer, and the outputs must agree."""
+        path, _, attribute = key.rpartition(".")
+        names = [name for name, _ in self.model.get_submodule(path).named_parameters()]
+        return attribute in names and not any("." in name for name in names)
+
+    def _restore_weights(self) -> None:
+        """Takes the patches off. What the streamer holds is as it was stored, and stays where it is."""
+        super().unpatch_model(None, unpatch_weights=True)
+        self.weights.patch({}, 0)
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        if not unpatch_weights:
+            super().unpatch_model(None, unpatch_weights=False)
+            return
+        self._restore_weights()
+        if device_to is not None:
+            self._move_small(device_to)
+            self.model.device = device_to
+            loaded = [other for other in comfy.model_management.loaded_models() if isinstance(other, StreamingPatcher)]
+            others = [other.weights for other in loaded if other.load_device == self.load_device]
+            self.weights.budget.keep_only(set().union(*(other.blocks for other in others)) - self.weights.blocks)
+
+    def partially_unload(self, device_to: Any, memory_to_free: float = 0, *others: Any, **options: Any) -> int:
+        return self.weights.budget.give_back(vram=memory_to_free)
+
+    def partially_unload_ram(self, ram_to_unload: float) -> int:
+        return self.weights.budget.give_back(ram=ram_to_unload)
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(hooks)
+        self.weights.hooked = self.get_combined_hook_patches(hooks=hooks)
+
+    def patch_hook_weight_to_device(self, hooks: Any, combined_patches: Any, key: str, **options: Any) -> None:
+        if key not in self.weights.originals:
+            super().patch_hook_weight_to_device(hooks, combined_patches, key, **options)
+
+    def unpatch_hooks(self, *arguments: Any, **options: Any) -> None:
+        super().unpatch_hooks(*arguments, **options)
+        self.weights.hooked = {}
+
+    def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
+        """For merging. A placeholder would carry the patches of whichever clone was loaded last."""
+        found: dict[str, list[Any]] = super().get_key_patches(filter_prefix)
+        for key in found.keys() & self.weights.originals.keys():
+            found[key][0] = (self.weights.originals[key], found[key][0][1])
+        return found
+
+    def state_dict_for_saving(self, *others: Any, **options: Any) -> Any:
+        own = self.with_values(self.model.diffusion_model.state_dict(), "diffusion_model.")
+        return self.model.state_dict_for_saving(own, *others, **options)
+
+    def with_values(self, state: dict[str, torch.Tensor], prefix: str = "") -> dict[str, torch.Tensor]:
+        """Puts the patched and expanded values, in RAM, in place of a state dict's placeholders."""
+        for name, tensor in state.items():
+            key = prefix + name
+            if key in self.weights.originals or isinstance(tensor, Stored):
+                value = self.weights.originals.get(key, tensor).to(self.load_device, copy=True)
+                value = value.dequantize() if isinstance(value, QuantizedTensor) else value
+                if key in self.patches and self._takes_patches(key):
+                    value = comfy.lora.calculate_weight(self.patches[key], value.float(), key).to(value.dtype)
+                state[name] = value.cpu()
+        return state

@@ -1,0 +1,153 @@
+"""The weights of one ComfyUI model: which are streamed, and how each is made at its use."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+from comfy.quant_ops import QuantizedTensor
+
+from ..._matching import Slot
+from ..._native import Error
+from ..._recipe import Recipe
+from ..._streaming.placeholder import Placeholder
+from . import _lora, _rows
+from ._budget import Budget
+from ._stored import File, Stored
+
+
+class Weights:
+    """Shared by all clones of a patcher. The streamer holds it, so it must not keep the model alive."""
+
+    def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
+        self.device = device
+        self.budget = Budget.of(device)
+        self.originals: dict[str, torch.Tensor] = {}
+        """The streamed weights as ComfyUI loaded them, which read the file when they are used."""
+        self.files: dict[str, File] = {}
+        """By the model's child that they fill: the diffusion model, or each of the text encoders."""
+        self.blocks: set[int] = set()
+        self.hooked: dict[str, _lora.Patches] = {}
+        self.streamed_bytes = self.patch_bytes = 0
+        self._patches: dict[str, _lora.LowRank | _lora.Patches] = {}
+        self._parts: list[weakref.ref[torch.nn.Module]] = []
+        self._wide = comfy.model_management.lora_compute_dtype(device)
+        self._adopt(model)
+
+    def _adopt(self, model: torch.nn.Module) -> None:
+        recipes: dict[str, list[Recipe]] = {}
+        tables: dict[torch.nn.Module, Stored] = {}
+        for path, module, attribute, tensor in list(_tensors_in(model)):
+            child, _, name = (key := f"{path}.{attribute}").partition(".")
+            tensor = _in_model_dtype(module, attribute, tensor)
+            stored = {label: part for label, part in _inner(tensor).items() if isinstance(part, Stored)}
+            if isinstance(tensor, Stored) and _rows.suits(key, module, tensor):
+                tables[module], module._parameters[attribute] = tensor, None
+            elif stored and child and attribute in module._parameters:
+                file = next(iter(stored.values())).origin.file
+                if self.files.setdefault(child, file) is not file:
+                    raise Error(f"{child!r} takes its weights from two files, and streams from one. Merge the files.")
+                self.originals[key] = tensor
+                self.streamed_bytes += sum(part.origin.entry.bytes for part in stored.values())
+                hollow = module._parameters[attribute] = _hollow(tensor)
+                recipes.setdefault(child, []).append(self._recipe(key, Slot(name, module, attribute, hollow), stored))
+            else:
+                put(module, attribute, tensor.to(self.device, copy=bool(stored)))
+        for child, listed in recipes.items():
+            self.blocks |= self.budget.add(getattr(model, child), self.files[child].checkpoint, listed)
+            self._parts.append(weakref.ref(getattr(model, child)))
+        for module, table in tables.items():
+            _rows.install(module, table)
+
+    def prefetch(self) -> None:
+        if self._parts and (first := self._parts[0]()) is not None:
+            self.budget.streamer.prefetch(first)
+
+    def _recipe(self, key: str, slot: Slot, stored: dict[str, Stored]) -> Recipe:
+        original = self.originals[key]
+        constants = {name: part.to(self.device) for name, part in _inner(original).items() if name not in stored}
+        layout = original.__tensor_flatten__()[1] if isinstance(original, QuantizedTensor) else None
+        layer = weakref.proxy(slot.module)
+
+        def make(*ingredients: torch.Tensor) -> torch.Tensor:
+            pairs = zip(stored.items(), ingredients, strict=True)
+            parts = constants | {name: part.origin.value(data) for (name, part), data in pairs}
+            weight: torch.Tensor
+            weight = QuantizedTensor.__tensor_unflatten__(parts, layout, None, None) if layout else parts["data"]
+            if key not in self._patches and key not in self.hooked:
+                return weight
+            borrowed = not layout and weight.untyped_storage().data_ptr() == ingredients[0].untyped_storage().data_ptr()
+            return self._patched(key, layer, weight, borrowed)
+
+        return Recipe([slot], tuple(part.origin.ingredient() for part in stored.values()), make)
+
+    def _patch_dtype(self, weight: torch.Tensor) -> torch.dtype:
+        return weight.dtype if weight.dtype.itemsize > 1 else self._wide
+
+    def _patched(self, key: str, layer: Any, weight: Any, borrowed: bool) -> torch.Tensor:
+        quantised = isinstance(weight, QuantizedTensor)
+        values = weight.dequantize() if quantised else weight.to(self._patch_dtype(weight), copy=borrowed)
+        for patches in (self._patches.get(key), self.hooked.get(key)):
+            if patches:
+                values = _lora.apply(patches, values.contiguous(), key, {key: [(self.originals[key],)]})
+        if not quantised or layer._full_precision_mm or layer.comfy_force_cast_weights:
+            return values
+        # The layer multiplies in its quantised format, which is what makes it fast.
+        if layer.quant_format != "float8_e4m3fn":
+            return layer.set_weight(values, seed=comfy.utils.string_to_seed(key), return_weight=True)  # type: ignore[no-any-return]
+        data, scale = _lora.to_fp8(values)
+        return QuantizedTensor(data, layer.layout_type, dataclasses.replace(weight.params, scale=scale))  # type: ignore[no-any-return]
+
+    def patch(self, patches: dict[str, _lora.Patches], room: float) -> None:
+        """LoRAs stay on the device while `room` lasts. ComfyUI's code applies the rest, copying them at each use."""
+        self._patches, self.patch_bytes = {}, 0
+        for key, original in self.originals.items():
+            if listed := patches.get(key):
+                dtype = self._patch_dtype(original)
+                size = _lora.fused_bytes(listed, dtype)
+                if size is not None and self.patch_bytes + size <= room and _lora.fits(listed, original.shape):
+                    self._patches[key] = _lora.fuse(listed, self.device, dtype)
+                    self.patch_bytes += size
+                else:
+                    self._patches[key] = listed
+
+    def small(self, model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
+        """The tensors that are held in the ordinary way, with the module and attribute of each."""
+        for _, module, attribute, tensor in _tensors_in(model):
+            if not isinstance(tensor, Placeholder | Stored):
+                yield module, attribute, tensor
+
+
+def _tensors_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, torch.Tensor]]:
+    for path, module in model.named_modules():
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                yield path, module, attribute, tensor
+
+
+def put(module: torch.nn.Module, attribute: str, tensor: torch.Tensor) -> None:
+    if attribute in module._parameters:
+        module._parameters[attribute] = torch.nn.Parameter(tensor, requires_grad=False)
+    else:
+        module._buffers[attribute] = tensor
+
+
+def _inner(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    if isinstance(tensor, QuantizedTensor):
+        return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {"data": tensor}
+
+
+def _hollow(tensor: torch.Tensor) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), requires_grad=False)
+
+
+def _in_model_dtype(module: torch.nn.Module, attribute: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The model took the file's tensors as they were, and noted the dtypes that copying them would have given."""
+    dtype = getattr(module, f"{attribute}_comfy_model_dtype", None)
+    if dtype is None or isinstance(tensor, QuantizedTensor):
+        return tensor
+    return tensor.converted(dtype) if isinstance(tensor, Stored) else tensor.to(dtype)

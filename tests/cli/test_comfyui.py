@@ -1,0 +1,98 @@
+"""tensorlift comfyui install, on folders that are laid out as ComfyUI's installers do it."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+
+import pytest
+
+pytest.importorskip("tensorlift")
+PACK = "custom_nodes/ComfyUI-Tensorlift"
+
+
+def environment_at(folder, with_torch=True):
+    """A real one, without Tensorlift."""
+    venv.create(folder, symlinks=True)
+    if with_torch:
+        (next(folder.glob("lib/*/site-packages")) / "torch.py").touch()
+    return folder / "bin/python"
+
+
+@pytest.fixture
+def cli(cli):
+    return cli.having(VIRTUAL_ENV=None, CONDA_PREFIX=None)
+
+
+@pytest.fixture
+def root(tmp_path):
+    folder = tmp_path / "my models é/ComfyUI"
+    (folder / "custom_nodes").mkdir(parents=True)
+    (folder / "main.py").touch()
+    return folder
+
+
+@pytest.mark.parametrize("place", [".venv", "venv", "../venv"])
+def test_the_environment_in_or_beside_a_checkout_is_found(cli, root, place):
+    python = environment_at(root / place)
+    assert repr(os.path.normpath(python)) in normalised(cli("comfyui", "install", root))
+    assert (root / PACK / "__init__.py").is_file()
+
+
+def normalised(done):
+    return done.stdout.replace("ComfyUI/../", "")
+
+
+def test_desktops_base_directory_has_no_main_py(cli, root):
+    (root / "main.py").unlink()
+    assert repr(str(environment_at(root / ".venv"))) in cli("comfyui", "install", root).stdout
+
+
+def test_the_portable_build_is_found_from_its_outer_folder(cli, root):
+    embedded = root.parent / "python_embeded/python.exe"
+    embedded.parent.mkdir()
+    embedded.write_text(f'#!/bin/sh\nexec "{environment_at(root.parent / "real")}" "$@"\n')
+    embedded.chmod(0o755)
+    assert "real/bin/python" in cli("comfyui", "install", root.parent).stdout
+    assert (root / PACK).is_dir()
+
+
+def test_the_active_environment_comes_last(cli, root, tmp_path):
+    python = environment_at(tmp_path / "conda")
+    assert str(python) in cli.having(CONDA_PREFIX=tmp_path / "conda")("comfyui", "install", root).stdout
+
+
+def test_the_pack_borrows_the_package_and_keeps_its_settings(cli, root, tmp_path):
+    python = environment_at(root / "venv")
+    cli("comfyui", "install", root, "--stream", "on", "--cache", "kept", cwd=tmp_path)
+    script = "import os, runpy, sys; runpy.run_path(sys.argv[1]); print(*map(os.getenv, sys.argv[2:]))"
+    line = [python, "-I", "-c", script, root / PACK / "__init__.py", "TENSORLIFT_CACHE", "TENSORLIFT_COMFYUI_STREAM"]
+    done = subprocess.run(line, env={"TENSORLIFT_COMFYUI_STREAM": "off"}, capture_output=True, text=True)
+    assert done.stdout == f"{tmp_path}/kept off\n", done.stderr
+
+
+def test_installing_again_replaces_the_pack(cli, root):
+    environment_at(root / "venv")
+    cli("comfyui", "install", root, "--stream", "on")
+    cli("comfyui", "install", root)
+    assert json.loads((root / PACK / "installed.json").read_text())["variables"] == {}
+    assert os.listdir(root / "custom_nodes") == ["ComfyUI-Tensorlift"]
+
+
+def test_someone_elses_folder_is_never_replaced(cli, root):
+    (root / PACK).mkdir()
+    assert "was not put there by Tensorlift" in cli.error("comfyui", "install", root, "--python", sys.executable)
+
+
+def test_a_wrong_folder_or_python_changes_nothing(cli, root, tmp_path):
+    assert "has no custom_nodes" in cli.error("comfyui", "install", tmp_path / "absent", "--python", sys.executable)
+    assert "cannot run" in cli.error("comfyui", "install", root, "--python", tmp_path / "absent")
+    environment_at(root / "venv", with_torch=False)
+    assert "has no PyTorch" in cli.error("comfyui", "install", root)
+    assert not os.listdir(root / "custom_nodes")
+
+
+@pytest.mark.parametrize("words", [["install"], ["remove", "x"], ["install", "x", "--stream", "always"]])
+def test_wrong_usage(cli, words):
+    cli.error("comfyui", *words, status=2)

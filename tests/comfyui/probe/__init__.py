@@ -1,0 +1,132 @@
+"""Nodes that the tests add to ComfyUI, to make inputs, to act as other people's nodes do, and to look inside."""
+
+import contextlib
+import ctypes
+import json
+import mmap
+import sys
+import threading
+from unittest import mock
+
+import comfy.model_management
+import comfy.utils
+import safetensors.torch
+import torch
+
+NODE_CLASS_MAPPINGS = {}
+
+
+def node(*returns, **inputs):
+    """One that returns nothing is an output, whose function's result the tests get as JSON."""
+
+    def register(function):
+        def run(self, **given):
+            result = function(**given)
+            return (result,) if returns else {"ui": {"json": [json.dumps(result)]}}
+
+        members = {"RETURN_TYPES": returns, "OUTPUT_NODE": not returns, "FUNCTION": "run", "run": run}
+        members["INPUT_TYPES"] = classmethod(lambda cls: {"required": {name: (kind,) for name, kind in inputs.items()}})
+        if not returns:
+            members["IS_CHANGED"] = classmethod(lambda cls, **given: float("nan"))
+        NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), members)
+
+    return register
+
+
+@node("CONDITIONING", seed="INT")
+def Prompt(seed):
+    return [[torch.randn(1, 8, 4096, generator=torch.Generator().manual_seed(seed)), {}]]
+
+
+@node(value="*")
+def Values(value):
+    tensor = value["samples"] if isinstance(value, dict) else value[0][0] if isinstance(value, list) else value
+    return tensor.flatten()[:65536].tolist()
+
+
+@node(value="*")
+def Streams(value):
+    return type(getattr(value, "patcher", value)).__name__ == "StreamingPatcher"
+
+
+@node()
+def Counters():
+    budgets = getattr(sys.modules.get("tensorlift.integrations.comfyui._budget"), "Budget", None)
+    reports = [budget.streamer.report() for budget in budgets.every.values()] if budgets else []
+    return {"engine": sys.modules["tensorlift"].stats(), "streamer": reports[0] if reports else None}
+
+
+@node(path="STRING")
+def OwnLoader(path):
+    return {name: tensor.float().sum().item() for name, tensor in safetensors.torch.load_file(path).items()}
+
+
+class Mapping:
+    """comfy-aimdo's, which cannot be loaded without an NVIDIA driver."""
+
+    def __init__(self, path):
+        with open(path, "rb") as file:
+            self.map = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE)
+
+    def get(self):
+        return ctypes.addressof(ctypes.c_char.from_buffer(self.map))
+
+
+@node(path="STRING", lazily="BOOLEAN")
+def HostLoader(path, lazily):
+    with contextlib.ExitStack() as stack:
+        if lazily:
+            stack.enter_context(mock.patch("comfy.memory_management.aimdo_enabled", True))
+            stack.enter_context(mock.patch("comfy_aimdo.model_mmap.ModelMMAP", Mapping))
+        tensors = comfy.utils.load_torch_file(path)
+    for thread in threading.enumerate():
+        if thread.name == "tensorlift prefetch":
+            thread.join()
+    slices = [getattr(tensor.untyped_storage(), "_comfy_tensor_file_slice", None) for tensor in tensors.values()]
+    files = sorted({piece.file_ref.name for piece in slices if piece})
+    return {"sums": {name: tensor.float().sum().item() for name, tensor in tensors.items()}, "lazy_from": files}
+
+
+@node("MODEL", name="STRING", streaming="BOOLEAN")
+def FastFp8Loader(name, streaming):
+    """As on a card that multiplies in FP8."""
+    import nodes
+
+    with mock.patch("comfy.model_management.supports_fp8_compute", return_value=True):
+        if streaming:
+            return nodes.NODE_CLASS_MAPPINGS["TensorliftDiffusionModelLoader"]().run(name, "default")[0]
+        return nodes.UNETLoader().load_unet(name, "default")[0]
+
+
+@node(free="INT", reserve="INT")
+def SmallGpu(free, reserve):
+    """ComfyUI's memory manager as on a card with `free` MiB. Gives the MiB that two experts are allowed, and hold."""
+    import nodes
+
+    from tensorlift.integrations.comfyui._budget import Budget
+
+    management, budget = comfy.model_management, Budget.of(torch.device("cpu"))
+
+    def free_memory(device=None, torch_free_too=False):
+        left = (free << 20) - budget.streamer.report()["used"]["vram"]
+        return (left, 0) if torch_free_too else left
+
+    management.unload_all_models()
+    card = {"is_device_cpu": lambda device: False, "get_free_memory": free_memory, "EXTRA_RESERVED_VRAM": reserve << 20}
+    card |= {"vram_state": management.VRAMState.NORMAL_VRAM, "MIN_WEIGHT_MEMORY_RATIO": 0}
+    loader, seen = nodes.NODE_CLASS_MAPPINGS["TensorliftDiffusionModelLoader"](), []
+    with mock.patch.object(budget, "_on_cpu", False):
+        experts = [loader.run(f"{name}.safetensors", "cpu")[0] for name in ("bf16", "other")]
+        with mock.patch.multiple(management, **card):
+            for expert in experts:
+                expert.load_device = torch.device("cpu", 0)  # which the manager does not take for the CPU
+                management.load_models_gpu([expert], memory_required=1000 << 20)
+                expert.pre_run()
+                expert.model.diffusion_model(torch.ones(1, 16, 1, 4, 4), torch.ones(1), torch.ones(1, 8, 4096))
+                expert.cleanup()
+                held = [each.loaded_size() >> 20 for each in experts]
+                seen.append({"allowed": budget.streamer.report()["budget"]["vram"] >> 20, "held": held})
+            management.free_memory(free_memory() + (1 << 20), expert.load_device)
+            seen.append({"held": [each.loaded_size() >> 20 for each in experts]})
+            management.unload_all_models()
+    return seen

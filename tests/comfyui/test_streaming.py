@@ -1,0 +1,180 @@
+"""Streamed models against the same workflow in a ComfyUI without Tensorlift."""
+
+import pytest
+import torch
+from support.comfyui import Graph
+from support.command import wait_for
+
+
+def by_stock_loader(graph, name):
+    return graph.UNETLoader(unet_name=name, weight_dtype="default")
+
+
+def by_node(graph, name):
+    return graph.TensorliftDiffusionModelLoader(unet_name=name, device="cpu")
+
+
+def with_loras(graph, model, **strengths):
+    for name, strength in strengths.items():
+        file = {"one": "1", "two": "2"}.get(name, name) + ".safetensors"
+        model = graph.LoraLoaderModelOnly(model=model, lora_name=file, strength_model=strength)
+    return model
+
+
+def sample(graph, model, latent=None, steps=2, seed=1, sampler="euler", positive=None):
+    latent = latent or graph.EmptyHunyuanLatentVideo(width=32, height=32, length=5, batch_size=1)
+    prompts = {"positive": positive or graph.Prompt(seed=1), "negative": graph.Prompt(seed=2)}
+    settings = {"seed": seed, "steps": steps, "cfg": 2, "sampler_name": sampler, "scheduler": "simple", "denoise": 0.9}
+    return graph.KSampler(model=model, latent_image=latent, **prompts, **settings)
+
+
+def output(server, load, name, seed=1, **loras):
+    def build(graph):
+        return graph.Values(value=sample(graph, with_loras(graph, load(graph, name), **loras), seed=seed))
+
+    values = torch.tensor(server.run(build))
+    assert values.isfinite().all()
+    return values
+
+
+def counters(server, load, *names):
+    """The prompt names the loaders, or ComfyUI would drop their models."""
+    return server.run(lambda graph: (graph.Counters(), *(graph.Streams(value=load(graph, name)) for name in names)))[0]
+
+
+def distance(one, other):
+    return (one - other).norm() / other.norm()
+
+
+@pytest.mark.parametrize("name", ["bf16.safetensors", "scaled.safetensors", "scaled-old.safetensors"])
+def test_the_output_is_the_stock_loaders_bit_for_bit(stock, packed, forced, name):
+    expected = output(stock, by_stock_loader, name)
+    assert torch.equal(output(packed, by_node, name), expected)
+    assert torch.equal(output(forced, by_stock_loader, name), expected)
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e4m3fn", "fp8_e5m2"])
+def test_the_stock_loaders_choice_of_dtype_is_kept(stock, forced, dtype):
+    def load(graph, name):
+        return graph.UNETLoader(unet_name=name, weight_dtype=dtype)
+
+    assert torch.equal(output(forced, load, "bf16.safetensors"), output(stock, load, "bf16.safetensors"))
+
+
+def test_the_stock_loader_streams_only_when_it_must_or_is_told_to(packed, forced):
+    def build(graph):
+        return graph.Streams(value=by_stock_loader(graph, "bf16.safetensors"))
+
+    assert [packed.run(build), forced.run(build)] == [False, True]
+
+
+def test_gguf_gives_the_output_of_its_expanded_values(stock, packed):
+    expected = output(stock, by_stock_loader, "q8-expanded.safetensors", one=1)
+    assert distance(output(packed, by_node, "q8.gguf", one=1), expected) < 1e-5
+    assert torch.equal(output(packed, by_node, "q8.gguf"), output(stock, by_stock_loader, "q8-expanded.safetensors"))
+
+
+@pytest.mark.parametrize("loras", [{"one": 1, "two": -0.5}, {"two": 1, "difference": 0.5}])
+def test_loras_agree_with_the_stock_loader_within_rounding(stock, forced, loras):
+    expected = output(stock, by_stock_loader, "bf16.safetensors", **loras)
+    assert distance(output(stock, by_stock_loader, "bf16.safetensors"), expected) > 0.05
+    assert distance(output(forced, by_stock_loader, "bf16.safetensors", **loras), expected) < 1e-5
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_loras_on_scaled_fp8_differ_by_the_rounding_of_fp8(stock, packed, fast):
+    def loader(streaming):
+        ordinary = by_node if streaming else by_stock_loader
+        return (lambda graph, name: graph.FastFp8Loader(name=name, streaming=streaming)) if fast else ordinary
+
+    name = "scaled.safetensors"
+    plain, expected = output(stock, loader(False), name), output(stock, loader(False), name, one=1, two=1)
+    assert torch.equal(output(packed, loader(True), name), plain)
+    assert distance(output(packed, loader(True), name, one=1, two=1), expected) < distance(plain, expected) / 5
+
+
+def test_changing_a_lora_rereads_nothing_and_leaves_no_trace(packed):
+    plain = output(packed, by_node, "other.safetensors")
+    first = output(packed, by_node, "other.safetensors", one=1)
+    before = counters(packed, by_node, "other.safetensors")
+    assert not torch.equal(output(packed, by_node, "other.safetensors", one=0.5), first)
+    assert torch.equal(output(packed, by_node, "other.safetensors"), plain)
+    assert packed.counters()["engine"]["bytes"] == before["engine"]["bytes"] > 0
+
+
+def test_two_experts_share_one_budget(stock, forced):
+    def build(graph):
+        high, low = (by_stock_loader(graph, f"{name}.safetensors") for name in ("bf16", "other"))
+        low = graph.ModelSamplingSD3(model=low, shift=5)
+        return graph.Values(value=sample(graph, low, sample(graph, high, sampler="uni_pc"), sampler="dpmpp_2m"))
+
+    assert forced.run(build) == stock.run(build)
+    report = counters(forced, by_stock_loader, "bf16.safetensors", "other.safetensors")["streamer"]
+    assert {"bf16.safetensors", "other.safetensors"} <= {block["model"] for block in report["blocks"]}
+    assert 0 < report["used"]["vram"] <= 17 << 20
+
+
+def test_a_lora_that_is_hooked_to_one_prompt_applies_to_it_alone(stock, forced):
+    def build(graph):
+        hooks = graph.CreateHookLora(lora_name="1.safetensors", strength_model=1, strength_clip=0)
+        positive = graph.ConditioningSetProperties(
+            cond_NEW=graph.Prompt(seed=1), strength=1, set_cond_area="default", hooks=hooks
+        )
+        return graph.Values(value=sample(graph, by_stock_loader(graph, "bf16.safetensors"), positive=positive))
+
+    expected = torch.tensor(stock.run(build))
+    assert distance(output(stock, by_stock_loader, "bf16.safetensors"), expected) > 0.05
+    assert distance(torch.tensor(forced.run(build)), expected) < 1e-5
+
+
+def test_streamed_models_can_be_merged_and_saved(stock, forced):
+    from safetensors.torch import load_file
+
+    def build(graph):
+        first, second = (by_stock_loader(graph, f"{name}.safetensors") for name in ("bf16", "other"))
+        merged = graph.ModelMergeSimple(model1=first, model2=with_loras(graph, second, one=1), ratio=0.3)
+        graph.ModelSave(model=merged, filename_prefix="merged")
+        return graph.Values(value=sample(graph, merged))
+
+    assert distance(torch.tensor(forced.run(build)), torch.tensor(stock.run(build))) < 1e-5
+    ours, theirs = (load_file(next(server.base.glob("output/merged*"))) for server in (forced, stock))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_an_interrupt_leaves_the_model_usable(stock, forced):
+    graph = Graph()
+    graph.Values(value=sample(graph, by_stock_loader(graph, "bf16.safetensors"), steps=9999))
+    job = forced.submit(graph)
+    wait_for(lambda: "/9999 [" in forced.log.read_text().split("0/9999", 1)[-1], 120)
+    forced.call("/interrupt", {})
+    assert "execution_interrupted" in dict(forced.wait(job)["status"]["messages"])
+    expected = output(stock, by_stock_loader, "bf16.safetensors", seed=7)
+    assert torch.equal(output(forced, by_stock_loader, "bf16.safetensors", seed=7), expected)
+
+
+def test_unloading_gives_the_device_back_and_freeing_ends_the_model(packed):
+    expected = output(packed, by_node, "bf16.safetensors")
+    assert counters(packed, by_node, "bf16.safetensors")["streamer"]["used"]["vram"] > 0
+    packed.call("/free", {"unload_models": True})
+    wait_for(lambda: counters(packed, by_node, "bf16.safetensors")["streamer"]["used"]["vram"] == 0)
+    assert torch.equal(output(packed, by_node, "bf16.safetensors"), expected)
+    packed.call("/free", {"free_memory": True})
+    wait_for(lambda: not packed.counters()["streamer"]["blocks"])
+    assert "memory leak" not in packed.log.read_text()
+
+
+def test_the_budget_is_what_comfyui_allows_after_reserve_vram(packed):
+    """Activations take 1,000 MiB, and the experts' small weights are not seen by the mock card."""
+    first, second, squeezed = packed.run(lambda graph: graph.SmallGpu(free=1500, reserve=482))
+    assert first["allowed"] == second["allowed"] == 18
+    assert first["held"][0] > 0 == first["held"][1]
+    assert second["held"][0] < min(first["held"][0], second["held"][1])
+    assert sum(squeezed["held"]) < sum(second["held"])
+    assert packed.run(lambda graph: graph.SmallGpu(free=1500, reserve=400))[0]["allowed"] == 100
+    assert 0 < packed.run(lambda graph: graph.SmallGpu(free=1500, reserve=9000))[0]["allowed"] < 18
+
+
+def test_a_file_that_is_no_model_is_refused_by_name(packed, models):
+    (models / "diffusion_models/cut.gguf").write_bytes((models / "diffusion_models/q8.gguf").read_bytes()[:100_000])
+    assert "cut.gguf is cut short" in packed.error(lambda graph: graph.Streams(value=by_node(graph, "cut.gguf")))
+    assert output(packed, by_node, "q8.gguf").any()
