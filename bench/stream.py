@@ -325,6 +325,13 @@ def limited_ram(limit: int) -> Iterator[str | None]:
         yield failure
 
 
+def bytes_read(streamer: Any) -> int:
+    """By the kernel's count where it keeps one, since that leaves out what the page cache supplied."""
+    account = Path("/proc/self/io")
+    counted = int(account.read_text().split("read_bytes:")[1].split()[0]) if account.exists() else 0
+    return counted or streamer.report()["bytes_from_storage"]
+
+
 def cold(trial: Trial) -> None:
     shards = sorted(trial.wan.glob("*.safetensors"))
     harness.evict(trial.wan)
@@ -334,11 +341,11 @@ def cold(trial: Trial) -> None:
     with limited_ram(8 * GIB) as failure:
         # With no limit, the page cache would hold the model from the second step on.
         model = stream(trial, trial.wan, **({"ram": trial.setup.small_ram, "io": "direct"} if failure else {}))
-        streamer, read = tensorlift.Streamer.of(model), lambda: streamer.report()["bytes_from_storage"]
+        streamer = tensorlift.Streamer.of(model)
         first = trial.steps(model, trial.video(81), 1)
-        inputs, before = trial.video(81), read()
+        inputs, before = trial.video(81), bytes_read(streamer)
         steps = trial.steps(model, inputs, 1)
-        rate = (read() - before) / steps.seconds[0]
+        rate = (bytes_read(streamer) - before) / steps.seconds[0]
     limit = f"no memory cgroup ({failure}), so direct reads and ram=2GiB" if failure else "in a cgroup of 8 GiB"
     trial.compare("Wan 81", "tensorlift, cold, first", first)
     trial.compare("Wan 81", "tensorlift, cold", steps, note=limit)

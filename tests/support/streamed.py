@@ -18,9 +18,9 @@ def moved(streamer):
     return report["bytes_from_ram"] + report["bytes_from_storage"]
 
 
-def assert_alike(run, streamed, resident, module=None):
+def assert_alike(run, streamed, resident):
     """`run` gives the same bits for both, twice, and the second time weights really were on the move."""
-    streamer = squeeze(streamed if module is None else module)
+    streamer = squeeze(streamed)
     with torch.no_grad():
         expected = run(resident)
         for _ in range(2):

@@ -1,5 +1,8 @@
 """tensorlift.stream on a diffusers model's or pipeline's folder: it must be what from_pretrained makes of it."""
 
+import os
+import shutil
+
 import pytest
 import torch
 from support.quantised import gguf_values, random_blocks, write_gguf
@@ -84,7 +87,7 @@ def test_a_pipelines_components_share_one_budget(folder, device):
     for name in names:
         assert_same_layout(getattr(streamed, name), getattr(resident, name))
     assert len({id(tensorlift.Streamer.of(getattr(streamed, name))) for name in names}) == 1
-    assert_alike(film, streamed, resident, streamed.transformer)
+    assert_alike(film, streamed, resident)
 
 
 def test_a_pipeline_takes_components_variants_and_sources(folder, tmp_path):
@@ -98,7 +101,19 @@ def test_a_pipeline_takes_components_variants_and_sources(folder, tmp_path):
     source = {"text_encoder": tmp_path / "other"}
     streamed = tensorlift.stream(tmp_path, source, device="cpu", variant="mine", vae=resident.vae)
     assert streamed.vae is resident.vae
-    assert_alike(film, streamed, resident, streamed.transformer)
+    assert_alike(film, streamed, resident)
+
+
+def test_a_name_is_found_in_the_hubs_cache(folder, tmp_path):
+    repository, commit = tmp_path / "models--org--wan", "0123456789" * 4
+    shutil.copytree(folder, repository / "snapshots" / commit, copy_function=os.symlink)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    hub = {"cache_dir": tmp_path, "local_files_only": True}
+    streamed = tensorlift.stream("org/wan", subfolder="transformer", device="cpu", **hub)
+    assert len(list((folder / "transformer").glob("*.safetensors"))) > 1
+    assert_alike(step, streamed, Wan.from_pretrained(folder / "transformer"))
+    assert_alike(film, tensorlift.stream("org/wan", device="cpu", **hub), diffusers.WanPipeline.from_pretrained(folder))
 
 
 def test_a_pipeline_that_fails_leaves_the_streamer_empty(folder, write):
@@ -142,7 +157,7 @@ def test_a_lora_is_loaded_into_a_streamed_pipeline(folder, tmp_path, device):
         pipeline.load_lora_weights(tmp_path, weight_name="pytorch_lora_weights.safetensors", adapter_name="mine")
         pipeline.set_adapters("mine", 0.7)
     assert not torch.equal(film(streamed), plain)
-    assert_alike(film, streamed, resident, streamed.transformer)
+    assert_alike(film, streamed, resident)
     streamed.unload_lora_weights()
     assert torch.equal(film(streamed), plain)
 

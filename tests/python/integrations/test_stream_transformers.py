@@ -154,9 +154,8 @@ def test_a_peft_lora(llama, tmp_path, device):
     resident = peft.PeftModel.from_pretrained(Llama.from_pretrained(llama).to(device), tmp_path)
     assert not torch.equal(logits(resident), plain)
 
-    base = tensorlift.stream(llama, device=device)
-    wrapped = peft.PeftModel.from_pretrained(base, tmp_path)
-    assert_alike(logits, wrapped, resident, base)
+    wrapped = peft.PeftModel.from_pretrained(tensorlift.stream(llama, device=device), tmp_path)
+    assert_alike(logits, wrapped, resident)
     with wrapped.disable_adapter(), torch.no_grad():
         assert torch.equal(logits(wrapped), plain)
 
