@@ -11,7 +11,7 @@ configure = cmake -S . -B $(BUILD) $(if $(wildcard $(BUILD)/CMakeCache.txt),,$(i
 with_python = -DTENSORLIFT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 c_files = $(shell find $(1) -name '*.[ch]' 2>/dev/null | sort)
 
-.PHONY: all install demo test test-full test-c test-sanitized lint venv vllm clean
+.PHONY: all install demo test test-full test-c test-sanitized lint venv vllm ucm clean
 .NOTPARALLEL:
 
 all:
@@ -35,6 +35,10 @@ $(BUILD)/programs/bin/rclone:
 test-full: vllm
 vllm:
 	tools/install-vllm $(BUILD)/vllm
+
+test test-full: ucm
+ucm: venv
+	-tools/install-ucm $(VENV)/bin/python $(BUILD)/ucm
 
 test test-full: venv
 	$(MAKE) --no-print-directory test-c CMAKE_FLAGS='$(CMAKE_FLAGS) $(with_python)'

@@ -10,12 +10,18 @@ from support.command import wait_for
 
 @contextlib.contextmanager
 def mounted(line, point):
+    with mounted_process(line, point):
+        yield point
+
+
+@contextlib.contextmanager
+def mounted_process(line, point):
     point.mkdir()
     with subprocess.Popen(list(map(str, line)), stderr=subprocess.PIPE, text=True) as process:
         wait_for(lambda: process.poll() is not None or f" {point} " in Path("/proc/self/mounts").read_text())
         if process.poll() is not None:
             pytest.skip(f"cannot mount a FUSE file system: {process.stderr.read().strip()}")
         try:
-            yield point
+            yield process
         finally:
             process.terminate()

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from vllm import distributed
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.model_loader import default_loader, register_model_loader, weight_utils
 from vllm.platforms import current_platform
 
@@ -27,6 +28,8 @@ Weights: TypeAlias = Generator[tuple[str, torch.Tensor], None, None]
 def register() -> None:
     """vLLM calls this in each of its processes, through the `vllm.general_plugins` entry point."""
     register_model_loader("tensorlift")(TensorliftLoader)
+    with contextlib.suppress(ValueError):  # it may be called twice
+        KVConnectorFactory.register_connector("TensorliftConnector", f"{__package__}.vllm_kv", "TensorliftConnector")
 
 
 class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]

@@ -1,0 +1,187 @@
+"""What vLLM's configuration says: whether its state can be stored, and all that changes that state's bytes."""
+
+import json
+import os
+import platform
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import filelock
+import huggingface_hub
+import torch
+import vllm
+from vllm import envs
+from vllm.platforms import current_platform
+from vllm.v1 import kv_cache_interface as specs
+
+from .._kv_keys import digest
+from .._kv_weights import fingerprint_files
+from . import log
+from .chunks import Group
+from .pages import GroupPages
+from .settings import Settings
+
+# Exactly these: a subclass keeps something else than one state for each token.
+_SPECS = (specs.FullAttentionSpec, specs.MLAAttentionSpec, specs.SlidingWindowSpec)
+_FILE_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "tensorlift")
+_MODEL_FIELDS = (
+    "dtype",
+    "quantization",
+    "quantization_config",
+    "max_model_len",
+    "disable_sliding_window",
+    "model_impl",
+)
+_MEDIA_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
+
+
+def check(config: Any, cache: Any) -> None:
+    model, parallel = config.model_config, config.parallel_config
+    unsupported = {
+        "a model that does not generate token by token": model.runner_type != "generate" or model.is_diffusion,
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        "the external launcher": parallel.distributed_executor_backend == "external_launcher",
+        "weights that are updated while serving": config.weight_transfer_config is not None,
+        "a model without a KV cache": not cache.kv_cache_groups,
+    }
+    for what, present in unsupported.items():
+        if present:
+            _refuse(what)
+    for group in cache.kv_cache_groups:
+        for spec in specs.iter_layer_specs(group.kv_cache_spec):
+            kind = f"layers whose cache is a {type(spec).__name__}"
+            if type(spec) is specs.ChunkedLocalAttentionSpec:
+                _refuse(kind, "Pass --disable-hybrid-kv-cache-manager.")
+            if type(spec) not in _SPECS:
+                _refuse(kind)
+            if getattr(spec, "non_causal", False) or spec.tokens_per_state != 1:
+                _refuse(f"{kind} that is not causal, or is compressed")
+        if group.host_resident or not group.enable_kv_transfer:
+            _refuse("a cache that vLLM keeps from connectors")
+
+
+def _refuse(what: str, way_out: str = "Run without the connector.") -> NoReturn:
+    raise ValueError(f"Tensorlift's KV connector does not support {what}. {way_out}")
+
+
+def groups(cache: Any) -> list[Group]:
+    """From the scheduler's configuration, in which each group has one spec."""
+
+    def window(spec: Any) -> int | None:
+        sliding = isinstance(spec, specs.SlidingWindowSpec)
+        return max(1, spec.sliding_window - 1 + spec.extra_retained_tokens) if sliding else None
+
+    return [Group(group.kv_cache_spec.block_size, window(group.kv_cache_spec)) for group in cache.kv_cache_groups]
+
+
+def pages(cache: Any, tensors: dict[str, torch.Tensor]) -> dict[int, GroupPages]:
+    """Of each group that has a layer on this rank."""
+    found = {}
+    for number, group in enumerate(cache.kv_cache_groups):
+        spec = group.kv_cache_spec
+        own = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
+        layers = {
+            name: (tensors[name], own[name].unpadded_page_size_bytes) for name in group.layer_names if name in own
+        }
+        if layers:
+            found[number] = GroupPages(layers, cache.num_blocks)
+    return found
+
+
+def media_hashed(config: Any) -> bool:
+    media = config.model_config.multimodal_config
+    return bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb))
+
+
+def namespace(config: Any, cache: Any, settings: Settings, found: dict[int, GroupPages]) -> bytes:
+    model, media, draft = config.model_config, config.model_config.multimodal_config, config.speculative_config
+    layers = config.compilation_config.static_forward_context
+    facts = {
+        "vllm": vllm.__version__,
+        "config": model.hf_config.to_dict(),
+        "model": [getattr(model, name) for name in _MODEL_FIELDS],
+        "media": media and [media.compute_hash(), *(getattr(media, name) for name in _MEDIA_FIELDS)],
+        "adapters": config.lora_config and config.lora_config.compute_hash(),
+        "draft": draft and draft.use_eagle() and [draft.method, draft.model],  # it cannot change what is generated
+        "shards": [config.parallel_config.tensor_parallel_size, cache.kv_tp_replicas],
+        "dtype": [config.cache_config.cache_dtype, config.cache_config.kv_cache_dtype_skip_layers],
+        "layout": [cache.kv_cache_layout, {number: group.layout for number, group in found.items()}],
+        "pages": [[group.kv_cache_spec.block_size, group.layer_names] for group in cache.kv_cache_groups],
+        "kernels": sorted(
+            {each.get_attn_backend().get_name() for each in layers.values() if hasattr(each, "kv_cache")}
+        ),
+        "attention": config.attention_config.compute_hash(),
+        "hardware": _hardware(),
+    }
+    text = json.dumps(_canonical(facts), default=repr)
+    return digest("vllm 1", settings.namespace, settings.weights_id or _weights(config), text)
+
+
+def _canonical(value: Any) -> Any:
+    """The same in every process, and wherever the model lies."""
+    if isinstance(value, dict):
+        return {str(key): _canonical(value[key]) for key in sorted(value, key=str) if key != "_name_or_path"}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+
+
+def _hardware() -> list[object]:
+    """A kernel arranges the inside of a page for the instructions that it has."""
+    if current_platform.is_cpu():
+        return [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()]
+    tuning = sorted(item for item in os.environ.items() if item[0].startswith("VLLM_ROCM_"))
+    return [current_platform.device_name, current_platform.get_device_capability(), tuning]
+
+
+def _weights(config: Any) -> bytes:
+    model, load = config.model_config, config.load_config
+    way_out = 'Set "weights_id" in kv_connector_extra_config to a name that changes whenever the weights do.'
+    if load.load_format not in _FILE_FORMATS or model.model_weights:
+        raise ValueError(f"Tensorlift cannot tell which weights --load-format {load.load_format} loads. {way_out}")
+    local = os.path.exists(model.model)
+    try:
+        folder = model.model if local else _snapshot(model.model, model.revision, load.download_dir)
+        processors = [file.read_bytes() for file in sorted(Path(folder).glob("*processor_config.json"))]
+        found = digest(
+            _fingerprint(folder), load.load_format in ("auto", "tensorlift") or load.load_format, *processors
+        )
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Tensorlift cannot read the weights of {model.model!r} ({error}). {way_out}") from error
+    if local and _changed_since_start(config, folder):
+        log.warning("%r changed while vLLM started, so Tensorlift shares this run's state with no other.", folder)
+        return os.urandom(32)
+    return found
+
+
+def _snapshot(repository: str, revision: str | None, cache: str | None) -> str:
+    """vLLM has just downloaded it."""
+    return huggingface_hub.snapshot_download(
+        repository, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*"
+    )
+
+
+def adapter_fingerprint(config: Any, path: str) -> bytes | None:
+    folder = os.path.expanduser(path)
+    found = _fingerprint(folder)
+    return None if _changed_since_start(config, folder) else found
+
+
+def _fingerprint(folder: str) -> bytes:
+    memo = Path(envs.VLLM_CACHE_ROOT, "tensorlift")
+    try:
+        memo.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(memo / f"{digest(folder).hex()}.lock").acquire()  # one rank reads; the rest recall
+    except OSError:
+        return fingerprint_files(folder)
+    with lock:
+        return fingerprint_files(folder, memo)
+
+
+def _changed_since_start(config: Any, source: str) -> bool:
+    """If so, the files that are there now may not be those that vLLM loaded."""
+    path = Path(source)
+    files = [file for file in path.iterdir() if file.suffix in (".safetensors", ".bin", ".pt")] if path.is_dir() else []
+    times = [status.st_ctime_ns for file in [path, *files] for status in (file.lstat(), file.stat())]
+    return any(int(config.instance_id) < changed <= time.time_ns() for changed in times)

@@ -1,0 +1,148 @@
+"""Runs in vLLM's own Python. Each connection to the socket gets a new process, and calls the methods of an `Engine`.
+
+They are forks, since importing vLLM takes longer than starting it with a tiny model.
+"""
+
+import importlib
+import itertools
+import os
+import signal
+import sys
+import traceback
+from collections import Counter
+from multiprocessing.connection import Listener
+
+import torch
+import vllm
+from vllm.config import KVTransferConfig
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+IMPORTED_ONCE = ["entrypoints.llm", "v1.engine.core", "model_executor.models.llama"]
+
+
+def as_on_a_gpu(overlap_steps):
+    """The CPU's platform spawns processes, turns off asynchronous scheduling, and skips a run that pipelines need."""
+    platform = type(current_platform)
+    adjust = platform.check_and_update_config
+
+    def adjust_less(config):
+        adjust(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        config.scheduler_config.async_scheduling = overlap_steps
+        if config.parallel_config.pipeline_parallel_size > 1:
+            CPUWorker._should_warm_up_model = lambda _: True
+            CPUModelRunner.warming_up_model = CPUModelRunner.profile_run
+
+    platform.check_and_update_config = staticmethod(adjust_less)
+
+
+class Engine:
+    llm = None
+
+    def start(self, model, settings, environment, transfer, **options):
+        os.environ.update(environment)
+        as_on_a_gpu(options.get("async_scheduling", False))
+        if settings is not None:
+            transfer = {"kv_connector": "TensorliftConnector", "kv_role": "kv_both"} | transfer
+            options["kv_transfer_config"] = KVTransferConfig(kv_connector_extra_config=settings, **transfer)
+        self.llm = vllm.LLM(model, **options)
+
+    def generate(self, prompts, count=8, lora=None, sampling=None, **extra):
+        """For each prompt: the tokens, their log probabilities, and how many of the prompt's were not computed."""
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0, **(sampling or {}))
+        inputs = [{"prompt_token_ids": prompt, **extra} for prompt in prompts]
+        answers = []
+        for output in self.llm.generate(inputs, sampling, lora_request=lora and LoRARequest(*lora), use_tqdm=False):
+            tokens, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+            scores = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+            answers.append((tokens, scores, output.num_cached_tokens))
+        return answers
+
+    def forget(self):
+        """Empties vLLM's own cache, which it refuses while any page is held. Steps are what bring the news."""
+        for _ in range(3000):
+            self.generate([[1]], 1)
+            if self.llm.reset_prefix_cache():
+                return self.generate([[1]], 1)
+        raise AssertionError("some pages are never freed")
+
+    def reset_for_new_weights(self):
+        return self.llm.reset_prefix_cache(reset_connector=True)
+
+    def abort_while_loading(self, prompt):
+        engine = self.llm.llm_engine
+        scheduler = engine.engine_core.engine_core.scheduler
+        engine.add_request("aborted", {"prompt_token_ids": prompt}, vllm.SamplingParams())
+        while not any(request.status.name == "WAITING_FOR_REMOTE_KVS" for request in scheduler.requests.values()):
+            assert not engine.step()
+        engine.abort_request(["aborted"])
+
+    def race(self, prompts):
+        """The prompts' indexes, in the order in which they are answered."""
+        engine, order = self.llm.llm_engine, []
+        for index, prompt in enumerate(prompts):
+            engine.add_request(str(index), {"prompt_token_ids": prompt}, vllm.SamplingParams(max_tokens=2))
+        while engine.has_unfinished_requests():
+            order += [int(output.request_id) for output in engine.step() if output.finished]
+        return order
+
+    def metrics(self):
+        found = Counter()
+        for metric in self.llm.get_metrics():
+            labels = [metric.labels[name] for name in ("operation", "result") if name in metric.labels]
+            found[" ".join([metric.name.removeprefix("vllm:"), *labels])] += getattr(metric, "value", 0)
+        return found
+
+    def gpu_layouts(self):
+        """The shape, strides and offset of the layers that vLLM would make on a GPU, and a page's bytes."""
+        common = {"block_size": 32, "head_size": 8, "dtype": torch.bfloat16}
+        kinds = {
+            "attention": specs.FullAttentionSpec(num_kv_heads=4, **common),
+            "latent": specs.MLAAttentionSpec(num_kv_heads=1, **common),
+            "padded": specs.FullAttentionSpec(num_kv_heads=4, page_size_padded=5120, **common),
+            "rocm": specs.FullAttentionSpec(num_kv_heads=4, num_head_slots=2, state_content_bytes=64, **common),
+        }
+        found = {}
+        for (kind, spec), layout, kernel in itertools.product(kinds.items(), KVCacheLayout, (32, 16)):
+            raw = torch.empty(3 * 6 * spec.page_size_bytes, dtype=torch.int8)
+            try:
+                layer_stride, block_stride, *_ = specs.compute_layout_strides(spec, 6, 3, layout)
+                placed = specs.KVCacheTensor(len(raw), list("abc"), layer_stride, block_stride)
+                views = specs.create_kv_cache_views(raw, spec, 6, layout, placed, kernel)
+            except (AssertionError, ValueError):  # vLLM refuses the combination
+                continue
+            layers = [(tuple(view.shape), view.stride(), view.storage_offset()) for view in views]
+            found[kind, layout.name, kernel] = layers, spec.unpadded_page_size_bytes
+        return found
+
+
+def serve(connection):
+    engine = Engine()
+    while call := connection.recv():
+        name, args, kwargs = call
+        try:
+            connection.send((getattr(engine, name)(*args, **kwargs), None))
+        except Exception as error:
+            connection.send((None, f"{error}\n{traceback.format_exc()}"))
+    if engine.llm:
+        engine.llm.llm_engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    for module in IMPORTED_ONCE:
+        importlib.import_module(f"vllm.{module}")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    listener = Listener(sys.argv[1])
+    while True:
+        with listener.accept() as accepted:
+            if not os.fork():
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                try:
+                    serve(accepted)
+                finally:
+                    os._exit(0)
