@@ -50,7 +50,7 @@ wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_syn
                                       os_file_link os_path_link os_path_rename os_path_remove)
 wrap_functions(storage_cache os_file_write)
 wrap_functions(kv_faults os_file_open os_file_read os_file_write os_file_reserve os_file_flush os_file_mount
-                         os_file_cached os_folder_list os_folder_space os_path_remove os_date)
+                         os_file_cached os_folder_list os_folder_space os_path_facts os_path_remove os_date)
 
 # The stand-in Vulkan loader and cuFile go beside the drivers.
 function(add_standin name source file_name folder)

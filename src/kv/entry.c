@@ -106,6 +106,16 @@ kv_finding kv_entry_find(const kv_place *place, storage *store, tl_error *error)
     return found;
 }
 
+kv_finding kv_entry_glance(const kv_place *place, tl_error *error) {
+    char *path = kv_entry_path(place->folder, &place->name);
+    os_file_facts facts = {0};
+    const int cause = path ? os_path_facts(path, &facts) : ENOMEM;
+    free(path);
+    if (cause == ENOENT) return (kv_finding){.result = TL_KV_ABSENT};
+    const bool plausible = !cause && facts.type == OS_REGULAR && facts.size > KV_PREAMBLE;
+    return plausible ? (kv_finding){.result = TL_KV_OK} : kv_entry_find(place, NULL, error);
+}
+
 void kv_entry_touch(const kv_place *place) {
     char *path = kv_entry_path(place->folder, &place->name);
     if (path) os_path_touch(path); /* a folder that is only read has no use for it */

@@ -25,6 +25,9 @@ typedef struct kv_finding {
 /* Reads and judges the header. Given a `store`, it also opens the entry for the engine. */
 kv_finding kv_entry_find(const kv_place *place, storage *store, tl_error *error);
 
+/* The same from the name and the length alone, where reading a header would take three round trips in place of one. */
+kv_finding kv_entry_glance(const kv_place *place, tl_error *error);
+
 /* Marks it as used, for every process to see. */
 void kv_entry_touch(const kv_place *place);
 

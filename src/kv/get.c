@@ -1,4 +1,4 @@
-/* Lookups and gets. Both read an entry's header; a get goes on to its layers. */
+/* Lookups and gets. Both find an entry; a get goes on to its layers. */
 #include "kv/state.h"
 
 static void note_use(tl_kv *store, const kv_name *name) {
@@ -43,7 +43,8 @@ void kv_get_begin(tl_kv_job *job) {
 
 static void look(kv_task *self, storage *through) {
     (void)through;
-    self->found = kv_entry_find(&self->place, NULL, &self->error);
+    self->found = self->folder->remote ? kv_entry_glance(&self->place, &self->error)
+                                       : kv_entry_find(&self->place, NULL, &self->error);
 }
 
 static void open_entry(kv_task *self, storage *through) {

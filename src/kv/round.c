@@ -94,13 +94,19 @@ static void begin_round(kv_folder *folder, double now) {
     folder->unseen_before_round = folder->unseen;
 }
 
+/* A round gives way to jobs, unless puts may come to wait for it. */
+static unsigned scans_at_once(const kv_folder *folder) {
+    if (folder->tasks && !folder->unseen) return 1;
+    return (unsigned)smaller(folder->remote ? REMOTE_SCANS : LOCAL_SCANS, folder->width);
+}
+
 double kv_rounds_tend(tl_kv *store) {
     const double now = kv_now(store);
     double due = INFINITY;
     for (kv_folder *folder = store->folders; folder < store->folders + store->paths.count; folder++) {
         if (!folder->scanning && (now >= folder->round_due || folder->unseen >= allowance(store) / 2))
             begin_round(folder, now);
-        const unsigned most = (unsigned)smaller(folder->remote ? REMOTE_SCANS : LOCAL_SCANS, folder->width);
+        const unsigned most = scans_at_once(folder);
         while (folder->shards_begun < smaller(KV_SHARDS, folder->shards_ended + most)) begin_shard(store, folder);
         if (!folder->scanning) due = fmin(due, folder->round_due);
     }

@@ -33,6 +33,11 @@ WRAP(int, os_file_open, const char *path, os_file *file) {
     return __real_os_file_open(path, file);
 }
 
+WRAP(int, os_path_facts, const char *path, os_file_facts *facts) {
+    HANG_WHILE(is_dead(path));
+    return __real_os_path_facts(path, facts);
+}
+
 WRAP(int, os_folder_list, const char *path, text_list *names) {
     HANG_WHILE(lists_hang || is_dead(path));
     return __real_os_folder_list(path, names);
@@ -159,6 +164,17 @@ static void test_a_read_that_fails_is_a_miss_and_removes_nothing(void **state) {
     assert_last_error(store, "cannot read");
     read_cause = 0;
     assert_get(store, "a", "o");
+    tl_kv_close(store);
+}
+
+static void test_a_lookup_on_a_mount_leaves_the_header_to_the_get(void **state) {
+    (void)state;
+    tl_kv *store = open_store((tl_kv_options){0});
+    assert_put(store, "abc", "ooo");
+    flip_byte(path_of('b'), 30);
+    assert_int_equal(truncate(path_of('c'), 0), 0);
+    assert_lookup(store, "abcd", "ooda");
+    assert_get(store, "ab", "od");
     tl_kv_close(store);
 }
 
@@ -323,6 +339,7 @@ int main(void) {
         TEST(test_a_disk_that_others_have_filled_fails_puts_and_keeps_serving),
         TEST(test_a_write_that_fails_at_any_step_leaves_nothing),
         TEST(test_a_read_that_fails_is_a_miss_and_removes_nothing),
+        TEST(test_a_lookup_on_a_mount_leaves_the_header_to_the_get),
         TEST(test_entries_that_cannot_be_evicted_still_count),
         TEST(test_nothing_but_a_put_within_a_capacity_waits_for_the_scan),
         TEST(test_a_dead_mount_times_out_strands_few_threads_and_recovers),
