@@ -21,12 +21,12 @@ typedef struct tl_kv_options {
     size_t folder_count;
     tl_kv_key name_space; /* stands for all that changes the bytes: weights, dtype, layout, parallelism */
     uint64_t capacity;    /* bytes in all folders and namespaces; 0 leaves only `min_free` */
-    uint64_t min_free;    /* bytes to leave free on each file system */
+    uint64_t min_free;    /* bytes to leave free on each file system; by default 5% of it, and 4 GiB at most */
     uint64_t ram;         /* bytes of pinned RAM that keep recent blocks */
-    uint64_t queue;       /* bytes of unfinished puts, beyond which a put is TL_KV_BUSY */
+    uint64_t queue;       /* bytes of unfinished puts, beyond which a put is TL_KV_BUSY; by default 8 GiB */
     double timeout;       /* seconds that a job may take; by default the engine's */
     tl_io io;             /* with TL_IO_GDS or TL_IO_CUFILE, opening fails unless every folder offers it */
-    tl_device *device;    /* which those two need, to find that out */
+    tl_device *device;    /* which those two need, to find that out. With it, `ram` is pinned as the store opens */
     bool trust_gds;       /* do not read back and verify what GPUDirect Storage delivers */
     bool share;           /* the folder's group may read, add and evict entries; otherwise only their owner */
     tl_interrupt interrupt;
@@ -140,7 +140,7 @@ typedef struct tl_kv_survey_options {
     const char *const *folders;
     size_t folder_count;
     bool verify; /* read every entry, and remove the damaged ones */
-    bool trim;   /* evict down to `capacity`, and remove what killed writers left behind */
+    bool trim;   /* evict down to `capacity`, unless that is 0, and remove what killed writers left behind */
     uint64_t capacity;
     tl_interrupt interrupt;
 } tl_kv_survey_options;

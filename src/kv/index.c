@@ -191,10 +191,12 @@ static void forget(kv_index *self, kv_table *table, kv_record *record) {
     free(record);
 }
 
-void kv_index_merge(kv_index *self, size_t folder, const kv_scan *scan, kv_interval between) {
+bool kv_index_merge(kv_index *self, size_t folder, const kv_scan *scan, kv_interval between) {
+    bool whole = true;
     for (const kv_sighting *entry = scan->entries; entry < scan->entries + scan->count; entry++) {
         kv_record *record = record_in(self, folder, &entry->name);
         if (record && !knows_better(record, between.to)) see(self, record, entry, between);
+        whole &= record != NULL;
     }
     kv_table *table = &self->folders[folder].shards[scan->shard];
     for (kv_record *record = kv_table_next(table, NULL), *after; record; record = after) {
@@ -204,4 +206,5 @@ void kv_index_merge(kv_index *self, size_t folder, const kv_scan *scan, kv_inter
         else
             forget(self, table, record);
     }
+    return whole;
 }

@@ -74,7 +74,7 @@ void kv_index_see_stamp(kv_index *self, kv_record *record, int64_t modified_ns, 
 /* Tells a scan what it need not read again. */
 void kv_index_brief(const kv_index *self, size_t folder, kv_scan *scan);
 
-/* Takes in a scan that began at `between.to` or later. When memory runs out, some entries stay uncounted. */
-void kv_index_merge(kv_index *self, size_t folder, const kv_scan *scan, kv_interval between);
+/* Takes in a scan that began at `between.to` or later. False if memory ran out, so that some are not counted. */
+bool kv_index_merge(kv_index *self, size_t folder, const kv_scan *scan, kv_interval between);
 
 #endif

@@ -61,10 +61,8 @@ static tl_status take_scan(survey *self, size_t folder, kv_scan *scan, tl_error 
     usage->unfinished_bytes += scan->draft_bytes;
     usage->removed_entries += scan->swept;
     usage->removed_bytes += scan->swept_bytes;
-
-    const uint64_t before = self->index.folders[folder].entries;
-    kv_index_merge(&self->index, folder, scan, (kv_interval){-INFINITY, INFINITY});
-    return self->index.folders[folder].entries - before == scan->count ? TL_OK : OUT_OF_MEMORY(error);
+    const kv_interval always = {-INFINITY, INFINITY};
+    return kv_index_merge(&self->index, folder, scan, always) ? TL_OK : OUT_OF_MEMORY(error);
 }
 
 static tl_status scan_shards(survey *self, size_t folder, unsigned first, tl_error *error) {
