@@ -17,9 +17,6 @@ static const uint64_t READ_AHEAD_REACH = 64 * MIB;
 /* Below this, a system call for each piece costs more than a copy through a slot. */
 static const uint64_t WORTH_ITS_OWN_CALL = 32 * KIB;
 
-/* So much stays in a core's own cache from its read to its inspection. */
-static const uint64_t INSPECTION_STEP = 256 * KIB;
-
 /* From here to leave_storage the batch and the transfer may be freed at any moment, if `may_hang`. */
 static void enter_storage(worker *self, bool may_hang) {
     if (!may_hang) return;
@@ -81,7 +78,7 @@ static tl_status call_storage(const move *self, direction way, tl_error *error) 
     return (way == TO_STORAGE ? storage_write : storage_read)(job->file, &job->io, error);
 }
 
-static bool has_large_pieces(const move *self) {
+bool move_has_large_pieces(const move *self) {
     const size_t count = self->window.contents.count;
     return count == 1 || self->window.bytes / count >= WORTH_ITS_OWN_CALL;
 }
@@ -92,7 +89,7 @@ static bool goes_in_place(const move *self, tl_io mode) {
     if (!self->device || !self->device->ops->host_memory || self->batch->reshapes) return false;
     if (self->batch->inspects || self->batch->scatters) return false;
     if (volume_is_remote(file->kind) ? !self->cached : mode != TL_IO_BUFFERED) return false;
-    return has_large_pieces(self);
+    return move_has_large_pieces(self);
 }
 
 static tl_status move_in_place(move *self, tl_error *error) {
@@ -125,30 +122,6 @@ static tl_status call_through_slot(move *self, tl_error *error) {
     const tl_status status = call_storage(self, way, error);
     if (gds) device->ops->leave(device);
     return leave_storage(owner, may_hang, status, error);
-}
-
-static bool goes_in_steps(const move *self, tl_io mode) {
-    const bool at_once = self->cached && mode == TL_IO_BUFFERED && !volume_is_remote(self->worker->request.file->kind);
-    return at_once && self->batch->inspects && !self->batch->reshapes && self->batch->way != TO_STORAGE &&
-           has_large_pieces(self);
-}
-
-static tl_status read_and_inspect_in_steps(move *self, tl_error *error) {
-    request *job = &self->worker->request;
-    for (size_t i = 0; i < self->window.contents.count; i++) {
-        const piece *next = &self->window.contents.pieces[i];
-        const uint64_t size = round_up(INSPECTION_STEP, larger(next->whole->unit, 1));
-        for (piece step = *next; step.from < next->to; step.from = step.to) {
-            step.to = smaller(step.from + size, next->to);
-            job->io.offset = step.whole->offset + step.from;
-            job->io.size = step.to - step.from;
-            job->io.buffer = job->slot->buffer->bytes + place_in_slot(self, &step);
-            TRY(storage_read(job->file, &job->io, error));
-            TRY(inspect_piece(self, &step, error));
-        }
-    }
-    self->inspected = true;
-    return TL_OK;
 }
 
 static tl_status ask_for_gds(move *self, tl_io mode, tl_error *error) {
@@ -186,7 +159,7 @@ static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *e
         TRY(inspect(self, error));
     }
     self->began = os_now();
-    return (goes_in_steps(self, mode) ? read_and_inspect_in_steps : call_through_slot)(self, error);
+    return (goes_in_steps(self, mode) ? read_in_steps : call_through_slot)(self, error);
 }
 
 static tl_status insist(move *self, const route *chosen, tl_error *error) {
@@ -299,7 +272,7 @@ static tl_status move_window(move *self, tl_error *error) {
     const double processor_before = job->warm ? 0 : os_thread_seconds();
     TRY(use_storage(self, error));
     record(self, job->warm ? 0 : os_thread_seconds() - processor_before, guess_warmth);
-    if (way != TO_STORAGE && !self->inspected) TRY(inspect(self, error));
+    if (way != TO_STORAGE && !self->stepped) TRY(inspect(self, error));
     return way == TO_MEMORY && !job->io.in_place ? scatter(self, error) : TL_OK;
 }
 

@@ -12,7 +12,7 @@ typedef struct move {
     window window;
     bool cached, read_ahead; /* it was in the cache before the transfer; the kernel has been fetching it for us */
     bool opens_run;
-    bool inspected;
+    bool stepped; /* it was inspected or converted as it was read */
     double began; /* the call to storage */
     char reason[320];
 } move;
@@ -20,8 +20,16 @@ typedef struct move {
 /* Where the window's first byte lies in the worker's slot, or in the file if that is copied unstaged. */
 size_t move_lead(const move *self);
 size_t place_in_slot(const move *self, const piece *part_of); /* the same for a piece's */
+size_t move_results(const move *self); /* and for what is gathered or converted: the slot's second half */
+
+/* Whether a call to storage for each piece would cost little. */
+bool move_has_large_pieces(const move *self);
 
 /* These are called without the lock. */
+
+/* steps.c: fills the slot in place of one read, where that is faster. */
+bool goes_in_steps(const move *self, tl_io mode);
+tl_status read_in_steps(move *self, tl_error *error);
 
 /* Sends what was read into the slot on to its targets. TL_PENDING while an upload from the slot is still running. */
 tl_status scatter(move *self, tl_error *error);

@@ -15,6 +15,10 @@ size_t place_in_slot(const move *self, const piece *part_of) {
     return move_lead(self) + (span_file_offset(part_of->whole, part_of->from) - self->window.start);
 }
 
+size_t move_results(const move *self) {
+    return self->worker->engine->settings.chunk_size / 2;
+}
+
 static device_copy copy_of(const move *self, const piece *next) {
     const span *whole = next->whole;
     return (device_copy){.at = place_in_slot(self, next),
@@ -28,17 +32,17 @@ static void list_copies(move *self) {
     worker *owner = self->worker;
     const device_slot *buffer = owner->request.slot->buffer;
     const double began = self->batch->reshapes ? os_now() : 0;
-    size_t output = owner->engine->settings.chunk_size / 2;
+    size_t output = move_results(self);
     for (size_t i = 0; i < self->window.contents.count; i++) {
         const piece *next = &self->window.contents.pieces[i];
         device_copy *copy = &owner->copies[i];
         *copy = copy_of(self, next);
         if (!span_reshapes(next->whole)) continue;
-        piece_reshape(next, buffer->bytes + copy->at, buffer->bytes + output);
+        if (!self->stepped) piece_reshape(next, buffer->bytes + copy->at, buffer->bytes + output);
         copy->at = output;
         output += copy->size;
     }
-    if (self->batch->reshapes)
+    if (self->batch->reshapes && !self->stepped)
         trace_add(owner->engine->trace,
                   &(trace_event){"reshape", NULL, TRACE_WORKERS, owner->number, began, os_now(), self->window.bytes});
 }

@@ -52,6 +52,34 @@ static void test_an_inspector_sees_every_byte_once_in_whole_units(void **state) 
     }
 }
 
+/* A BF16 is the upper half of its F32. */
+static void test_cached_bytes_are_converted_in_steps_wherever_they_start(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cuda:0", (tl_engine_options){0});
+    script source = {.bytes = self.bytes, .at_hand = true};
+    storage_file *file = scripted_file(&source, RIG_BYTES, VOLUME_DISK, "disk");
+    span ranges[] = {{.offset = 3, .size = 300002}, {.offset = 300011, .size = 5 * MIB + 6}};
+    uint64_t at = 0;
+    for (span *next = ranges; next < ranges + 2; at += 2 * next++->size) {
+        *next =
+            (span){file, next->offset, next->size, .from = TL_DTYPE_BF16, .to = TL_DTYPE_F32, .memory = self.memory};
+        next->memory.offset = at;
+    }
+    tl_transfer *transfer;
+    assert_ok(tl_transfer_create(self.engine, NULL, &transfer, &error));
+    assert_ok(add_spans(transfer, TO_MEMORY, ranges, 2, &error));
+    rig_finish(&self, transfer, 0, 0);
+    assert_true(source.reads >= at / 2 / (256 * KIB));
+
+    const uint8_t *result = rig_view(&self);
+    for (const span *next = ranges; next < ranges + 2; next++)
+        for (uint64_t i = 0; i < next->size; i += 2, result += 4)
+            assert_true(all_zero(result, 2) && memcmp(result + 2, self.bytes + next->offset + i, 2) == 0);
+    storage_release(file);
+    rig_close(&self);
+}
+
 typedef struct outcome {
     atomic_uint calls;
     tl_status code;
@@ -157,6 +185,7 @@ static void test_regions_that_do_not_fit_their_range_or_memory_are_refused(void 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_an_inspector_sees_every_byte_once_in_whole_units),
+        cmocka_unit_test(test_cached_bytes_are_converted_in_steps_wherever_they_start),
         cmocka_unit_test(test_a_batch_that_fails_alone_leaves_the_others_whole),
         cmocka_unit_test(test_cancelling_tells_a_batch_that_waits_behind_a_fence),
         cmocka_unit_test(test_pinned_memory_is_copied_in_large_pieces_with_no_staging),
