@@ -42,6 +42,10 @@ def read(
     return [results[at] for at in range(len(requests))]
 
 
+def share_bytes(carrier: str, ranks: int) -> int:
+    return max((_HOST_ROUND_BYTES if carrier == "cpu" else _GPU_ROUND_BYTES) // ranks, _LEAST_SHARE_BYTES)
+
+
 def as_bytes(result: Any) -> torch.Tensor:
     """The memory of a new tensor, array or `Quantized`."""
     flat = (result.data if isinstance(result, Quantized) else result).reshape(-1)
@@ -84,8 +88,7 @@ class Exchange:
 
         views = team.gather((list(wants.values()), any(device.type != "cpu" for device in self._devices)))
         self._carrier = team.carrier(for_gpu=any(for_gpu for _, for_gpu in views))
-        round_bytes = _HOST_ROUND_BYTES if self._carrier.type == "cpu" else _GPU_ROUND_BYTES
-        self._plan = Plan([theirs for theirs, _ in views], max(round_bytes // team.size, _LEAST_SHARE_BYTES))
+        self._plan = Plan([theirs for theirs, _ in views], share_bytes(self._carrier.type, team.size))
         self._own = [at for at in range(len(requests)) if at not in wants or not self._plan.deals(wants[at])]
         self._unfinished: dict[int, _Unfinished] = {}
         self._buffers: dict[str, torch.Tensor] = {}
