@@ -103,6 +103,17 @@ def test_the_token_goes_to_the_hub_and_not_to_its_file_host(user, hub, other, si
     assert not any("Authorization" in request.headers for request in other.requests)
 
 
+def test_a_listing_goes_on_whichever_link_header_names_its_next_page(user, hub, server, single):
+    def script(request):
+        reply = hub.serve(request)
+        reply.headers = {"link": '</style.css>; rel="preload"'} | reply.headers  # as a proxy in front might add
+        return reply
+
+    server.script = script
+    user.loads(single.digests, "hf://org/repo")
+    assert any("cursor" in request.query for request in server.requests)
+
+
 def test_the_token_does_not_go_to_a_next_page_on_another_host(user, hub, server, other):
     server.script = lambda _: Reply(200, b"[]", {"Link": f'<{other.url}/page>; rel="next"'})
     other.script = lambda _: Reply(200, b"[]")

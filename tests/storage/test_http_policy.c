@@ -96,6 +96,29 @@ static void test_an_address_that_never_worked_is_given_up_sooner(void **state) {
     assert_true(retry_delay(&facts) < 0);
 }
 
+static void test_the_next_page_is_found_in_every_spelling_of_a_link(void **state) {
+    (void)state;
+    static const char *const with[] = {
+        "<yes>; rel=\"next\"",
+        "<yes>;REL = Next",
+        "<no>; rel=prev, <yes>; rel=next, <no>; rel=last",
+        "<no?a=1,2;rel=next>; rel=\"first\", <yes>; type=\"a;b\"; rel=\"last next\"",
+        "<no>; title=\"\\\", <no>; rel=next\", <yes>; rel=next",
+    };
+    static const char *const without[] = {
+        "",
+        "<no>",
+        "<no; rel=next",
+        "rel=\"next\"",
+        "<no>; rel=\"next-archive\"",
+        "<no>; title=next; rel=",
+        "<no>; a=\"\\",
+    };
+    for (size_t i = 0; i < sizeof with / sizeof *with; i++)
+        assert_ptr_equal(reply_next_link(with[i]), strstr(with[i], "yes>"));
+    for (size_t i = 0; i < sizeof without / sizeof *without; i++) assert_null(reply_next_link(without[i]));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_range_is_taken_only_if_its_numbers_agree),
@@ -103,6 +126,7 @@ int main(void) {
         cmocka_unit_test(test_a_later_reply_must_repeat_the_proof),
         cmocka_unit_test(test_backoff_doubles_with_jitter_up_to_a_limit),
         cmocka_unit_test(test_an_address_that_never_worked_is_given_up_sooner),
+        cmocka_unit_test(test_the_next_page_is_found_in_every_spelling_of_a_link),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

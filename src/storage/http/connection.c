@@ -305,14 +305,19 @@ const char *connection_origin(const http_connection *self) {
     return self->origin.text;
 }
 
-const char *connection_header(const http_connection *self, const char *name) {
+const char *connection_nth_header(const http_connection *self, const char *name, size_t skipped) {
     const size_t length = strlen(name);
     for (size_t at = 0; at < self->head.size; at += strlen(self->head.bytes + at) + 1) {
         const char *line = self->head.bytes + at;
-        if (text_starts_with_any_case(line, name) && line[length] == ':')
+        if (text_starts_with_any_case(line, name) && line[length] == ':' && !skipped--)
             return line + length + 1 + strspn(line + length + 1, " \t");
     }
-    return "";
+    return NULL;
+}
+
+const char *connection_header(const http_connection *self, const char *name) {
+    const char *value = connection_nth_header(self, name, 0);
+    return value ? value : "";
 }
 
 /* Seconds since 1970, or NAN. */

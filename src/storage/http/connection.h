@@ -43,6 +43,7 @@ void connection_end(http_connection *self);
 /* These last until the next request. A header that is absent is "". */
 const char *connection_origin(const http_connection *self);
 const char *connection_header(const http_connection *self, const char *name);
+const char *connection_nth_header(const http_connection *self, const char *name, size_t skipped); /* else NULL */
 http_reply connection_reply(const http_connection *self);
 double connection_retry_after(const http_connection *self);
 

@@ -137,11 +137,11 @@ static char *url_of(const hub_address *address, const char *route, const char *p
     return builder_finish(&url);
 }
 
-/* Link: <URL>; rel="next" */
 static tl_status find_next_page(const http_call *call, char **next, tl_error *error) {
-    const char *links = connection_header(call->connection, "Link"), *start = strstr(links, "rel=\"next\"");
+    const char *links, *start = NULL;
+    for (size_t i = 0; !start && (links = connection_nth_header(call->connection, "Link", i)); i++)
+        start = reply_next_link(links);
     if (!start) return TL_OK;
-    while (start > links && start[-1] != '<') start--;
     char *reference = text_format("%.*s", (int)strcspn(start, ">"), start);
     *next = reference ? url_resolve(call->url, reference) : NULL;
     free(reference);

@@ -78,3 +78,40 @@ void version_condition(const http_version *version, char *out, size_t capacity) 
     if (version->proof == PROOF_ETAG && *version->etag == '"') text_print(out, capacity, "If-Match: %s", version->etag);
     if (version->proof == PROOF_DATE) text_print(out, capacity, "If-Unmodified-Since: %s", version->modified);
 }
+
+/* The next ';' or ',' that is not in quotes, or the end. */
+static const char *parameter_end(const char *at) {
+    for (bool quoted = false; *at && (quoted || (*at != ';' && *at != ',')); at++) {
+        if (quoted && *at == '\\' && at[1])
+            at++;
+        else if (*at == '"')
+            quoted = !quoted;
+    }
+    return at;
+}
+
+/* As in rel=next, or rel="last next". */
+static bool says_next(const char *parameter, const char *end) {
+    const char *at = parameter + strspn(parameter, " \t");
+    if (!text_starts_with_any_case(at, "rel")) return false;
+    at += 3 + strspn(at + 3, " \t");
+    if (*at != '=') return false;
+    for (at++; at < end; at++) {
+        const size_t length = strcspn(at, " \t\";,");
+        if (length == 4 && text_starts_with_any_case(at, "next")) return true;
+        at += length;
+        if (at >= end) break;
+    }
+    return false;
+}
+
+const char *reply_next_link(const char *links) {
+    for (const char *open, *at = links; (open = strchr(at, '<')) && (at = strchr(open, '>'));) {
+        for (at = parameter_end(at); *at == ';';) {
+            const char *parameter = at + 1;
+            at = parameter_end(parameter);
+            if (says_next(parameter, at)) return open + 1;
+        }
+    }
+    return NULL;
+}

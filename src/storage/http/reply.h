@@ -41,4 +41,7 @@ bool reply_has_version(const http_reply *reply, const http_version *version);
 /* Writes the header that makes a server refuse any other version; "" if there is none. */
 void version_condition(const http_version *version, char *out, size_t capacity);
 
+/* In a Link header (RFC 8288), the address whose relation is "next", which ends at a '>'; or NULL. */
+const char *reply_next_link(const char *links);
+
 #endif
