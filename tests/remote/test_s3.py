@@ -180,6 +180,17 @@ sts =
     assert "eu-west-3" in server.requests[0].headers["Authorization"]
 
 
+def test_a_profile_may_put_colons_between_keys_and_values(user, bucket, server, single):
+    bucket.region = "eu-west-3"
+    user.variables["AWS_ENDPOINT_URL"] = f"http://localhost:{server.server_port}"
+    user.write(".aws/credentials", f"[default]\naws_access_key_id: {ACCESS_KEY}\naws_secret_access_key : {SECRET_KEY}")
+    user.write(".aws/config", "[default]\nregion:eu-west-3\ns3:\n  addressing_style = virtual\n")
+    user.loads(single.digests, MODEL, ALL_PROXY=server.url)  # so that no name is looked up
+    assert {request.headers["Host"] for request in server.requests} == {f"bucket.localhost:{server.server_port}"}
+    assert f"Credential={ACCESS_KEY}/" in server.requests[0].headers["Authorization"]
+    assert "eu-west-3" in server.requests[0].headers["Authorization"]
+
+
 def test_s3s_own_endpoint_and_authority_come_first(user, bucket, start, certificate, single):
     secure = start(ScriptedServer(certificate))
     Bucket(secure, bucket.objects)

@@ -11,7 +11,8 @@
 #include "storage/http/environment.h"
 #include "storage/http/url.h"
 
-/* One "key = value" of a profile file. A key that is indented below one with no value has that one as its `group`. */
+/* One "key = value" or "key: value" of a profile file. A key that is indented below one with no value has that one as
+ * its `group`. */
 typedef struct entry {
     const char *kind, *section, *group, *key, *value; /* `kind` is "profile" or "services" */
 } entry;
@@ -58,14 +59,14 @@ static void read_lines(reader *self, char *text, bool is_config) {
         next = line + strcspn(line, "\n");
         if (*next) *next++ = '\0';
 
-        char *equals = strchr(line, '=');
+        char *delimiter = strpbrk(line, "=:");
         if (*line == '[') {
             read_heading(line + 1, is_config, &place);
             self->has_profile |= !strcmp(place.kind, "profile") && !strcmp(place.section, self->settings->profile);
-        } else if (equals && *line != '#' && *line != ';') {
-            *equals = '\0';
+        } else if (delimiter && *line != '#' && *line != ';') {
+            *delimiter = '\0';
             place.key = environment_trim(line);
-            place.value = environment_trim(equals + 1);
+            place.value = environment_trim(delimiter + 1);
             if (indent <= group_indent) place.group = "";
             if (*place.value)
                 add_entry(self, &place);
