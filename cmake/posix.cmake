@@ -6,7 +6,7 @@ if(TENSORLIFT_PORTABLE)
     set(unused_os_sources "windows/|posix/linux/")
     add_compile_definitions(TENSORLIFT_PORTABLE)
 else()
-    set(unused_os_sources "windows/|posix/portable/|no_gds")
+    set(unused_os_sources "windows/|posix/portable/|no_")
 endif()
 
 if(APPLE)

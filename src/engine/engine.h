@@ -54,7 +54,7 @@ typedef struct errand_type {
 
 typedef struct errand {
     void *item;
-    const char *subject; /* what a timeout's message names */
+    const char *subject; /* what a timeout's message names; an errand waits while a worker is stuck on the same */
 } errand;
 
 /* Runs errands, many at once, and blocks until all have succeeded, one has failed or stalled, or `interrupt`, which

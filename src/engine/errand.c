@@ -1,8 +1,11 @@
 /* Calls into storage that are no transfer, made by workers so that their callers can give up on them. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/array.h"
+#include "base/checksum.h"
 #include "engine/state.h"
+#include "os/file.h"
 
 enum { ERRANDS_AT_ONCE = 32, CLOSERS_AT_ONCE = 4 };
 
@@ -19,9 +22,23 @@ struct errand_group {
     os_condition changed;
 };
 
+static uint64_t subject_checksum(const errand *self) {
+    return checksum(self->subject, strlen(self->subject)) | 1;
+}
+
+/* A stuck worker keeps its subject, so that trying a dead mount again and again strands no more of them. */
+static bool can_start(const tl_engine *engine, const errand_group *group) {
+    if (group->started >= group->limit || group->running == ERRANDS_AT_ONCE) return false;
+    if (!engine->stuck) return true;
+    const uint64_t subject = subject_checksum(&group->errands[group->started]);
+    for (const worker *next = engine->workers; next; next = next->next)
+        if (next->stuck_on == subject) return false;
+    return true;
+}
+
 static errand_group *group_with_work(const tl_engine *engine) {
     errand_group *group = engine->errands;
-    while (group && (group->started >= group->limit || group->running == ERRANDS_AT_ONCE)) group = group->next;
+    while (group && !can_start(engine, group)) group = group->next;
     return group;
 }
 
@@ -59,6 +76,7 @@ void errand_abandon(worker *self, bool stalled) {
         fail_from(self->engine, group, self->errand, &error);
     }
     group->lost[self->errand] = true;
+    if (!self->patient) self->stuck_on = subject_checksum(&group->errands[self->errand]);
     leave_group(self);
 }
 
@@ -90,6 +108,7 @@ static void run_one(worker *self, errand_group *group) {
         os_unlock(&engine->lock);
         type.discard(item);
         os_lock(&engine->lock);
+        self->stuck_on = 0;
         return;
     }
     error.code = status;
@@ -165,13 +184,26 @@ static bool interrupted(tl_engine *engine, const tl_interrupt *interrupt) {
     return stop;
 }
 
+/* A dead volume may have been detached, with its stuck calls, and a live one mounted in its place. */
+static void free_subjects_if_remounted(tl_engine *engine) {
+    os_unlock(&engine->lock);
+    const uint64_t mounts = os_mount_table_checksum();
+    os_lock(&engine->lock);
+    if (mounts == engine->mounts) return;
+    engine->mounts = mounts;
+    for (worker *next = engine->workers; next; next = next->next) next->stuck_on = 0;
+}
+
 static void await_group(tl_engine *engine, errand_group *group, const tl_interrupt *interrupt) {
     double next_check = os_now() + TICK_SECONDS;
+    bool mounts_seen = false; /* only an errand that takes a while pays for the look */
     while (group->running || group->started < group->limit) {
         os_wait_until(&group->changed, &engine->lock, next_check);
         const double now = os_now();
         if (now < next_check) continue;
         next_check = now + TICK_SECONDS;
+        if (!mounts_seen) free_subjects_if_remounted(engine);
+        mounts_seen = true;
 
         tl_error error;
         if (group->limit && interrupted(engine, interrupt)) {

@@ -181,6 +181,7 @@ struct worker {
     request request;
     errand_group *group;
     size_t errand;
+    uint64_t stuck_on; /* a checksum of the subject of the errand that it was abandoned in; or 0 */
 
     /* Its own thread's. */
     int node;
@@ -219,6 +220,7 @@ struct tl_engine {
     os_condition workers_changed;
 
     errand_group *errands;
+    uint64_t mounts;            /* the mount table's checksum, as of the workers' `stuck_on` */
     chore *chores, *last_chore; /* oldest first */
     unsigned chores_running;
     storage_file **closing;

@@ -95,6 +95,9 @@ typedef struct os_mount {
 
 void os_file_mount(os_file file, bool in_full, os_mount *mount);
 
+/* Changes when something is mounted or unmounted. It asks no volume, so a dead one cannot hold it up. */
+uint64_t os_mount_table_checksum(void);
+
 /* What a FUSE mount is, going by its type and source. */
 os_mount_kind os_fuse_kind(const char *type, const char *source);
 

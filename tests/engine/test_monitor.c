@@ -183,6 +183,29 @@ static void test_a_stuck_errand_keeps_its_item_until_it_returns(void **state) {
     rig_close(&self);
 }
 
+static bool unblock(void *context) {
+    *(atomic_bool *)context = false;
+    return false;
+}
+
+static void test_an_errand_waits_for_the_worker_that_is_stuck_on_its_subject(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cpu", (tl_engine_options){.timeout = 0.5});
+    atomic_bool blocked = true;
+    job stalled = {.blocked = &blocked}, retried = {0}, elsewhere = {0};
+    assert_fails(engine_run_errands(self.engine, &jobs, &(errand){&stalled, "/mnt/dead"}, 1, NULL, &error),
+                 TL_ERROR_TIMEOUT, "/mnt/dead");
+    assert_fails(engine_run_errands(self.engine, &jobs, &(errand){&retried, "/mnt/dead"}, 1, NULL, &error),
+                 TL_ERROR_TIMEOUT, "/mnt/dead");
+    assert_int_equal(retried.ran, 0);
+    assert_ok(engine_run_errands(self.engine, &jobs, &(errand){&elsewhere, "/mnt/live"}, 1, NULL, &error));
+    assert_ok(engine_run_errands(self.engine, &jobs, &(errand){&retried, "/mnt/dead"}, 1,
+                                 &(tl_interrupt){unblock, &blocked}, &error));
+    assert_int_equal(stalled.discarded, 1);
+    rig_close(&self);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_dead_volume_times_out_by_name_and_never_touches_memory_later),
@@ -190,6 +213,7 @@ int main(void) {
         cmocka_unit_test(test_a_failed_read_ends_the_transfer_and_drops_what_was_queued),
         cmocka_unit_test(test_errands_run_at_once_and_the_first_failure_in_order_is_reported),
         cmocka_unit_test(test_a_stuck_errand_keeps_its_item_until_it_returns),
+        cmocka_unit_test(test_an_errand_waits_for_the_worker_that_is_stuck_on_its_subject),
         cmocka_unit_test(test_a_healthy_disk_that_waits_its_turn_is_not_blamed_for_a_dead_volume),
         cmocka_unit_test(test_a_volume_first_used_beside_a_dead_one_gets_its_full_share_afterwards),
     };

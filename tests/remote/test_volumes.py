@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from remote.models import MIB, model
 from support.command import loaded
+from support.mounts import mounted
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +99,38 @@ def test_a_process_goes_on_after_its_mount_dies_in_mid_load(volume, export, larg
         assert process.wait(30) == 0
     assert lines[0].startswith(raised)
     assert lines[1] == "8 tensors from a disk\n"
+
+
+RETRIES = """
+import os, sys, tensorlift
+for _ in sys.stdin:
+    try:
+        print(len(tensorlift.load(sys.argv[1], framework="np")), "tensors", flush=True)
+    except TimeoutError:
+        print(len(os.listdir("/proc/self/task")), "threads", flush=True)
+"""
+
+
+def test_retrying_a_dead_mount_strands_no_more_threads_and_finds_its_replacement(
+    build, volume, export, large, tmp_path
+):
+    point, healthy = volume(), tmp_path / "healthy"
+    healthy.mkdir()
+    large.write(healthy)
+    (export / ".stall").touch()
+    line, environment = [sys.executable, "-c", RETRIES, point], os.environ | {"TENSORLIFT_TIMEOUT": "1"}
+    with subprocess.Popen(line, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def attempt():
+            print(file=process.stdin, flush=True)
+            return process.stdout.readline()
+
+        try:
+            threads = [int(attempt().removesuffix(" threads\n")) for _ in range(4)]
+            subprocess.run(["fusermount3", "-uz", point], check=True)
+            point.rmdir()
+            with mounted([build / "bench/slowfs", healthy, point], point):
+                assert attempt() == "8 tensors\n"
+        finally:
+            (export / ".stall").unlink()
+    assert threads[-1] <= threads[0] + 1  # any mount on this machine meanwhile allows one more try

@@ -6,6 +6,7 @@
 #include <sys/vfs.h>
 
 #include "base/arithmetic.h"
+#include "base/checksum.h"
 #include "os/file.h"
 
 #define FUSE_MAGIC 0x65735546
@@ -57,6 +58,16 @@ static void read_mount_table(uint64_t device, os_mount *mount) {
     }
     free(line);
     (void)fclose(table);
+}
+
+uint64_t os_mount_table_checksum(void) {
+    FILE *table = fopen("/proc/self/mountinfo", "re");
+    if (!table) return 0;
+    char line[1024];
+    uint64_t sum = 0;
+    while (fgets(line, sizeof line, table)) sum = checksum_seeded(line, strlen(line), sum);
+    (void)fclose(table);
+    return sum;
 }
 
 void os_file_mount(os_file file, bool in_full, os_mount *mount) {
