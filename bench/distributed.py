@@ -13,6 +13,7 @@ every value. With --device cuda, the group is NCCL's and rank N takes GPU N.
 
 import argparse
 import datetime
+import itertools
 import os
 import tempfile
 import time
@@ -119,24 +120,26 @@ def compare(report: harness.Report, job: Job, repeats: int, link: float | None) 
 
 
 def plan_seconds(case: str, ranks: int) -> float:
-    """What one rank spends on working out who reads and sends what, on GPUs."""
+    """The processor time that one rank spends on working out who reads and sends what, for 140 GB on GPUs."""
+    shapes = [(name, tuple(2 * size for size in shape)) for name, shape in checkpoints.llama(35e9).items()]
+    shards = {"whole": 1, "tp": 8, "fsdp": ranks}[case]
 
-    def want(number: int, name: str, shape: tuple[int, ...], rank: int) -> _shares.Part:
+    def want(number: int, name: str, shape: tuple[int, ...], shard: int) -> _shares.Part:
         box, where = list(map(range, shape)), placement(case, name, shape)
-        if case != "whole" and where.is_shard():
-            size = shape[where.dim] // ranks
-            box[where.dim] = range(rank * size, (rank + 1) * size)
+        if where.is_shard():
+            size = shape[where.dim] // shards
+            box[where.dim] = range(shard * size, (shard + 1) * size)
         return _shares.Part(number, "BF16", 2, tuple(box))
 
-    shapes = list(checkpoints.llama(140e9).items())
-    wants = [[want(number, *each, rank) for number, each in enumerate(shapes)] for rank in range(ranks)]
-    began = time.perf_counter()
+    wants = [[want(number, *each, shard) for number, each in enumerate(shapes)] for shard in range(shards)]
+    wants *= ranks // shards
+    began = time.process_time()
     plan = _shares.Plan(wants, _exchange.share_bytes("cuda", ranks))
     for shares in plan.shares():
         plan.receives(shares, 0)
         if not plan.is_for_all(shares):
             plan.sends(shares[0])
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def main() -> None:
@@ -155,12 +158,12 @@ def main() -> None:
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
     report, shapes = harness.Report(options.json), checkpoints.llama(options.size)
-    path = checkpoints.write(options.folder / f"llama-{options.size:g}.safetensors", shapes)
+    path = checkpoints.write(options.folder / "llama.safetensors", shapes)
     for case in options.cases or CASES:
         job = Job(case, path, shapes, options.ranks, options.device, together=False)
         harness.warm(path)
         if case == "plan":
-            for kind, ranks in (("whole", 8), ("tp", 8), ("whole", 512), ("fsdp", 512)):
+            for kind, ranks in itertools.product(("whole", "tp", "fsdp"), (8, 512)):
                 seconds = [plan_seconds(kind, ranks) for _ in range(options.repeats)]
                 report.add(case, f"{kind}, {ranks} ranks", seconds, unit="s")
         elif case == "cached":

@@ -23,6 +23,9 @@ _HOST_ROUND_BYTES = 64 << 20
 _GPU_ROUND_BYTES = 256 << 20
 _LEAST_SHARE_BYTES = 1 << 20
 
+# Gloo's all-gather goes through a new buffer each time, and takes twice the processor time of sending to each rank.
+_SLOW_TO_GATHER = ("cpu",)
+
 # Reads for later rounds go on while one is exchanged.
 _AHEAD_BYTES = 128 << 20
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 16
@@ -162,7 +165,8 @@ class Exchange:
         if not any(this.shares):
             self._team.check()
             return {}
-        send = self._send_to_all if self._plan.is_for_all(this.shares) else self._send_to_each
+        gathers = self._carrier.type not in _SLOW_TO_GATHER and self._plan.is_for_all(this.shares)
+        send = self._send_to_all if gathers else self._send_to_each
         finished: dict[int, Any] = {}
         for moves, received in zip(receives, send(this, receives), strict=True):
             for move, values in zip(moves, _laid_out(received, [move.part for move in moves]), strict=True):

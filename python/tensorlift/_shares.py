@@ -42,8 +42,8 @@ class Part(NamedTuple):
 
 
 class Taker(NamedTuple):
-    rank: int
-    want: int  # its place in that rank's list
+    ranks: frozenset[int]  # which all have the same list of wants
+    want: int  # its place in that list
     part: Part
 
 
@@ -61,16 +61,19 @@ class Plan:
 
     def __init__(self, wants: Sequence[Sequence[Part]], share: int) -> None:
         self._ranks = len(wants)
-        takers: dict[Key, list[Taker]] = {}
+        alike: dict[int, list[int]] = {}  # so that hundreds of replicas cost no more than one
         for rank, parts in enumerate(wants):
-            for at, part in enumerate(parts):
-                takers.setdefault(part.key, []).append(Taker(rank, at, part))
+            alike.setdefault(id(parts), []).append(rank)
+        takers: dict[Key, list[Taker]] = {}
+        for ranks in map(frozenset, alike.values()):
+            for at, part in enumerate(wants[min(ranks)]):
+                takers.setdefault(part.key, []).append(Taker(ranks, at, part))
         self._takers = {key: takers[key] for key in sorted(takers) if not _are_apart(takers[key])}
         self._hulls = {key: _hull([taker.part for taker in each]) for key, each in self._takers.items()}
         self._common = {key for key in self._takers if self._is_common(key)}
 
         dealt = sum(hull.room for hull in self._hulls.values())
-        most_own = max(sum(part.bytes for part in parts if not self.deals(part)) for parts in wants)
+        most_own = max(sum(part.bytes for part in wants[rank] if not self.deals(part)) for rank, *_ in alike.values())
         self.rounds = max(1, _divide_up(dealt // self._ranks + most_own, share))
         self._share = max(_divide_up(dealt, self.rounds * self._ranks), min(share, OWN_BYTES))
 
@@ -100,13 +103,14 @@ class Plan:
         for at, piece in enumerate(share):
             for taker in self._takers[piece.key]:
                 if part := _overlap(taker.part, piece):
-                    moves[taker.rank].append(Move(part, at))
+                    for rank in taker.ranks:
+                        moves[rank].append(Move(part, at))
         return moves
 
     def receives(self, shares: list[list[Part]], rank: int) -> list[list[Move]]:
         """What a rank gets from each reader, in the order of that reader's `sends`."""
         keys = {piece.key for share in shares for piece in share}
-        mine = {key: [taker for taker in self._takers[key] if taker.rank == rank] for key in keys}
+        mine = {key: [taker for taker in self._takers[key] if rank in taker.ranks] for key in keys}
         return [
             [
                 Move(part, each.want)
@@ -119,7 +123,7 @@ class Plan:
 
     def _is_common(self, key: Key) -> bool:
         takers = self._takers[key]
-        once_each = [taker.rank for taker in takers] == list(range(self._ranks))
+        once_each = sorted(rank for taker in takers for rank in taker.ranks) == list(range(self._ranks))
         return once_each and all(taker.part == self._hulls[key] for taker in takers)
 
 
@@ -130,7 +134,9 @@ def within(part: Part, whole: Part) -> tuple[slice, ...]:
 
 
 def _are_apart(takers: list[Taker]) -> bool:
-    if not takers[0].part.box or sum(taker.part.bytes for taker in takers) < OWN_BYTES * len(takers):
+    if not takers[0].part.box or any(len(taker.ranks) > 1 for taker in takers):
+        return False
+    if sum(taker.part.bytes for taker in takers) < OWN_BYTES * len(takers):
         return False
     rows = sorted((taker.part.box[0][0], taker.part.box[0][-1]) for taker in takers)
     return all(last < first for (_, last), (first, _) in itertools.pairwise(rows))

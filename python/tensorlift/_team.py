@@ -1,6 +1,8 @@
 """The ranks of a process group, which succeed or fail together."""
 
 import contextlib
+import functools
+import pickle
 import socket
 import traceback
 from collections.abc import Iterator
@@ -62,7 +64,7 @@ class Team:
         self._vote(None)
 
     def gather(self, value: T) -> list[T]:
-        """Each rank's value."""
+        """Each rank's value. Ranks that gave the same get one object, as a rule."""
         self.check()
         return self._gather(value)
 
@@ -79,8 +81,8 @@ class Team:
     def _gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         with self._contact():
-            dist.all_gather_object(values, value, self._group)
-        return values
+            dist.all_gather_object(values, pickle.dumps(value), self._group)
+        return list(map(functools.cache(pickle.loads), values))
 
     def _vote(self, complaint: str | None) -> None:
         with self._contact():

@@ -22,6 +22,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorlift
 from tensorlift import _exchange, _shares
+from tensorlift._distributed import opened
+from tensorlift._read import Request
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 LAST = RANKS - 1
@@ -51,6 +53,13 @@ def small_rounds(monkeypatch):
     monkeypatch.setattr(_exchange, "_HOST_ROUND_BYTES", 0)
     monkeypatch.setattr(_exchange, "_LEAST_SHARE_BYTES", 1000)
     monkeypatch.setattr(_shares, "OWN_BYTES", 400)
+
+
+@pytest.fixture(params=["all-to-all", "all-gather"])
+def either_way(request, monkeypatch):
+    """The second is the way that GPUs take."""
+    if request.param == "all-gather":
+        monkeypatch.setattr(_exchange, "_SLOW_TO_GATHER", ())
 
 
 def read_by_all(action):
@@ -112,7 +121,7 @@ def holding(**tensors):
     return module
 
 
-def test_every_rank_gets_every_type_bit_for_bit(group, write, small_rounds):
+def test_every_rank_gets_every_type_bit_for_bit(group, write, small_rounds, either_way):
     stored = every_dtype() | {"scalar": noise(()), "empty": noise((0, 4)), "long": noise((1, 2, 3001), torch.int16)}
     path = write(stored)
     loaded = tensorlift.load(path, group=group)
@@ -136,7 +145,7 @@ def test_a_rank_that_wants_nothing_still_reads_its_share(group, write, small_rou
     assert_same(loaded, stored if RANK else {})
 
 
-def test_quantised_blocks_arrive_whole_and_by_columns(group, tmp_path, small_rounds):
+def test_quantised_blocks_arrive_whole_and_by_columns(group, tmp_path, small_rounds, either_way):
     blocks = noise((50, 24 * RANKS), torch.uint8)  # four values in three bytes
     data = blocks.numpy().tobytes()
     stored = {"whole": ("F6_E2M3", [50, 32 * RANKS], data), "odd": ("F6_E2M3", [4, 3], data[:9])}
@@ -153,7 +162,7 @@ def test_numpy_arrays_arrive_too(group, write, small_rounds):
     assert_same({name: torch.from_numpy(array) for name, array in loaded.items()}, stored)
 
 
-def test_a_plain_model_keeps_its_memory_strides_and_types(group, write, small_rounds):
+def test_a_plain_model_keeps_its_memory_strides_and_types(group, write, small_rounds, either_way):
     stored = {"turned": noise((30, 40)), "narrowed": torch.arange(900), "halved": torch.arange(999.0) / 7}
     held = {"turned": torch.zeros(40, 30).T, "narrowed": torch.zeros(900).int(), "halved": torch.zeros(999).half()}
     tensorlift.load_into(holding(**held), write(stored), group=group)
@@ -316,6 +325,22 @@ def test_a_failure_after_the_last_exchange_still_reaches_all(group, write):
 
     with pytest.raises(tensorlift.Error if RANK else OSError, match="the terminal has gone"):
         tensorlift.load(write({"w": noise((9, 9))}), progress=progress, group=group)
+
+
+def test_a_host_that_stops_taking_tensors_on_one_rank_fails_the_others(group, write, small_rounds):
+    """As when one of vLLM's layers refuses a tensor."""
+
+    def tensors(path):
+        with opened(path, group, None, None, None) as (checkpoint, _, team):
+            yield from _exchange.Exchange(team, checkpoint, list(map(Request, "ab")), "pt", None).arrivals()
+
+    taken = tensors(write({name: noise((100, 100)) for name in "ab"}))
+    next(taken)
+    if RANK == LAST:
+        taken.close()
+    else:
+        with pytest.raises(tensorlift.Error, match=f"rank {LAST} on .* stopped taking tensors"):
+            next(taken)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def carried(monkeypatch, device):
     monkeypatch.setattr(_shares, "OWN_BYTES", 1 << 40)
     monkeypatch.setattr(_exchange, "_HOST_ROUND_BYTES", 0)
     monkeypatch.setattr(_exchange, "_GPU_ROUND_BYTES", 0)
+    monkeypatch.setattr(_exchange, "_SLOW_TO_GATHER", ())
     sizes = collections.defaultdict(list)
 
     def spy(name, original):

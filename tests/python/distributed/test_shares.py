@@ -35,7 +35,8 @@ def jobs(draw):
 
     shapes = draw(st.lists(st.lists(st.integers(1, 9), max_size=3), min_size=1, max_size=4))
     choices = st.lists(st.lists(st.integers(0, len(shapes) - 1), max_size=5), min_size=1, max_size=5)
-    return shapes, [[Part(at, "I32", 4, tuple(map(side, shapes[at]))) for at in rank] for rank in draw(choices)]
+    wants = [[Part(at, "I32", 4, tuple(map(side, shapes[at]))) for at in rank] for rank in draw(choices)]
+    return shapes, wants + draw(st.lists(st.sampled_from(wants), max_size=2))
 
 
 @given(jobs(), st.integers(1, 2000))
