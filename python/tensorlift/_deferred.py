@@ -6,7 +6,7 @@ weight the operations that make it, and those become its recipe.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -18,6 +18,7 @@ from ._read import Request, read
 from ._recipe import Ingredient, Recipe
 from ._types import Rename
 
+_CPU = torch.device("cpu")
 _ATEN = torch.ops.aten
 _ALIASES = (_ATEN.detach.default, _ATEN.alias.default)
 _COPIES = (_ATEN.cat.default, _ATEN.stack.default, _ATEN.clone.default, _ATEN._unsafe_view.default)
@@ -48,7 +49,7 @@ class Deferred(torch.Tensor):
     node: _Node
 
     def __new__(cls, node: _Node, shape: Sequence[int], strides: Sequence[int] | None = None) -> "Deferred":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=node.dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=node.dtype, device=_CPU)
         tensor.node = node
         return tensor
 
@@ -204,7 +205,7 @@ def _answer(operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     return operation(*_map(_read, Deferred, arguments), **keywords)
 
 
-def _is_whole(node: Any) -> bool:
+def _is_whole(node: object) -> TypeGuard[_Leaf]:
     return isinstance(node, _Leaf) and node.stored.scale is None and node.stored.first_row is None
 
 

@@ -74,7 +74,7 @@ class Stored(NamedTuple):
         if (self.scale or self._is_blocks) and not (dtype.is_floating_point and dtype.itemsize > 1):
             raise Error(f"{entry.name!r} is quantised, and cannot be expanded to {dtype}. Use a 16- or 32-bit float.")
         if self.scale:
-            tile = _expand.tile(self.shape, self.scale.shape)
+            tile = _expand.tile(self.shape, self.scale.shape) or self.shape  # with no rows, any will do
             return (Ingredient(entry), Ingredient(self.scale)), functools.partial(self._scaled, tile, dtype)
         wanted = next((name for name in _dtypes.CONVERTIBLE if _torch.dtypes()[name] == dtype), None)
         converted = wanted if entry.dtype in _dtypes.CONVERTIBLE and wanted != entry.dtype else None

@@ -107,7 +107,8 @@ def _without_weights(dtype: torch.dtype) -> Iterator[None]:
             return parameter
         return torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta), no_init_weights():
+    register: Any = torch.nn.modules.module.register_module_parameter_registration_hook
+    with register(to_meta), no_init_weights():
         torch.set_default_dtype(dtype)
         try:
             yield

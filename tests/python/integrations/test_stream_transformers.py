@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import safetensors.torch
@@ -144,6 +145,30 @@ def test_a_gguf_file_in_llama_cpps_layout(llama, tmp_path, device):
     assert_alike(logits, tensorlift.stream(llama, source, device=device, dtype=torch.bfloat16), resident.to(device))
     with pytest.raises(tensorlift.Error, match="layout for 'mamba'"):
         tensorlift.stream(llama, write_gguf(tmp_path / "b.gguf", stored, architecture="mamba"), device=device)
+
+
+def test_a_text_encoder_in_llama_cpps_names(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    config = transformers.UMT5Config(vocab_size=512, d_model=256, d_ff=512, num_layers=4)
+    folder = saved(tmp_path, transformers.UMT5EncoderModel, config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, 4)
+    stored = {names.get_name(name, try_suffixes=[".weight"]): each for name, each in tensors_of(folder).items()}
+    streamed = tensorlift.stream(
+        folder, write_gguf(tmp_path / "a.gguf", stored, architecture="t5encoder"), device="cpu"
+    )
+    assert_alike(lambda model: model(tokens(model))[0], streamed, type(streamed).from_pretrained(folder))
+
+
+def test_a_folders_own_code_runs_only_if_trusted(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", list(sys.path))
+    code = {"AutoModelForCausalLM": "own.Own"}
+    folder = variation(llama, tmp_path, tensors_of(llama), architectures=["Own"], auto_map=code)
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n")
+    assert type(tensorlift.stream(folder, device="cpu", trust_remote_code=False)) is Llama
+    streamed = tensorlift.stream(folder, device="cpu", trust_remote_code=True)
+    assert type(streamed).__name__ == "Own"
+    assert_alike(logits, streamed, Llama.from_pretrained(llama))
 
 
 def test_a_peft_lora(llama, tmp_path, device):
