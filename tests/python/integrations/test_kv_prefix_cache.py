@@ -10,6 +10,9 @@ from support.kv import entries, flip_last_byte
 
 from tensorlift.integrations.prefix_cache import PrefixCache
 
+# A tiny model can be quicker than any disk.
+pytestmark = pytest.mark.filterwarnings("ignore:the KV store is slower", "ignore:Adapter first was active")
+
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 32,
@@ -205,6 +208,15 @@ def test_images_are_not_confused(cached, kind):
     assert [restored(tokens, pixel_values=image, **inputs) for image in (cat, dog, cat.clone())] == [0, 8, 48]
     assert restored(tokens[:, : 11 + count], pixel_values=cat, **inputs) == 10  # the last whole chunk ends inside it
     assert restored(prompt(20)) == 8
+
+
+def test_gemma_caches_its_text_but_not_images_that_attend_both_ways(cached):
+    model, count, _ = multimodal("gemma3")
+    restored, text = cached(model), prompt(20)
+    assert [restored(text, token_type_ids=torch.zeros_like(text)) for _ in range(2)] == [0, 16]
+    tokens = torch.cat([text, torch.full((1, count), IMAGE), text], 1)
+    with pytest.warns(UserWarning, match="token_type_ids"):
+        assert restored(tokens, pixel_values=torch.randn(1, 3, 16, 16), token_type_ids=(tokens == IMAGE).long()) == 0
 
 
 @pytest.mark.parametrize(
