@@ -48,7 +48,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 target_include_directories(tensorlift_objects PUBLIC include src)
 target_link_libraries(tensorlift_objects PUBLIC deps::jansson deps::xxhash deps::curl deps::vulkan Threads::Threads
-                                                ${CMAKE_DL_LIBS} m)
+                                                ${CMAKE_DL_LIBS} m ${os_libraries})
+target_compile_definitions(tensorlift_objects PRIVATE TL_BUILDING_DLL)
 
 add_library(tensorlift SHARED)
 add_library(tensorlift::tensorlift ALIAS tensorlift)
@@ -58,8 +59,8 @@ target_include_directories(tensorlift PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_link_options(tensorlift PRIVATE ${export_options})
 set_target_properties(tensorlift PROPERTIES SOVERSION 0)
 
-file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c)
-add_executable(tensorlift_command ${command_sources} cli/os/${os}.c)
+file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c cli/os/${os}.c cli/os/${os}.rc)
+add_executable(tensorlift_command ${command_sources})
 target_link_libraries(tensorlift_command PRIVATE tensorlift m ${CMAKE_DL_LIBS})
 set_target_properties(tensorlift_command PROPERTIES OUTPUT_NAME tensorlift)
 
@@ -79,7 +80,9 @@ endif()
 if(TENSORLIFT_TESTS)
     enable_testing()
     add_subdirectory(tests)
+endif()
 
+if(TENSORLIFT_TESTS AND NOT WIN32)
     # bench/NAME.c becomes the target bench_NAME and the program bench/NAME.
     file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
     foreach(source IN LISTS bench_sources)

@@ -19,8 +19,8 @@ typedef struct cache_job {
 /* With no folder the command was used wrongly, as with any other setting. */
 static tl_status start(cache_job *job, tl_error *error) {
     TRY(start_engine("cache", &job->settings, &job->engine, error));
-    const bool has_folder = job->settings.cache ? *job->settings.cache != '\0' : has_variable("TENSORLIFT_CACHE");
-    if (!has_folder) wrong_usage("cache", "name the cache's folder with --cache DIR or TENSORLIFT_CACHE");
+    const char *folder = job->settings.cache ? job->settings.cache : getenv("TENSORLIFT_CACHE");
+    if (!folder || !*folder) wrong_usage("cache", "name the cache's folder with --cache DIR or TENSORLIFT_CACHE");
     return TL_OK;
 }
 

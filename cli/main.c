@@ -62,7 +62,7 @@ static tl_status flush_results(tl_error *error) {
 }
 
 int main(int count, char **words) {
-    words = prepare_process(words);
+    prepare_terminal();
     if (count < 2) {
         print_help(stderr);
         return EXIT_USAGE;

@@ -6,8 +6,8 @@
 
 #include "cli.h"
 
-/* Call it first, with what main was given. It returns the same words in UTF-8, which the terminal then takes too. */
-char **prepare_process(char **words);
+/* Makes it take UTF-8 and escape sequences, where it does not always. Call this first. */
+void prepare_terminal(void);
 
 /* Seconds on a clock that never goes back. */
 double now(void);
@@ -35,8 +35,6 @@ const char *absolute_path(const char *path, char *out, size_t capacity);
 /* The absolute form of a path that starts in this program's folder, for the caller to free; NULL if nothing is there.
  */
 char *find_beside_program(const char *relative);
-
-bool has_variable(const char *name); /* that is not empty */
 
 /* A NULL value removes the variable. */
 tl_status set_variable(const char *name, const char *value, tl_error *error);

@@ -81,8 +81,11 @@ endfunction()
 function(build_cmocka source)
     add_library(cmocka STATIC ${source}/src/cmocka.c)
     target_include_directories(cmocka SYSTEM PUBLIC ${source}/include)
-    target_compile_definitions(cmocka PRIVATE HAVE_CLOCK_REALTIME HAVE_GCC_THREAD_LOCAL_STORAGE HAVE_INTTYPES_H
-                                              HAVE_SIGLONGJMP HAVE_SIGNAL_H HAVE_STRINGS_H HAVE_STRUCT_TIMESPEC)
+    target_compile_definitions(cmocka PRIVATE HAVE_GCC_THREAD_LOCAL_STORAGE HAVE_INTTYPES_H HAVE_SIGNAL_H
+                                              HAVE_STRINGS_H HAVE_STRUCT_TIMESPEC)
+    if(NOT WIN32)
+        target_compile_definitions(cmocka PRIVATE HAVE_CLOCK_REALTIME HAVE_SIGLONGJMP)
+    endif()
 endfunction()
 
 dependency(jansson HEADER jansson.h LIBRARY jansson PACKAGES libjansson-dev jansson-devel

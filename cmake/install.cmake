@@ -5,7 +5,8 @@ include(CMakePackageConfigHelpers)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(tensorlift_command PROPERTIES INSTALL_RPATH "${origin}/${bin_to_lib}")
 
-install(TARGETS tensorlift EXPORT tensorlift LIBRARY COMPONENT runtime NAMELINK_COMPONENT development)
+install(TARGETS tensorlift EXPORT tensorlift LIBRARY COMPONENT runtime NAMELINK_COMPONENT development
+        RUNTIME COMPONENT runtime ARCHIVE COMPONENT development)
 install(TARGETS tensorlift_command RUNTIME COMPONENT runtime)
 if(NOT SKBUILD) # a wheel has it in the package
     install(FILES ${autopatch_source}/sitecustomize.py DESTINATION ${CMAKE_INSTALL_DATADIR}/${autopatch_installed}

@@ -1,4 +1,8 @@
-file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c support/${os}/machine.c)
+if(WIN32)
+    include(windows/posix.cmake)
+    list(FILTER support_sources EXCLUDE REGEX gds_machine)
+endif()
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC tensorlift_objects deps::cmocka)
@@ -9,6 +13,13 @@ file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */
 if(TENSORLIFT_PORTABLE)
     list(REMOVE_ITEM test_sources os/test_cgroup.c storage/test_cufile.c storage/test_gds.c
                                   storage/test_gds_conditions.c kv/test_gds.c)
+endif()
+if(WIN32)
+    list(FILTER test_sources EXCLUDE REGEX "cgroup|gds|cufile")
+    add_test(NAME linux_alone COMMAND ${CMAKE_COMMAND} -E echo "skipped: Windows has no control groups and no cuFile")
+    set_tests_properties(linux_alone PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+else()
+    list(FILTER test_sources EXCLUDE REGEX "^windows/")
 endif()
 foreach(source IN LISTS test_sources)
     string(REGEX REPLACE "(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
@@ -51,6 +62,11 @@ wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_syn
 wrap_functions(storage_cache os_file_write)
 wrap_functions(kv_faults os_file_open os_file_read os_file_write os_file_reserve os_file_flush os_file_mount
                          os_file_cached os_folder_list os_folder_space os_path_facts os_path_remove os_date)
+
+if(WIN32)
+    include(windows/standins.cmake)
+    return()
+endif()
 
 # The stand-in Vulkan loader and cuFile go beside the drivers.
 function(add_standin name source file_name folder)

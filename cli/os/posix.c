@@ -11,9 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-char **prepare_process(char **words) {
-    return words;
-}
+void prepare_terminal(void) {}
 
 double now(void) {
     struct timespec time;
@@ -118,11 +116,6 @@ char *find_beside_program(const char *relative) {
     const int folder_length = (int)(strrchr(program, '/') - program);
     const size_t length = (size_t)snprintf(path, sizeof path, "%.*s/%s", folder_length, program, relative);
     return length < sizeof path ? realpath(path, NULL) : NULL;
-}
-
-bool has_variable(const char *name) {
-    const char *value = getenv(name);
-    return value && *value;
 }
 
 tl_status set_variable(const char *name, const char *value, tl_error *error) {

@@ -1,8 +1,6 @@
 /* Calling the library: the GIL, Ctrl-C and exceptions. */
 #include "native.h"
 
-#include <errno.h>
-
 void call_begin(call *self) {
     self->thread = PyEval_SaveThread();
 }
@@ -40,13 +38,14 @@ tl_interrupt call_interrupt(call *self) {
     return (tl_interrupt){.check = listens ? signal_raised : NULL, .context = self};
 }
 
-static int errno_of(tl_status code) {
+/* By name, since on Windows Python's numbers are not all the C library's. */
+static const char *errno_of(tl_status code) {
     switch (code) {
-    case TL_ERROR_NOT_FOUND: return ENOENT;
-    case TL_ERROR_PERMISSION: return EACCES;
-    case TL_ERROR_NO_SPACE: return ENOSPC;
-    case TL_ERROR_TIMEOUT: return ETIMEDOUT;
-    default: return 0;
+    case TL_ERROR_NOT_FOUND: return "ENOENT";
+    case TL_ERROR_PERMISSION: return "EACCES";
+    case TL_ERROR_NO_SPACE: return "ENOSPC";
+    case TL_ERROR_TIMEOUT: return "ETIMEDOUT";
+    default: return NULL;
     }
 }
 
@@ -58,13 +57,22 @@ static PyObject *type_of(tl_status code) {
     }
 }
 
+/* Given a number, OSError picks the subclass: FileNotFoundError, PermissionError or TimeoutError. */
+static PyObject *os_error(const char *name, PyObject *message) {
+    PyObject *module = PyImport_ImportModule("errno");
+    PyObject *number = module ? PyObject_GetAttrString(module, name) : NULL;
+    PyObject *exception = number ? PyObject_CallFunctionObjArgs(PyExc_OSError, number, message, NULL) : NULL;
+    Py_XDECREF(number);
+    Py_XDECREF(module);
+    return exception;
+}
+
 PyObject *raise_error(const tl_error *error) {
-    int number = errno_of(error->code);
+    const char *name = errno_of(error->code);
     PyObject *message = string_from(error->message);
     if (!message) return NULL;
-    /* Given a number, OSError picks the subclass: FileNotFoundError, PermissionError or TimeoutError. */
-    PyObject *exception = number ? PyObject_CallFunction(PyExc_OSError, "iO", number, message)
-                                 : PyObject_CallFunctionObjArgs(type_of(error->code), message, NULL);
+    PyObject *exception =
+        name ? os_error(name, message) : PyObject_CallFunctionObjArgs(type_of(error->code), message, NULL);
     if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
     Py_XDECREF(exception);
     Py_DECREF(message);

@@ -31,7 +31,8 @@ def forget() -> None:
     _current = None
 
 
-os.register_at_fork(after_in_child=forget)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=forget)
 
 
 def stats() -> Stats:

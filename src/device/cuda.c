@@ -8,19 +8,26 @@ static gpu_driver driver;
 static struct {
     CUDA_CALLS(GPU_FIELD)
     CUDA_BATCH_CALLS(GPU_FIELD)
+    CUDA_LUID_CALLS(GPU_FIELD)
 } cuda;
 
 static void cuda_load(void) {
 #define SHARED(field, symbol, hip, ...) {#symbol, (void *)&driver.call.field, false},
 #define REQUIRED(field, symbol, ...) {#symbol, (void *)&cuda.field, false},
 #define OPTIONAL(field, symbol, ...) {#symbol, (void *)&cuda.field, true},
-    static const gpu_symbol symbols[] = {GPU_SHARED_CALLS(SHARED) CUDA_CALLS(REQUIRED) CUDA_BATCH_CALLS(OPTIONAL)};
+    static const gpu_symbol symbols[] = {GPU_SHARED_CALLS(SHARED) CUDA_CALLS(REQUIRED) CUDA_BATCH_CALLS(OPTIONAL)
+                                             CUDA_LUID_CALLS(OPTIONAL)};
     gpu_load(&driver, os_cuda_libraries, symbols, COUNT_OF(symbols));
 }
 
 static const char *cuda_explain(gpu_result result) {
     const char *text = NULL;
     return cuda.error_text(result, &text) == GPU_SUCCESS && text ? text : "unknown error";
+}
+
+static bool cuda_luid(int handle, uint8_t luid[8]) {
+    unsigned nodes;
+    return cuda.device_luid && cuda.device_luid((char *)luid, &nodes, handle) == GPU_SUCCESS;
 }
 
 static gpu_result cuda_retain(gpu_device *device) {
@@ -64,6 +71,7 @@ static gpu_driver driver = {
     .explain = cuda_explain,
     .push = cuda_push,
     .pop = cuda_pop,
+    .luid = cuda_luid,
     .retain = cuda_retain,
     .disown = cuda_disown,
     .copy_batch = cuda_copy_batch,

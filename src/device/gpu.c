@@ -80,8 +80,9 @@ static tl_status identify(const gpu_driver *driver, int index, device_identity *
     TRY(driver_status(driver, driver->call.device_name(out->name, sizeof out->name - 1, handle), error));
     TRY(driver_status(driver, driver->call.device_memory(&memory, handle), error));
 
-    /* A device can lack either, and is usable all the same. */
+    /* A device can lack any of these, and is usable all the same. */
     if (driver->call.device_uuid(out->uuid, handle) != GPU_SUCCESS) memset(out->uuid, 0, sizeof out->uuid);
+    if (driver->luid && !driver->luid(handle, out->luid)) memset(out->luid, 0, sizeof out->luid);
     if (driver->call.device_pci(out->pci, sizeof out->pci - 1, handle) != GPU_SUCCESS) out->pci[0] = '\0';
     for (char *letter = out->pci; *letter; letter++) *letter = (char)tolower((unsigned char)*letter);
 

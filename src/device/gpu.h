@@ -52,6 +52,7 @@ typedef struct gpu_driver {
     void (*pop)(const gpu_visit *visit);
 
     /* Optional. A batch that fails may have started some of its copies. */
+    bool (*luid)(int handle, uint8_t luid[8]);
     gpu_result (*retain)(gpu_device *device);
     void (*disown)(gpu_device *device);
     bool (*copy_batch)(const gpu_device *device, gpu_batch *batch, gpu_stream stream);

@@ -46,6 +46,9 @@
     X(context_pop, cuCtxPopCurrent_v2, gpu_context *)                                                                  \
     X(pointer_attributes, cuPointerGetAttributes, unsigned, gpu_pointer_attribute *, void **, gpu_address)
 
+/* It succeeds on Windows alone. */
+#define CUDA_LUID_CALLS(X) X(device_luid, cuDeviceGetLuid, char *, unsigned *, int)
+
 /* Drivers before 12.8 have neither; 13.0 dropped a parameter. */
 #define CUDA_BATCH_CALLS(X)                                                                                            \
     X(copy_batch_12, cuMemcpyBatchAsync, gpu_address *, gpu_address *, size_t *, size_t, gpu_copy_attributes *,        \

@@ -6,7 +6,8 @@
 
 /* Locks belong to a handle, which all of its threads share, and end with it or with its process. The range may lie
  * past the end of the file. This never waits: it is false if another handle is in the way, and true on a file system
- * that has no locks. An exclusive lock needs a handle that can write. */
+ * that has no locks. An exclusive lock needs a handle that can write. On Windows, to change a lock or to end a part of
+ * it lets go of all of it for an instant. */
 bool os_file_lock(os_file file, uint64_t offset, uint64_t size, bool exclusive);
 void os_file_unlock(os_file file, uint64_t offset, uint64_t size); /* a size of 0 means all that follows */
 bool os_file_locked_by_another(os_file file, uint64_t offset);
@@ -24,7 +25,7 @@ bool os_file_has_name(os_file file, const char *path);
 int os_file_flush(os_file file);
 int os_file_resize(os_file file, uint64_t size);
 
-/* Sets the modification time to the present, by the server's clock where there is one. Whoever may write it can. */
+/* Sets the modification time to the present, by the server's clock where the system can. Whoever may write it can. */
 int os_path_touch(const char *path);
 
 typedef struct os_tenure {

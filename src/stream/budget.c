@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/arithmetic.h"
+#include "os/gpu.h"
 #include "os/system.h"
 #include "stream/state.h"
 
@@ -41,6 +42,7 @@ static supply device_supply(tl_streamer *self) {
         room = total - smaller(total, self->used.vram);
     }
     if (self->allocator.room) room = self->allocator.room(self->allocator.context);
+    room = smaller(room, os_gpu_room(device->identity.luid, device->identity.name));
 
     /* Other programs, or a limit on this one, may leave it far less than the card has. */
     self->highest_pool = larger(self->highest_pool, room + self->used.vram);

@@ -28,6 +28,7 @@ static void test_functions_match_the_header(void **state) {
     GPU_SHARED_CALLS(SHARED)
     CUDA_CALLS(ASSERT_DECLARED)
     CUDA_CALLS(ASSERT_NEWEST)
+    CUDA_LUID_CALLS(ASSERT_DECLARED)
 #undef cuMemcpyBatchAsync
 #define cuMemcpyBatchAsync (*(PFN_cuMemcpyBatchAsync_v12080)NULL)
     CUDA_BATCH_CALLS(ASSERT_DECLARED)

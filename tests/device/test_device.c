@@ -224,7 +224,7 @@ static void test_a_broken_driver_is_a_warning_and_autos_recorded_reason(void **s
     assert_fails(select_device("cuda:0"), TL_ERROR_DEVICE, "error 803");
     assert_fails(select_device("h100"), TL_ERROR_DEVICE, "error 803");
     standin_cuda()->set("FAIL", "cuDeviceGetName:0:crash");
-    assert_string_equal(listed(), RX_ID "=hip:0 [the cuda driver crashed with signal 11]");
+    assert_string_equal(listed(), RX_ID "=hip:0 [the cuda driver " CRASHED "]");
 }
 
 /* This and the next come last, since they start drivers in this process. */

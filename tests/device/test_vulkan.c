@@ -1,5 +1,6 @@
 /* Runs on the best Vulkan device there is, which without a GPU is lavapipe. Any word from the validation layers fails
  * the test that caused it. */
+#include "os/vendors.h"
 #include "support/support.h"
 
 #include <fcntl.h>
@@ -76,7 +77,7 @@ static const char *layer_messages(void) {
 
 static tl_status find_best_device(tl_error *error) {
     void *loader;
-    TRY(os_library_open("libvulkan.so.1", &loader, error));
+    TRY(os_library_open(os_vulkan_library, &loader, error));
     os_library_symbol(loader, "vkGetInstanceProcAddr", &host.find);
     if (has_validation_layer()) turn_validation_on();
 

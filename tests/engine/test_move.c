@@ -153,6 +153,7 @@ static void test_auto_leaves_a_cold_file_cached_unless_ram_has_no_room(void **st
 
 static void test_refused_direct_reads_fall_back_under_auto_and_fail_when_asked_for(void **state) {
     (void)state;
+    if (getenv("WINEPREFIX")) skip_because("Wine does not hold direct reads to their alignment");
     tl_error error;
     rig self = rig_open("cuda:0", (tl_engine_options){.gds = TL_GDS_OFF});
     storage_file *file = open_noise(&self, "refusing");

@@ -256,6 +256,7 @@ static void test_a_wrong_batch_is_refused_whole_and_the_transfer_goes_on(void **
 
 static void test_the_parents_engine_fails_at_once_in_a_forked_child(void **state) {
     (void)state;
+    skip_without_fork();
     rig self = rig_open("cpu", (tl_engine_options){0});
     script volume = {.bytes = self.bytes, .blocked = true};
     storage_file *file = scripted_file(&volume, RIG_BYTES, VOLUME_NETWORK, "volume");

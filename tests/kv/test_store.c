@@ -191,6 +191,7 @@ static void test_threads_share_a_store_that_evicts(void **state) {
 
 static void test_a_forked_child_is_refused_at_once(void **state) {
     (void)state;
+    skip_without_fork();
     tl_kv *store = open_store((tl_kv_options){0});
     const work put = start(store, 'p', "a");
     const pid_t child = fork();

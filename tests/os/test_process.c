@@ -59,7 +59,7 @@ static void test_a_crash_an_exit_and_a_hang_are_errors_that_leave_nothing_behind
     tl_error error;
     int result = 0;
     const size_t descriptors = open_descriptors();
-    assert_fails(ask(end_badly, SIGSEGV, &result, 30, &error), TL_ERROR_DEVICE, "the subject crashed with signal 11");
+    assert_fails(ask(end_badly, SIGSEGV, &result, 30, &error), TL_ERROR_DEVICE, "the subject " CRASHED);
     assert_fails(ask(end_badly, 0, &result, 30, &error), TL_ERROR_DEVICE, "without an answer");
     assert_fails(ask(end_badly, -1, &result, 0.05, &error), TL_ERROR_TIMEOUT, "did not answer within 0.05 seconds");
     assert_int_equal(open_descriptors(), descriptors);

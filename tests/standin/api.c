@@ -78,6 +78,14 @@ CALL(SYMBOL(cuDeviceGetUuid_v2, hipDeviceGetUuid), NEEDS_INIT, (uint8_t * uuid, 
     return SUCCESS;
 }
 
+#if defined(_WIN32) && !STANDIN_HIP
+CALL(cuDeviceGetLuid, NEEDS_INIT, (char *luid, unsigned *nodes, int device), (luid, nodes, device)) {
+    memcpy(luid, &(int64_t){card_at(device)->bus}, sizeof(int64_t));
+    *nodes = 1;
+    return SUCCESS;
+}
+#endif
+
 CALL(SYMBOL(cuDeviceGetPCIBusId, hipDeviceGetPCIBusId), NEEDS_INIT, (char *text, int size, int device),
      (text, size, device)) {
     snprintf(text, (size_t)size, STANDIN_HIP ? "0000:%02x:00.0" : "0000:%02X:00.0", card_at(device)->bus);

@@ -9,6 +9,12 @@
 
 #include "core.h"
 
+#if STANDIN_HIP
+#define VARIABLE_PREFIX "STANDIN_HIP_"
+#else
+#define VARIABLE_PREFIX "STANDIN_CUDA_"
+#endif
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t starter;
 
@@ -140,7 +146,7 @@ __attribute__((constructor)) static void read_variables(void) {
     pthread_atfork(take_lock, drop_lock, drop_lock);
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
         char name[32];
-        snprintf(name, sizeof name, "STANDIN_%s_%s", STANDIN_HIP ? "HIP" : "CUDA", settings[i].name);
+        snprintf(name, sizeof name, VARIABLE_PREFIX "%s", settings[i].name);
         store_setting(i, getenv(name));
     }
 }
@@ -154,6 +160,11 @@ __attribute__((destructor)) static void log_leaks(void) {
 #define LOCKED(statement) (take_lock(), (statement), drop_lock())
 
 static void control_set(const char *name, const char *value) {
+#ifdef _WIN32 /* where a child is no copy of its parent */
+    char variable[32];
+    snprintf(variable, sizeof variable, VARIABLE_PREFIX "%s", name);
+    (void)(value ? setenv(variable, value, 1) : unsetenv(variable));
+#endif
     take_lock();
     store_setting(setting_named(name), value);
     if (!strcmp(name, "DEVICES")) find_cards();

@@ -82,7 +82,7 @@ static storage_file *open_file(const char *name, uint64_t size) {
 
 /* Reads a range as one run, in windows like the engine's, and aborts on a wrong byte. */
 static tl_status read_range(storage_file *file, uint64_t offset, uint64_t end) {
-    uint8_t *staging = aligned_alloc(STORAGE_MAX_ALIGNMENT, 4 * BLOCK);
+    uint8_t *staging = os_aligned_allocate(STORAGE_MAX_ALIGNMENT, 4 * BLOCK);
     storage_io io = {.offset = offset, .mode = TL_IO_BUFFERED, .run_end = end, .forget = forgetting};
     tl_status status = TL_OK;
     for (; io.offset < end && status == TL_OK; io.offset += io.size) {
@@ -93,7 +93,7 @@ static tl_status read_range(storage_file *file, uint64_t offset, uint64_t end) {
         if (io.warning) text_print(warning, sizeof warning, "%s", io.warning);
     }
     storage_end_run(file, &io);
-    free(staging);
+    os_aligned_free(staging);
     return status;
 }
 

@@ -1,12 +1,11 @@
 #include "support/support.h"
 
-#include <dirent.h>
-#include <ftw.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "base/arena.h"
 #include "base/text.h"
+#include "support/machine.h"
 
 void check_status(tl_status got, tl_status wanted, const char *words, const tl_error *error, const char *file,
                   int line) {
@@ -20,13 +19,8 @@ static char scratch_folder[512];
 static pid_t scratch_owner;
 static arena scratch_names;
 
-static int remove_entry(const char *path, const struct stat *facts, int type, struct FTW *walk) {
-    (void)facts, (void)type, (void)walk;
-    return remove(path);
-}
-
 static void remove_scratch(void) {
-    if (getpid() == scratch_owner) nftw(scratch_folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+    if (getpid() == scratch_owner) remove_tree(scratch_folder);
     arena_release(&scratch_names);
 }
 
@@ -61,21 +55,4 @@ const char *scratch_file(const char *name, const void *bytes, size_t size) {
     assert_int_equal(fwrite(bytes, 1, size, file), size);
     assert_int_equal(fclose(file), 0);
     return path;
-}
-
-static size_t entries_in(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder) abort();
-    size_t count = 0;
-    for (const struct dirent *entry; (entry = readdir(folder));) count += entry->d_name[0] != '.';
-    closedir(folder);
-    return count;
-}
-
-size_t open_descriptors(void) {
-    return entries_in("/proc/self/fd") - 1; /* less the one that lists them */
-}
-
-size_t running_threads(void) {
-    return entries_in("/proc/self/task");
 }

@@ -23,7 +23,7 @@ void check_status(tl_status got, tl_status wanted, const char *words, const tl_e
 #define skip_because(reason) (print_message("skipped: %s\n", (reason)), skip())
 
 /* The portable build has direct I/O and a way to drop cached pages on macOS alone, where these tests do not run. */
-#ifdef TENSORLIFT_PORTABLE
+#if defined(TENSORLIFT_PORTABLE) || defined(_WIN32)
 enum { LINUX_BUILD = false };
 #else
 enum { LINUX_BUILD = true };
@@ -31,6 +31,16 @@ enum { LINUX_BUILD = true };
 #define skip_unless_linux_build() (LINUX_BUILD ? (void)0 : skip_because("this build leaves out what only Linux has"))
 #define skip_unless_cache_can_be_watched()                                                                             \
     (getenv("UNDER_QEMU") ? skip_because("qemu does not tell what is in the page cache") : skip_unless_linux_build())
+
+/* What a probe says of a child that met SIGSEGV. And on Windows fork itself skips a test, which is too late for one
+ * that has started threads. */
+#ifdef _WIN32
+#define CRASHED "crashed with exception 0xC0000005"
+#define skip_without_fork() fork()
+#else
+#define CRASHED "crashed with signal 11"
+#define skip_without_fork() ((void)0)
+#endif
 
 /* A path in a folder that is this program's own, and that goes when it ends. The string lasts as long. */
 const char *scratch_path(const char *name);

@@ -126,7 +126,7 @@ static size_t on_body(char *bytes, size_t unit, size_t count, void *context) {
 
 static int on_socket(void *context, curl_socket_t socket, curlsocktype purpose) {
     (void)context, (void)purpose;
-    os_keep_from_programs(socket);
+    os_keep_from_programs((int)socket);
     return CURL_SOCKOPT_OK;
 }
 

@@ -1,7 +1,7 @@
-#include <dlfcn.h>
-
 #include "device/conformance/conformance.h"
 #include "device/gpu.h"
+#include "os/system.h"
+#include "os/vendors.h"
 
 static atomic_bool released;
 
@@ -14,10 +14,13 @@ static void hold_until_released(void *unused) {
 typedef gpu_result launcher(gpu_stream stream, void (*function)(void *), void *argument);
 
 static launcher *find_launcher(const gpu_device *gpu) {
-    Dl_info driver;
-    assert_true(dladdr((void *)gpu->driver->call.init, &driver));
-    void *library = dlopen(driver.dli_fname, RTLD_NOW | RTLD_NOLOAD);
-    return (launcher *)dlsym(library, gpu->base.ops == &cuda_ops ? "cuLaunchHostFunc" : "hipLaunchHostFunc");
+    const bool cuda = gpu->base.ops == &cuda_ops;
+    void *library;
+    launcher *launch = NULL;
+    for (const char *const *name = cuda ? os_cuda_libraries : os_hip_libraries; *name && !launch; name++)
+        if (os_library_is_open(*name) && os_library_open(*name, &library, NULL) == TL_OK)
+            os_library_symbol(library, cuda ? "cuLaunchHostFunc" : "hipLaunchHostFunc", (void *)&launch);
+    return launch;
 }
 
 void *busy_stream_create(tl_device *device) {

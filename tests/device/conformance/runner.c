@@ -45,15 +45,32 @@ static int run_suite(const target *on) {
     return failed || leaks;
 }
 
+#ifdef _WIN32
+#include <process.h>
+
+/* Without fork, this program starts again as `NAME --alone PLACE`, with the place in `everywhere` or none. */
+static int run_alone(const target *on) {
+    char program[4096], place[8] = "";
+    text_print(program, sizeof program, "\"%s\"", _pgmptr);
+    if (on->load) text_print(place, sizeof place, "%d", (int)(on - everywhere));
+    return (int)_spawnl(_P_WAIT, _pgmptr, program, on->name, "--alone", place, NULL);
+}
+#else
+static int run_alone(const target *on) {
+    const pid_t child = fork();
+    if (child == 0) exit(run_suite(on));
+    int how = 1;
+    waitpid(child, &how, 0);
+    return how;
+}
+#endif
+
 static void run_in_child(const target *on) {
     printf("\n== %s", on->name);
     if (on->load) printf(" on a stand-in with %s=%s", on->setting, on->value);
     printf("\n");
     fflush(stdout);
-    const pid_t child = fork();
-    if (child == 0) exit(run_suite(on));
-    int how = 1;
-    waitpid(child, &how, 0);
+    const int how = run_alone(on);
     runs++;
     failures += how != 0;
     if (how) printf("== %s FAILED\n", on->name);
@@ -73,6 +90,8 @@ static void run_real_devices(const tl_device_list *list, const char *api) {
 int run_on_devices(int (*tests)(void), int count, char **arguments) {
     static tl_device_list *list;
     suite = tests;
+    if (count > 2 && strcmp(arguments[2], "--alone") == 0)
+        return run_suite(count > 3 ? &everywhere[strtoul(arguments[3], NULL, 10)] : &(target){.name = arguments[1]});
     for (int i = 1; i < count; i++) run_in_child(&(target){.name = arguments[i]});
     if (count == 1) {
         for (size_t i = 0; i < COUNT_OF(everywhere); i++) run_in_child(&everywhere[i]);

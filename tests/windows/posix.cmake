@@ -1,0 +1,10 @@
+# Gives every test and stand-in what it uses of POSIX. The headers that Windows lacks only have to exist.
+set(absent ${CMAKE_CURRENT_BINARY_DIR}/absent)
+foreach(header dlfcn.h glob.h poll.h sys/mman.h sys/resource.h sys/syscall.h sys/wait.h)
+    file(CONFIGURE OUTPUT ${absent}/${header} CONTENT "")
+endforeach()
+include_directories(SYSTEM ${absent})
+add_compile_options("SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/support/windows/posix.h")
+add_compile_options(-Wno-unused -Wno-unused-parameter -Wno-uninitialized) # as much is, after a call that skips
+add_library(test_posix STATIC support/windows/posix.c)
+link_libraries(test_posix pthread)
