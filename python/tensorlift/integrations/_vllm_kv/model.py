@@ -38,7 +38,10 @@ _MEDIA_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate",
 
 def check(config: Any, cache: Any) -> None:
     model, parallel = config.model_config, config.parallel_config
+    # vLLM turns prefix caching off for its plain CPU kernel, which continues a prompt inexactly.
+    inexact = current_platform.is_cpu() and model.use_mla and not config.cache_config.enable_prefix_caching
     unsupported = {
+        "MLA on a CPU without prefix caching": inexact,
         "a model that does not generate token by token": model.runner_type != "generate" or model.is_diffusion,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "the external launcher": parallel.distributed_executor_backend == "external_launcher",

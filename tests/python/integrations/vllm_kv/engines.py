@@ -25,15 +25,16 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 IMPORTED_ONCE = ["entrypoints.llm", "v1.engine.core", "model_executor.models.llama"]
 
 
-def as_on_a_gpu(overlap_steps):
-    """The CPU's platform spawns processes, turns off asynchronous scheduling, and skips a run that pipelines need."""
+def as_on_a_gpu(options):
+    """The CPU's platform spawns processes, overrules these options, and skips a run that pipelines need."""
     platform = type(current_platform)
     adjust = platform.check_and_update_config
 
     def adjust_less(config):
         adjust(config)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-        config.scheduler_config.async_scheduling = overlap_steps
+        config.scheduler_config.async_scheduling = options.get("async_scheduling", False)
+        config.cache_config.enable_prefix_caching |= options.get("enable_prefix_caching", False)
         if config.parallel_config.pipeline_parallel_size > 1:
             CPUWorker._should_warm_up_model = lambda _: True
             CPUModelRunner.warming_up_model = CPUModelRunner.profile_run
@@ -46,11 +47,13 @@ class Engine:
 
     def start(self, model, settings, environment, transfer, **options):
         os.environ.update(environment)
-        as_on_a_gpu(options.get("async_scheduling", False))
+        as_on_a_gpu(options)
         if settings is not None:
             transfer = {"kv_connector": "TensorliftConnector", "kv_role": "kv_both"} | transfer
             options["kv_transfer_config"] = KVTransferConfig(kv_connector_extra_config=settings, **transfer)
         self.llm = vllm.LLM(model, **options)
+        if options.get("async_scheduling"):
+            assert self.llm.llm_engine.engine_core.engine_core.batch_queue is not None
 
     def generate(self, prompts, count=8, lora=None, sampling=None, **extra):
         """For each prompt: the tokens, their log probabilities, and how many of the prompt's were not computed."""

@@ -359,7 +359,7 @@ def test_speculation_saves_no_rejected_draft(start, llama, plain, tmp_path):
 
 
 def test_a_model_with_recurrent_layers_is_refused_at_start_up(start, make_model, tmp_path):
-    model = make_model("lfm2", layer_types=["conv", "full_attention"])
+    model = make_model("lfm2", layer_types=["conv", "full_attention"], conv_dim=128, block_dim=128)
     with pytest.raises(RuntimeError, match=r"does not support .*MambaSpec"), start(model, tmp_path):
         pass
 
@@ -477,12 +477,16 @@ def test_latent_attention_is_stored_once_for_two_ranks(start, make_model, tmp_pa
         "v_head_dim": 128,
     }
     model = make_model("deepseek_v3", first_k_dense_replace=2, num_key_value_heads=4, head_dim=64, **latent)
-    prompt, options = new_prompt(), {"block_size": 16, "num_gpu_blocks_override": 80, "max_num_batched_tokens": 1024}
-    with start(model, tmp_path, tensor_parallel_size=2, **options) as engine:
-        (expected,) = engine.generate([prompt])
+    prompt, options = new_prompt(260), {"block_size": 16, "num_gpu_blocks_override": 80, "max_num_batched_tokens": 1024}
+    refused = start(model, tmp_path, enable_prefix_caching=False, **options)
+    with pytest.raises(RuntimeError, match="does not support MLA on a CPU"), refused:
+        pass
+    with start(model, tmp_path, tensor_parallel_size=2, enable_prefix_caching=True, **options) as engine:
+        engine.generate([prompt], 1)
+        (from_vllms_own_cache,) = engine.generate([prompt])
         engine.forget()
         assert len(entries(tmp_path)) == 4
-        assert cached(engine, prompt, expected) == 256
+        assert cached(engine, prompt, from_vllms_own_cache) == 256
 
 
 @pytest.mark.hub
