@@ -59,8 +59,9 @@ static kv_ram_block *make_gap(kv_ram *self, uint64_t size) {
         next = KV_OWNER(next->with_gap.after, kv_ram_block, with_gap);
     } while (next != &self->start);
 
-    while (!kv_list_is_empty(&self->start.idle)) {
-        next = drop(self, KV_OWNER(self->start.idle.after, kv_ram_block, idle));
+    for (kv_link *oldest = self->start.idle.after, *after; oldest != &self->start.idle; oldest = after) {
+        after = oldest->after;
+        next = drop(self, KV_OWNER(oldest, kv_ram_block, idle));
         if (next->gap >= size) return next;
     }
     return NULL;

@@ -6,7 +6,7 @@
 
 #include "os/sharing.h"
 
-static const char *_Atomic dead_folder; /* opening a file in it hangs */
+static const char *_Atomic dead_folder; /* its name; a call on a path through it hangs */
 static atomic_bool lists_hang, writes_hang;
 static atomic_uint_fast64_t reads_hang_from; /* an offset; or 0 */
 static atomic_uint_fast64_t disk_size;       /* or 0 for the real one */
@@ -20,7 +20,7 @@ static atomic_int read_cause, write_cause, reserve_cause, flush_cause, remove_ca
 
 static bool is_dead(const char *path) {
     const char *dead = dead_folder;
-    return dead && text_starts_with(path, dead);
+    return dead && strstr(path, dead);
 }
 
 static bool read_hangs(uint64_t offset) {
@@ -215,7 +215,7 @@ static void test_a_dead_mount_times_out_strands_few_threads_and_recovers(void **
     const size_t threads = running_threads();
     tl_kv *store = open_store((tl_kv_options){.timeout = 2});
     assert_put(store, "a", "o");
-    dead_folder = folder;
+    dead_folder = "/store/";
     for (const char *kind = "pglpgl"; *kind; kind++) assert_int_equal(strspn(finish_soon(store, *kind, many), "t"), 64);
     assert_last_error(store, folder);
     assert_in_range(running_threads(), 0, threads + 64 + 32);
@@ -233,7 +233,7 @@ static void test_a_dead_folder_leaves_the_others_working(void **state) {
     const char *folders[] = {scratch_path("alive"), scratch_path("dead")};
     tl_kv *store = open_store((tl_kv_options){.folders = folders, .folder_count = 2});
     assert_int_equal(strspn(finish(start(store, 'p', many)), "o"), 64);
-    dead_folder = folders[1];
+    dead_folder = "/dead/";
     const work get = start(store, 'g', many);
     tl_kv_result results[64];
     for (size_t served = 0; served < files_in(folders[0], "").count;) {
@@ -255,7 +255,7 @@ static void test_closing_does_not_wait_for_a_dead_mount(void **state) {
     assert_string_equal(finish_soon(store, 'g', "a"), "t");
     writes_hang = true;
     assert_string_equal(finish_soon(store, 'p', "b"), "t");
-    dead_folder = folder;
+    dead_folder = "/store/";
     assert_string_equal(finish_soon(store, 'g', "a"), "t");
     tl_kv_close(store);
     tl_engine_destroy(engine);

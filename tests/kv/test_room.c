@@ -106,8 +106,8 @@ static void test_two_writers_overshoot_by_their_allowance_and_then_settle(void *
     tl_kv *stores[2];
     for (size_t i = 0; i < 2; i++)
         stores[i] = open_store((tl_kv_options){.name_space = {&i, sizeof i}, .capacity = ROOM * entry_size()});
-    for (char key = '0'; key < 'z'; key++) {
-        for (size_t i = 0; i < 2; i++) assert_put(stores[i], ((char[]){key, '\0'}), "o");
+    for (int key = '0'; key < 'z'; key++) {
+        for (size_t i = 0; i < 2; i++) assert_put(stores[i], ((char[]){(char)key, '\0'}), "o");
         assert_in_range(files_in(folder, ".kv").count, 0, ROOM + 2 * (ROOM / 16 + 1));
     }
     EVENTUALLY(files_in(folder, "").count <= ROOM);

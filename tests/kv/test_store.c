@@ -158,7 +158,7 @@ static void test_puts_beyond_the_queue_are_busy(void **state) {
 }
 
 static void *put_and_get(void *store) {
-    char bytes[3000];
+    unsigned char bytes[3000];
     const tl_kv_part part = {.memory = {device, bytes, 0, NULL}, .size = sizeof bytes};
     for (unsigned char i = 0; i < 80; i++) {
         const unsigned char key = i / 2 % 20;
