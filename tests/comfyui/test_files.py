@@ -15,7 +15,7 @@ def volume(checkout, build, tmp_path_factory):
     if not (build / "bench/slowfs").exists():
         pytest.skip("bench/slowfs is not built: it needs libfuse3-dev")
     folder = tmp_path_factory.mktemp("export")
-    for name in ("own", "eager", "lazy"):
+    for name in ("own", "eager", "lazy", "large"):
         save_file(TENSORS, folder / f"{name}.safetensors")
     torch.save(TENSORS, folder / "old.ckpt")
     point = tmp_path_factory.mktemp("mount") / "volume"
@@ -45,6 +45,12 @@ def test_a_local_file_is_left_to_comfyui(packed, tmp_path, lazily):
     save_file(TENSORS, path := str(tmp_path / "local.safetensors"))
     result, read = read_by_engine(packed, lambda graph: graph.HostLoader(path=path, lazily=lazily))
     assert (result["sums"], read) == (SUMS, 0)
+
+
+def test_a_remote_file_stays_mapped_where_ram_could_not_hold_it_twice(packed, volume):
+    path = f"{volume}/large.safetensors"
+    assert not packed.run(lambda graph: graph.IsMapped(path=path, ram=4 * BYTES))
+    assert packed.run(lambda graph: graph.IsMapped(path=path, ram=BYTES))
 
 
 def test_the_launcher_needs_no_pack_and_the_cache_serves_every_format(start, volume, command, tmp_path):

@@ -6,6 +6,7 @@ import json
 import mmap
 import sys
 import threading
+from pathlib import Path
 from unittest import mock
 
 import comfy.model_management
@@ -85,6 +86,13 @@ def HostLoader(path, lazily):
     slices = [getattr(tensor.untyped_storage(), "_comfy_tensor_file_slice", None) for tensor in tensors.values()]
     files = sorted({piece.file_ref.name for piece in slices if piece})
     return {"sums": {name: tensor.float().sum().item() for name, tensor in tensors.items()}, "lazy_from": files}
+
+
+@node(path="STRING", ram="INT")
+def IsMapped(path, ram):
+    with mock.patch("tensorlift.integrations.comfyui._files.total_ram", return_value=ram):
+        tensors = comfy.utils.load_torch_file(path)
+    return bool(tensors) and path in Path("/proc/self/maps").read_text()
 
 
 @node("MODEL", name="STRING", streaming="BOOLEAN")

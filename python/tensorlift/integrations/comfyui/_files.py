@@ -9,6 +9,7 @@ from typing import Any
 
 import comfy.memory_management
 import comfy.utils
+import safetensors
 
 from ... import _dtypes, _native
 from ..._cache import cached_path
@@ -33,10 +34,15 @@ def install(host: Host) -> None:
         loads[ckpt] += 1
         if not is_safetensors(ckpt):
             kept["a format that only ComfyUI reads"] += 1
-        elif not comfy.memory_management.aimdo_enabled:
-            return theirs(ckpt, *arguments, **options)  # through safe_open, which is patched
-        path = cached_path(ckpt)
-        result = theirs(path, *arguments, **options)
+        elif not comfy.memory_management.aimdo_enabled and os.path.getsize(ckpt) <= total_ram() / 3:
+            # Through safe_open, which is patched. ComfyUI will copy the tensors, so RAM must hold the file twice.
+            return theirs(ckpt, *arguments, **options)
+        path, mapping = cached_path(ckpt), Host("safetensors")
+        mapping.replace(safetensors, "safe_open", getattr(safetensors.safe_open, "__wrapped__", safetensors.safe_open))
+        try:
+            result = theirs(path, *arguments, **options)
+        finally:
+            mapping.restore()
         if is_safetensors(path):
             _serve_lazy_reads(path)
         return result
