@@ -34,6 +34,7 @@ _known = False
 def install(host: Host, module: ModuleType) -> None:
     """Runs when `comfy.sd` has been imported."""
     global _known
+    vars(sys.modules["comfy"])["sd"] = module  # under a launcher, the import has yet to do this
     text = _version()
     version = tuple(int(part) for part in text.split(".")[:2] if part.isdigit())
     _known = TESTED <= version < (1, 0) and all(takes(_find(name), names) for name, names in _INTERFACE.items())
