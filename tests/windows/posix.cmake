@@ -5,6 +5,9 @@ foreach(header dlfcn.h glob.h poll.h sys/mman.h sys/resource.h sys/syscall.h sys
 endforeach()
 include_directories(SYSTEM ${absent})
 add_compile_options("SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/support/windows/posix.h")
-add_compile_options(-Wno-unused -Wno-unused-parameter -Wno-uninitialized) # as much is, after a call that skips
+
+# What follows a call that skips has lost its arguments.
+add_compile_options(-Wno-unused -Wno-unused-parameter -Wno-uninitialized -Wno-maybe-uninitialized)
+add_compile_options(-O1 -g0) # halves the time to build them
 add_library(test_posix STATIC support/windows/posix.c)
 link_libraries(test_posix pthread)

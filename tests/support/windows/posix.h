@@ -4,6 +4,7 @@
 #define TESTS_SUPPORT_WINDOWS_POSIX_H
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,10 +24,8 @@ void *dlsym(void *library, const char *name);
 #define getenv posix_getenv
 #define raise posix_raise
 #define usleep posix_usleep
-#define rand_r(seed) rand()
 #define O_CLOEXEC O_NOINHERIT
 #define posix_memalign(memory, alignment, size) ((*(memory) = malloc(size)) == NULL) /* for free to take back */
-#define pthread_atfork(...) ((void)0)
 
 /* machine.c. These take UTF-8, and work on files that are open. */
 char *mkdtemp(char *pattern);
