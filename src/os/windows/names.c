@@ -16,6 +16,8 @@
 enum { DISPOSITION_EX = 21, DISPOSE = 0x1, DISPOSE_AT_ONCE = 0x2, DISPOSE_READ_ONLY = 0x10 };
 enum { RENAME_EX = 22, RENAME_REPLACES = 0x1, RENAME_AT_ONCE = 0x2, RENAME_OVER_READ_ONLY = 0x40 };
 
+enum { MOST_REPLACEMENTS = 16 };
+
 /* Virus scanners and indexers hold a new file for a moment. The pauses add up to half a second. */
 static bool waits_for_holder(int cause, unsigned *attempt) {
     if (cause != EBUSY || *attempt == 9) return false;
@@ -108,10 +110,7 @@ static int replace_by_steps(HANDLE handle, const char *path) {
     cause = is_file(old) ? move_aside(old, path, &aside) : EISDIR;
     if (!cause) {
         cause = rename_handle(handle, path, RENAME_REPLACES);
-        if (cause)
-            rename_handle(old, path, 0);
-        else
-            delete_file(old, aside);
+        if (!cause || rename_handle(old, path, 0) == EEXIST) delete_file(old, aside);
     }
     free(aside);
     CloseHandle(old);
@@ -124,7 +123,12 @@ int os_path_rename(const char *from, const char *to) {
     if (cause) return cause;
     cause = rename_handle(handle, to, RENAME_REPLACES | RENAME_AT_ONCE | RENAME_OVER_READ_ONLY);
     if (cause) cause = rename_handle(handle, to, RENAME_REPLACES);
-    if (cause == EACCES || cause == EBUSY) cause = replace_by_steps(handle, to);
+    if (cause == EACCES || cause == EBUSY) {
+        /* Between two steps, another may take the name or remove the file. */
+        unsigned attempts = 0;
+        do cause = replace_by_steps(handle, to);
+        while ((cause == EACCES || cause == ENOENT) && ++attempts < MOST_REPLACEMENTS);
+    }
     CloseHandle(handle);
     return cause;
 }

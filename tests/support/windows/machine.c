@@ -49,10 +49,10 @@ __attribute__((constructor)) static void serve_as_probe(void) {
 
 __attribute__((constructor)) static void choose_scratch_folder(void) {
     char folder[MAX_PATH + 1];
-    const DWORD length = GetTempPathA(sizeof folder, folder);
-    if (!length) abort();
-    folder[length - 1] = '\0';
-    setenv("TMPDIR", folder, 0);
+    char *resolved; /* as the library's messages spell it */
+    if (!GetTempPathA(sizeof folder, folder) || os_path_resolve(folder, &resolved)) abort();
+    setenv("TMPDIR", resolved, 0);
+    free(resolved);
 }
 
 void remove_tree(const char *path) {
