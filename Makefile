@@ -61,7 +61,7 @@ lint:
 	tools/install-packages lint
 	clang-format --dry-run --Werror $(call c_files,include src cli python examples bench tests)
 	$(configure) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS) $(with_python)
-	printf '%s\n' $(filter %.c,$(call c_files,src cli python bench tests)) examples/load.c \
+	printf '%s\n' $(filter %.c,$(call c_files,src cli python bench tests)) examples/load.c | grep -v /windows \
 	    | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .

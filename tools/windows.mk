@@ -39,7 +39,7 @@ test-windows-wheel: windows-wheel $(windows_python)/Lib/site-packages/pytest
 	cmake -S . -B $(windows) -G Ninja $(windows_flags) -DTENSORLIFT_TESTS=ON
 	cmake --build $(windows) --parallel $(JOBS) --target standin_cuda
 	$(under_wine) wine $(windows_python)/python.exe -m pip install --quiet --no-index --no-deps --force-reinstall \
-	    --no-warn-script-location dist/tensorlift-*-win_amd64.whl
+	    --no-compile --no-warn-script-location dist/tensorlift-*-win_amd64.whl
 	TENSORLIFT_BUILD=$(windows) $(under_wine) wine $(windows_python)/python.exe -m pytest -p no:cacheprovider tests/windows
 endif
 
