@@ -41,7 +41,7 @@ def pytest_configure():
 def prefer_developer_build():
     """Where -DTENSORLIFT_PYTHON=ON has put the extension beside the sources, they are what is tested."""
     sources = ROOT / "python"
-    if any(sources.glob("tensorlift/_native.*.so")):
+    if sys.platform != "win32" and any(sources.glob("tensorlift/_native.*.so")):
         sys.path.insert(0, str(sources))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(sources), os.environ.get("PYTHONPATH")]))
 

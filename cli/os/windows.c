@@ -97,8 +97,17 @@ tl_status make_scratch_folder(char *path, size_t capacity, tl_error *error) {
                 strerror(errno));
 }
 
+static char *busy_folder;
+
+static void remove_busy_folder(void) {
+    RemoveDirectoryA(busy_folder);
+}
+
+/* On some file systems a removed file stays in its folder while it is open. */
 void remove_scratch(const char *path) {
-    if (!DeleteFileA(path)) RemoveDirectoryA(path);
+    if (DeleteFileA(path) || RemoveDirectoryA(path)) return;
+    busy_folder = _strdup(path);
+    if (busy_folder) atexit(remove_busy_folder);
 }
 
 const char *absolute_path(const char *path, char *out, size_t capacity) {
