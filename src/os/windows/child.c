@@ -46,7 +46,7 @@ int child_start(const char *program, const char *command_line, HANDLE given, boo
     int cause = handle_open("NUL", GENERIC_READ | GENERIC_WRITE, 0, &nowhere);
     if (cause) return cause;
     wchar_t *wide_program = wide_from(program), *line = wide_from(command_line);
-    PROCESS_INFORMATION process;
+    PROCESS_INFORMATION process = {0};
     cause = outcome(wide_program && line && make_inheritable(given) && make_inheritable(nowhere));
     if (!cause) cause = create_process(wide_program, line, (HANDLE[]){given, nowhere}, as_output, &process);
     if (!cause) {

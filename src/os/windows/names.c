@@ -42,7 +42,7 @@ static int rename_handle(HANDLE handle, const char *to, DWORD flags) {
     if (info) {
         memcpy(info, &flags, sizeof flags); /* the older form has only the first of them */
         info->FileNameLength = (DWORD)bytes;
-        memcpy((char *)info + offsetof(FILE_RENAME_INFO, FileName), native, bytes);
+        memcpy((char *)info + offsetof(FILE_RENAME_INFO, FileName), native, bytes + sizeof *native);
     }
     const FILE_INFO_BY_HANDLE_CLASS form = flags & RENAME_AT_ONCE ? RENAME_EX : FileRenameInfo;
     cause = info ? outcome(SetFileInformationByHandle(handle, form, info, (DWORD)size)) : ENOMEM;
