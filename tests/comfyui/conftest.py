@@ -84,4 +84,6 @@ def packed(start):
 def forced(start):
     """Whose stock loaders always stream, under a launcher as well, and with room for less than a model."""
     with start(pack=["--stream", "on"], run=["--enable-gds", "--gds-stats"], TENSORLIFT_COMFYUI_RAM="17MiB") as server:
+        loader = {"unet_name": "bf16.safetensors", "weight_dtype": "default"}
+        assert server.run(lambda graph: graph.Streams(value=graph.UNETLoader(**loader))), server.log.read_text()
         yield server
