@@ -1,5 +1,6 @@
 """ComfyUI: faster files for its own loaders, streaming for models that do not fit, and the node pack."""
 
+import functools
 import logging
 import os
 import sys
@@ -47,7 +48,8 @@ def install(host: Host, module: ModuleType) -> None:
     from . import _files, _stock
 
     _files.install(host)
-    _stock.install(host, _mode(version > TESTED))
+    # Not decided yet: under a launcher, the pack has still to set the variables that it was installed with.
+    _stock.install(host, functools.cache(lambda: _mode(version > TESTED)))
 
 
 def nodes() -> tuple[dict[str, type], dict[str, str]]:

@@ -23,15 +23,14 @@ def should_stream(size: int, room: float | None, ram: int) -> bool:
     return size > ram * 0.8 if room is None else size > room and size > ram / 3
 
 
-def install(host: Host, mode: str) -> None:
+def install(host: Host, mode: Callable[[], str]) -> None:
     _save_values(host)
-    if mode != "off":
-        _wrap(host, mode, comfy.sd.load_diffusion_model, _building.diffusion_model)
-        _wrap(host, mode, comfy.sd.load_clip, _building.text_encoder)
-        _wrap(host, mode, comfy.sd.load_checkpoint_guess_config, _building.checkpoint)
+    _wrap(host, mode, comfy.sd.load_diffusion_model, _building.diffusion_model)
+    _wrap(host, mode, comfy.sd.load_clip, _building.text_encoder)
+    _wrap(host, mode, comfy.sd.load_checkpoint_guess_config, _building.checkpoint)
 
 
-def _wrap(host: Host, mode: str, theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
+def _wrap(host: Host, mode: Callable[[], str], theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
     signature = inspect.signature(theirs)
 
     @functools.wraps(theirs)
@@ -39,7 +38,8 @@ def _wrap(host: Host, mode: str, theirs: Callable[..., Any], ours: Callable[...,
         given = signature.bind(*arguments, **options).arguments
         source = next(iter(given.values()))
         paths = [source] if isinstance(source, str) else source
-        if host.active and _is_ordinary(paths, given) and (mode == "on" or _is_too_large(paths)):
+        may_stream = host.active and mode() != "off" and _is_ordinary(paths, given)
+        if may_stream and (mode() == "on" or _is_too_large(paths)):
             try:
                 return ours(None, **given)
             except Exception as error:  # the workflow ran without Tensorlift, and must still run

@@ -75,8 +75,9 @@ class Weights:
         def make(*ingredients: torch.Tensor) -> torch.Tensor:
             pairs = zip(stored.items(), ingredients, strict=True)
             parts = constants | {name: part.origin.value(data) for (name, part), data in pairs}
-            weight: torch.Tensor
-            weight = QuantizedTensor.__tensor_unflatten__(parts, layout, None, None) if layout else parts["data"]
+            weight: torch.Tensor = (
+                QuantizedTensor.__tensor_unflatten__(parts, layout, None, None) if layout else parts["data"]
+            )
             if key not in self._patches and key not in self.hooked:
                 return weight
             borrowed = not layout and weight.untyped_storage().data_ptr() == ingredients[0].untyped_storage().data_ptr()
