@@ -95,7 +95,7 @@ class Weights:
             if patches:
                 values = _lora.apply(patches, values.contiguous(), key, {key: [(self.originals[key],)]})
         if not quantised or layer._full_precision_mm or layer.comfy_force_cast_weights:
-            return values
+            return values  # type: ignore[no-any-return]
         # The layer multiplies in its quantised format, which is what makes it fast.
         if layer.quant_format != "float8_e4m3fn":
             return layer.set_weight(values, seed=comfy.utils.string_to_seed(key), return_weight=True)  # type: ignore[no-any-return]
