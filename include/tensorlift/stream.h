@@ -10,7 +10,7 @@
 typedef struct tl_streamer tl_streamer;
 
 /* A budget of no bytes, since 0 asks for the default. */
-#define TL_NO_BYTES UINT64_MAX
+#define TL_NO_BYTES UINT64_C(1)
 
 /* A budget left zero follows the memory that is free, from step to step. Where the device's memory is the host's RAM
  * there is one budget: `vram`, else `ram`. */

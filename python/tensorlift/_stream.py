@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="torch.nn.Module")
 Size = int | str
 
-_NO_BYTES = _EVERYTHING = 2**64 - 1
+_NO_BYTES = 1  # since 0 asks for the default
+_EVERYTHING = 2**64 - 1
 
 _members: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[Streamer, StreamedModel]]" = weakref.WeakKeyDictionary()
 

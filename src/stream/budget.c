@@ -129,6 +129,9 @@ tl_status budget_update_plan(tl_streamer *self, tl_error *error) {
     count = 0;
     EACH_BLOCK (next, self) next->plan.tier = next->model->active ? items[count++].tier : TL_TIER_STORAGE;
     free(items);
+    self->reread_bytes = 0;
+    EACH_BLOCK (next, self)
+        if (next->model->active && next->plan.tier == TL_TIER_STORAGE) self->reread_bytes += next->stored_bytes;
 
     slots_adopt_plan(self, slots);
     copies_follow_plan(self);
@@ -169,7 +172,18 @@ static void mark_rare_blocks(tl_streamer *self, stream_model *model) {
     model->reviewed_at = self->order.now;
 }
 
+/* Whatever made an allocation fail may have gone since. */
+static void review_ceiling(tl_streamer *self) {
+    if (!self->ceiling) return;
+    const supply now = device_supply(self);
+    const uint64_t safe = self->unified ? default_vram(self, now) : layout_default_vram(now.pool, now.total, true);
+    if (safe <= self->ceiling || self->budget.vram < self->ceiling) return;
+    self->ceiling = safe;
+    self->stale = true;
+}
+
 static void end_pass(tl_streamer *self, stream_model *model) {
+    review_ceiling(self);
     self->stale |= !model->passes++;
     if (model->passes > 1 && !(model->passes & (model->passes - 1))) mark_rare_blocks(self, model);
     if (++self->passes_alone == LONG_RUN) {

@@ -5,8 +5,12 @@
 
 static tl_status load_from_storage(const tl_streamer *self, const stream_block *block, tl_priority priority,
                                    tl_transfer **transfer, tl_error *error) {
-    const tl_transfer_options options = {
-        .size = sizeof options, .io = self->io, .priority = priority, .total_bytes = block->model->stored_bytes};
+    /* The page cache may have room for the blocks that are read again and again, though not for the whole model. */
+    const bool reread = block->model->active && block->plan.tier == TL_TIER_STORAGE;
+    const tl_transfer_options options = {.size = sizeof options,
+                                         .io = self->io,
+                                         .priority = priority,
+                                         .total_bytes = reread ? self->reread_bytes : block->model->stored_bytes};
     tl_target *targets = malloc(block->target_count * sizeof *targets + 1);
     if (!targets) return OUT_OF_MEMORY(error);
     for (size_t i = 0; i < block->target_count; i++) {

@@ -97,7 +97,8 @@ struct tl_streamer {
     uint64_t ceiling; /* on the device's budget, since an allocation failed there; or 0 */
     uint64_t highest_pool;
     uint64_t scratch;
-    bool stale; /* the plan */
+    uint64_t reread_bytes; /* what the plan leaves to come from storage at every step */
+    bool stale;            /* the plan */
     double looked_at;
 
     stream_model *models, *current;

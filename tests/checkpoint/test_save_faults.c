@@ -43,52 +43,47 @@ static int replied(int cause) {
     return !cause && disk.loses_replies ? EEXIST : cause;
 }
 
-#define WRAP(name, ...)                                                                                                \
-    int __real_##name(__VA_ARGS__);                                                                                    \
-    int __wrap_##name(__VA_ARGS__);                                                                                    \
-    int __wrap_##name(__VA_ARGS__)
-
-WRAP(os_file_create, const char *path, os_creation how, uint32_t permissions, os_file *file) {
+WRAP(int, os_file_create, const char *path, os_creation how, uint32_t permissions, os_file *file) {
     if (how == OS_CREATE_UNNAMED && disk.no_unnamed_files) return EOPNOTSUPP;
     return __real_os_file_create(path, how, permissions, file);
 }
 
-WRAP(os_file_reserve, os_file file, uint64_t size) {
+WRAP(int, os_file_reserve, os_file file, uint64_t size) {
     drafts_unsynced++;
     const int cause = __real_os_file_reserve(file, size);
     return cause ? cause : step();
 }
 
-WRAP(os_file_sync, os_file file) {
+WRAP(int, os_file_sync, os_file file) {
     (void)file;
     drafts_unsynced--;
     return step();
 }
 
-WRAP(os_folder_sync, const char *path) {
+WRAP(int, os_folder_sync, const char *path) {
     (void)path;
     names_unsynced = 0;
     return step();
 }
 
-WRAP(os_file_flush, os_file file) {
+WRAP(int, os_file_flush, os_file file) {
     return disk.full_at_close ? EDQUOT : __real_os_file_flush(file);
 }
 
-WRAP(os_file_link, os_file file, const char *path) {
+WRAP(int, os_file_link, os_file file, const char *path) {
     return step() ? ENOSPC : replied(changed_name(__real_os_file_link(file, path), path));
 }
 
-WRAP(os_path_link, const char *from, const char *to) {
+WRAP(int, os_path_link, const char *from, const char *to) {
     if (disk.no_links) return EPERM;
     return step() ? ENOSPC : replied(changed_name(__real_os_path_link(from, to), to));
 }
 
-WRAP(os_path_rename, const char *from, const char *to) {
+WRAP(int, os_path_rename, const char *from, const char *to) {
     return step() ? ENOSPC : replied(changed_name(__real_os_path_rename(from, to), to));
 }
 
-WRAP(os_path_remove, const char *path) {
+WRAP(int, os_path_remove, const char *path) {
     return step() ? EIO : changed_name(__real_os_path_remove(path), path);
 }
 

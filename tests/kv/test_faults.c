@@ -12,9 +12,6 @@ static atomic_uint_fast64_t reads_hang_from; /* an offset; or 0 */
 static atomic_uint_fast64_t disk_size;       /* or 0 for the real one */
 static atomic_int read_cause, write_cause, reserve_cause, flush_cause, remove_cause, skew;
 
-#define WRAP(type, name, ...)                                                                                          \
-    type __real_##name(__VA_ARGS__), __wrap_##name(__VA_ARGS__);                                                       \
-    type __wrap_##name(__VA_ARGS__)
 #define HANG_WHILE(condition)                                                                                          \
     while (condition) os_sleep(0.005)
 

@@ -3,6 +3,9 @@
 
 #include "base/arithmetic.h"
 #include "base/text.h"
+#include "checkpoint/checkpoint.h"
+#include "os/file.h"
+#include "os/system.h"
 #include "os/thread.h"
 #include "support/headers.h"
 #include "support/scripted.h"
@@ -17,6 +20,17 @@ static tl_device *device;
 static tl_checkpoint *checkpoint;
 static tl_streamer *streamer;
 static uint8_t *stored;
+
+/* If set, only so much RAM is available, and nothing is in the page cache. */
+static _Atomic uint64_t scarce_ram;
+
+WRAP(os_ram, os_ram_now, void) {
+    return scarce_ram ? (os_ram){.total = GIB, .available = scarce_ram} : __real_os_ram_now();
+}
+
+WRAP(double, os_file_cached, os_file file, os_cache_probe probe, uint64_t offset, uint64_t size) {
+    return scarce_ram ? 0 : __real_os_file_cached(file, probe, offset, size);
+}
 
 /* The caller's allocator, on a card with so much room. */
 static struct {
@@ -59,6 +73,7 @@ static int set_up(void **state) {
     driver->reset();
     memset(&card, 0, sizeof card);
     card.room = GIB;
+    scarce_ram = 0;
     char json[2048] = "{";
     for (int i = 0; i < BLOCKS; i++)
         text_append(json, sizeof json, "'t%d':{'dtype':'U8','shape':[%d],'data_offsets':[%d,%d]}%s", i, BLOCK,
@@ -306,9 +321,34 @@ static void test_a_passing_lack_of_any_room_does_not_lower_the_budget(void **sta
     assert_int_equal(totals_now().vram_budget, 6);
 }
 
+static void test_the_budget_comes_back_when_the_device_has_room_again(void **state) {
+    (void)state;
+    card.room = 4 * (uint64_t)BLOCK;
+    start("cuda:0", 12, TL_NO_BYTES);
+    run_steps(0, 2);
+    card.room = GIB;
+    run_steps(0, 2);
+    assert_int_equal(card.live, 12 * BLOCK);
+}
+
+static void test_blocks_that_are_read_at_every_step_are_cached_if_they_alone_fit(void **state) {
+    (void)state;
+    if (checkpoint_file(checkpoint, 0)->kind != VOLUME_DISK) skip_because("the scratch folder is not on a disk");
+    scarce_ram = 8 * (uint64_t)BLOCK;
+    start("cuda:0", 11, TL_NO_BYTES);
+    run_steps(0, 3);
+    tl_stats *stats;
+    assert_ok(tl_engine_stats(engine, &stats, &error));
+    uint64_t around_the_cache = 0;
+    for (size_t i = 0; i < stats->path_count; i++)
+        if (!strstr(stats->paths[i]->reason, "RAM has room")) around_the_cache += stats->paths[i]->bytes;
+    tl_free(stats);
+    assert_int_equal(around_the_cache, 8 * BLOCK); /* those that stay on the device */
+}
+
 static void test_a_budget_below_one_block_is_refused_and_the_old_one_stays(void **state) {
     (void)state;
-    start("cuda:0", 1, 1);
+    start("cuda:0", 1, 2);
     assert_fails(tl_streamer_resize(streamer, (tl_budget){BLOCK - 1, 0}, &error), TL_ERROR_ARGUMENT,
                  "The least that would work is vram=\"1MiB\"");
     assert_fails(tl_streamer_release(streamer, 0, NULL, false, &error), TL_ERROR_ARGUMENT, "is not held");
@@ -354,6 +394,8 @@ int main(void) {
         TEST(test_the_default_budget_grows_after_a_step_and_shrinks_under_pressure),
         TEST(test_a_full_device_gets_fewer_weights_and_then_a_clear_error),
         TEST(test_a_passing_lack_of_any_room_does_not_lower_the_budget),
+        TEST(test_the_budget_comes_back_when_the_device_has_room_again),
+        TEST(test_blocks_that_are_read_at_every_step_are_cached_if_they_alone_fit),
         TEST(test_a_budget_below_one_block_is_refused_and_the_old_one_stays),
         TEST(test_a_failed_copy_is_an_error_once_and_a_refused_pinning_a_warning),
         TEST(test_on_the_cpu_ram_is_the_one_budget),
