@@ -155,7 +155,7 @@ static void run(const mounted_file *file, gds_call *call) {
 
 /* Moves at least `needed` bytes, or stops with `done` short of that at the end of the file. */
 static void run_until(const mounted_file *file, gds_call *whole, size_t needed) {
-    const size_t block = file_sector(file);
+    const size_t block = larger(file_sector(file), 1);
     for (whole->done = 0;;) {
         gds_call rest = *whole;
         rest.at += whole->done, rest.offset += whole->done, rest.size -= whole->done;
