@@ -7,6 +7,8 @@ platform_tools = $(abspath $(BUILD))/platform-tools
 arm_libraries = libjansson4 libjansson-dev libxxhash0 libxxhash-dev libcmocka0 libcmocka-dev libcurl4-openssl-dev \
                 libvulkan-dev
 
+# With GLib's own allocator, qemu can deadlock in a child that was forked beside other threads.
+test-arm: export G_SLICE = always-malloc
 test-arm: $(BUILD)-arm/libraries/fetched
 	tools/install-packages build arm
 	set -e; for size in $(PAGE_SIZES); do \
