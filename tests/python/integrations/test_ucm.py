@@ -179,10 +179,11 @@ def test_weights_replaced_at_the_same_path_get_a_new_namespace(create, tmp_path)
 
 
 def test_a_dead_mount_costs_the_scheduler_one_timeout(create, volume, tmp_path):
-    dump(create("cpu"))
+    worker = create("cpu")
     scheduler = create(storage_backends=[str(volume(tmp_path / "store"))], lookup_timeout_ms=200)
     (tmp_path / "store/.stall").touch()
     try:
+        dump(worker)  # only now: the kernel would answer for a dead mount about entries that a scan has seen
         assert [scheduler.lookup_on_prefix(IDS) for _ in range(3)] == [-1] * 3
         assert scheduler.store.stats()["lookups"]["jobs"] == 1
     finally:
