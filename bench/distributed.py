@@ -29,7 +29,7 @@ from torch.distributed import tensor as dtensor
 import checkpoints
 import harness
 import tensorlift
-from tensorlift import _exchange, _shares
+from tensorlift._distributed import exchange, shares
 
 CASES = ["whole", "tp", "fsdp", "cached", "plan"]
 
@@ -84,7 +84,7 @@ def run_rank(job: Job, rank: int, store: str) -> Outcome:
     settings = {"group": dist.group.WORLD if job.together else None, "progress": False}
     settings["io"] = "buffered" if job.case == "cached" else "direct"
     if job.ranks == 1:
-        _shares.OWN_BYTES = job.path.stat().st_size
+        shares.OWN_BYTES = job.path.stat().st_size
     dist.all_gather_object([None] * job.ranks, None)  # a barrier, which also has NCCL connect
 
     memory, before, began = harness.HostMemory(), bytes_read(), time.perf_counter()
@@ -124,21 +124,21 @@ def plan_seconds(case: str, ranks: int) -> float:
     shapes = [(name, tuple(2 * size for size in shape)) for name, shape in checkpoints.llama(35e9).items()]
     shards = {"whole": 1, "tp": 8, "fsdp": ranks}[case]
 
-    def want(number: int, name: str, shape: tuple[int, ...], shard: int) -> _shares.Part:
+    def want(number: int, name: str, shape: tuple[int, ...], shard: int) -> shares.Part:
         box, where = list(map(range, shape)), placement(case, name, shape)
         if where.is_shard():
             size = shape[where.dim] // shards
             box[where.dim] = range(shard * size, (shard + 1) * size)
-        return _shares.Part(number, "BF16", 2, tuple(box))
+        return shares.Part(number, "BF16", 2, tuple(box))
 
     wants = [[want(number, *each, shard) for number, each in enumerate(shapes)] for shard in range(shards)]
     wants *= ranks // shards
     began = time.process_time()
-    plan = _shares.Plan(wants, _exchange.share_bytes("cuda", ranks))
-    for shares in plan.shares():
-        plan.receives(shares, 0)
-        if not plan.is_for_all(shares):
-            plan.sends(shares[0])
+    plan = shares.Plan(wants, exchange.share_bytes("cuda", ranks))
+    for dealt in plan.shares():
+        plan.receives(dealt, 0)
+        if not plan.is_for_all(dealt):
+            plan.sends(dealt[0])
     return time.process_time() - began
 
 

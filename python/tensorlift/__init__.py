@@ -11,7 +11,7 @@ from ._kv import KVStore
 from ._kv_blocks import KVPages
 from ._kv_job import KVJob
 from ._load import load, metadata
-from ._model import load_into
+from ._load_into import load_into
 from ._native import Error
 from ._patch import patch, unpatch
 from ._save import save

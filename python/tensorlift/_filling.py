@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import _dtypes, _sharding, _torch
+from . import _dtensors, _dtypes, _torch
 from ._matching import Slot, Weight, listed
 from ._native import Entry, Error
 from ._read import Request
@@ -27,7 +27,7 @@ def fill(
 
     placed = list(zip(weights, homes, strict=True))
     stored = [(weight, _request(weight, weight.entry, home)) for weight, home in placed if weight.entry]
-    parts = [_sharding.split(request) for _, request in stored]
+    parts = [_dtensors.split(request) for _, request in stored]
     tensors = iter(read([part for each in parts for part in each]))
     for (weight, request), each in zip(stored, parts, strict=True):
         arrived = [next(tensors) for _ in each]
@@ -45,7 +45,7 @@ def _shards_apart(weights: list[Weight]) -> list[Weight]:
     for weight in weights:
         groups: dict[int, list[Slot]] = {}
         for slot in weight.slots:
-            key = id(slot.tensor) if _sharding.is_sharded(slot.tensor) else 0
+            key = id(slot.tensor) if _dtensors.is_sharded(slot.tensor) else 0
             if key and owners.setdefault(key, weight) is not weight:
                 raise Error(
                     f"the model ties {slot.name!r} to {owners[key].slots[0].name!r}, and the checkpoint gives them "
@@ -131,7 +131,7 @@ def _refuse_meta(
 def _refuse_moving_shards(weights: list[Weight], homes: list[torch.device]) -> None:
     for weight, home in zip(weights, homes, strict=True):
         name, _, _, tensor = weight.slots[0]
-        if _sharding.is_sharded(tensor) and not tensor.is_meta and tensor.device != home:
+        if _dtensors.is_sharded(tensor) and not tensor.is_meta and tensor.device != home:
             raise ValueError(f"{name!r} is a DTensor on {tensor.device}, and cannot move to {home}. Leave device= out.")
 
 
@@ -139,7 +139,7 @@ def _request(weight: Weight, entry: Entry, home: torch.device) -> Request:
     tensor = weight.slots[0].tensor
     if tensor.device == home and not weight.untied:
         return Request(entry.name, into=tensor)
-    dtypes, plain = _torch.dtypes(), tensor.is_contiguous() and not _sharding.is_sharded(tensor)
+    dtypes, plain = _torch.dtypes(), tensor.is_contiguous() and not _dtensors.is_sharded(tensor)
     if plain and tensor.dtype == dtypes[entry.dtype]:
         return Request(entry.name, home)
     if plain and entry.dtype in _dtypes.CONVERTIBLE:
@@ -158,7 +158,7 @@ def _install(weight: Weight, values: torch.Tensor) -> None:
         return
     replacement = values
     if isinstance(first, torch.nn.Parameter):
-        if _sharding.is_sharded(first):  # FSDP takes up the new one at its first use, as after load_state_dict
+        if _dtensors.is_sharded(first):  # FSDP takes up the new one at its first use, as after load_state_dict
             replacement = torch.nn.Parameter(values, first.requires_grad)
         else:
             replacement = torch.Tensor._make_subclass(type(first), values, first.requires_grad)

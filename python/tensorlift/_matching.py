@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import _sharding, _torch
+from . import _dtensors, _torch
 from ._checkpoint import Checkpoint
 from ._native import Entry, Error
 from ._read import Request, read, shape_in
@@ -87,7 +87,7 @@ def match(
         _refuse_quantised(entries, slots, unexpected)
     for name in entries:
         if not slots[name].tensor.is_meta:
-            _torch.dtype_of(name, _sharding.local(slots[name].tensor))
+            _torch.dtype_of(name, _dtensors.local(slots[name].tensor))
     measure = shape_of or (lambda entry: shape_in(_torch, entry.dtype, entry.shape) or ())
     check_shapes((name, measure(entry), slots[name].tensor.shape) for name, entry in entries.items())
     equal = functools.partial(same or same_bytes, checkpoint)
@@ -166,14 +166,14 @@ def _tied_groups(model: torch.nn.Module, slots: dict[str, Slot]) -> list[list[Sl
     groups: dict[Hashable, list[Slot]] = {}
     for name, slot in slots.items():
         tensor, partner = slot.tensor, slots.get(declared.get(name, name), slot).tensor
-        parted = (tensor.is_meta and partner.is_meta) or _sharding.is_sharded(tensor) or _sharding.is_sharded(partner)
+        parted = (tensor.is_meta and partner.is_meta) or _dtensors.is_sharded(tensor) or _dtensors.is_sharded(partner)
         lost_tie = parted and tensor.shape == partner.shape
         groups.setdefault(_identity(partner if lost_tie else tensor), []).append(slot)
     return list(groups.values())
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    if tensor.is_meta or _sharding.is_sharded(tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
+    if tensor.is_meta or _dtensors.is_sharded(tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

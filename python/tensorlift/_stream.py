@@ -13,7 +13,7 @@ from ._types import Device, Path, Rename, StreamReport
 if TYPE_CHECKING:
     import torch
 
-    from ._recipe import Recipe
+    from ._recipes import Recipe
     from ._streaming.model import StreamedModel
 
 Model = TypeVar("Model", bound="torch.nn.Module")
@@ -82,7 +82,7 @@ class Streamer:
         variant: str | None = None,
     ) -> Model:
         """Streams a model, as `stream` does."""
-        from ._recipes import recipes
+        from ._recipes.matched import recipes
         from ._streaming.model import refuse_streamed
 
         refuse_streamed(model)

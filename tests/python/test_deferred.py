@@ -6,9 +6,9 @@ from support.quantised import gguf_values, random_blocks, write_gguf
 from support.tensors import assert_same
 
 import tensorlift
-from tensorlift import _deferred, _expand
 from tensorlift._checkpoint import Checkpoint
 from tensorlift._read import Request, read
+from tensorlift._recipes import deferred, expansion
 
 BLOCKS = random_blocks("Q4_K", (12, 256), largest=100)
 VALUES = {"q": gguf_values(BLOCKS, "Q4_K"), "h": torch.randn(12, 256).half(), "v": torch.randn(12)}
@@ -22,8 +22,8 @@ def checkpoint(tmp_path):
 
 def made(checkpoint, convert, device="cpu"):
     model = torch.nn.Module()
-    model.weight = torch.nn.Parameter(convert(**_deferred.state_dict(checkpoint, None)))
-    ((_, ingredients, make),) = _deferred.take_recipes(model, checkpoint)
+    model.weight = torch.nn.Parameter(convert(**deferred.state_dict(checkpoint, None)))
+    ((_, ingredients, make),) = deferred.take_recipes(model, checkpoint)
     data = [each.data for each in read(checkpoint, [Request(i.entry.name, device, i.dtype) for i in ingredients])]
     result = make(*data) if make else data[0]
     assert (model.weight.is_meta, model.weight.shape, model.weight.dtype) == (True, result.shape, result.dtype)
@@ -53,8 +53,8 @@ def test_recorded_operations_give_the_same_bits(convert, checkpoint, device):
 
 
 def test_a_part_of_a_fused_matrix_is_expanded_alone_and_straight_to_its_dtype(checkpoint, monkeypatch):
-    calls, expand = [], _expand.expand
-    monkeypatch.setattr(_expand, "expand", lambda *arguments: calls.append(arguments[2:]) or expand(*arguments))
+    calls, expand = [], expansion.expand
+    monkeypatch.setattr(expansion, "expand", lambda *arguments: calls.append(arguments[2:]) or expand(*arguments))
     made(checkpoint, lambda q, h, v: torch.cat([q.chunk(3)[1]]).half())
     assert calls == [((4, 256), torch.float16)]
 
@@ -63,10 +63,10 @@ def test_a_fused_matrix_crosses_the_link_once(checkpoint, device):
     model = torch.nn.Sequential(torch.nn.Linear(256, 6, bias=False), torch.nn.Linear(256, 6, bias=False))
     model.forward = lambda values: torch.cat([layer(values) for layer in model], dim=1)
     outer = torch.nn.Sequential(model)
-    for layer, part in zip(model, _deferred.state_dict(checkpoint, None)["h"].chunk(2), strict=True):
+    for layer, part in zip(model, deferred.state_dict(checkpoint, None)["h"].chunk(2), strict=True):
         layer.weight = torch.nn.Parameter(part.float())
     with tensorlift.Streamer(device) as streamer, torch.no_grad():
-        streamer._add(outer, checkpoint, _deferred.take_recipes(outer, checkpoint), "fused")
+        streamer._add(outer, checkpoint, deferred.take_recipes(outer, checkpoint), "fused")
         assert torch.equal(outer(torch.eye(256, device=device)).cpu(), VALUES["h"].float().T)
         assert [block["bytes"] for block in streamer.report()["blocks"]] == [12 * 256 * 4]
 

@@ -9,7 +9,7 @@ from torch import nn
 import tensorlift
 from tensorlift._checkpoint import Checkpoint
 from tensorlift._read import Request, read
-from tensorlift._recipes import recipes
+from tensorlift._recipes.matched import recipes
 
 FP8 = torch.float8_e4m3fn
 

@@ -11,7 +11,7 @@ from .. import _filling, _matching
 from .._checkpoint import Checkpoint
 from .._native import Error
 from .._read import read
-from .._recipe import Recipe
+from .._recipes import Recipe
 from . import calls
 from .block import Block, Weight, lay_out
 from .partition import Group, partition

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .._recipe import Recipe
+from .._recipes import Recipe
 from .sizes import scratch_bytes, slot_bytes
 
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)

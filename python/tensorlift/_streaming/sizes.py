@@ -6,7 +6,7 @@ import torch
 
 from .. import _dtypes, _torch
 from .._read import shape_in
-from .._recipe import Ingredient, Recipe
+from .._recipes import Ingredient, Recipe
 
 # As PyTorch aligns its own tensors. A kernel is chosen by alignment, so less could change the result's last bits.
 ALIGNMENT = 512

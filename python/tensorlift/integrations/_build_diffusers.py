@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import _deferred, _matching
+from .. import _matching
 from .._checkpoint import Checkpoint
 from .._matching import Strictness
 from .._native import Error
+from .._recipes import deferred
 from ._host import Host
 from ._repository import Repository
 
@@ -80,7 +81,7 @@ def build(
     for slot, tensor in filled:
         tensor = tensor.to(_dtype_of(model, slot, tensor, dtype)).contiguous()
         is_parameter = isinstance(slot.tensor, torch.nn.Parameter)
-        _deferred.put(slot, torch.nn.Parameter(tensor, slot.tensor.requires_grad) if is_parameter else tensor)
+        deferred.put(slot, torch.nn.Parameter(tensor, slot.tensor.requires_grad) if is_parameter else tensor)
     model.register_to_config(_name_or_path=repository.name)
     return model.eval()  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._engine import engine
 from .._native import Error
-from .._reader import Reader
+from .._read_ahead import Reader
 from ._host import kept
 
 ONLY_MAPPED = "a local file that is only mapped for the CPU (TENSORLIFT_DISABLE_MMAP=1 reads it)"

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .. import _deferred, _stored
 from .._checkpoint import Checkpoint
 from .._matching import Strictness, listed
 from .._native import Error
+from .._recipes import deferred
+from .._recipes.stored import foreign
 from .._types import Path, Rename
 from . import _build_diffusers, _build_transformers
 from ._repository import Repository, weight_files
@@ -79,9 +80,9 @@ def _model(
     # A model's own checkpoint may hold more than it needs, such as another head, and both hosts accept that.
     names = Strictness(missing=weights.strict, surplus=weights.strict and weights.source is not None)
     with _open(repository, host.WEIGHTS, weights) as checkpoint, torch.inference_mode(False):
-        state = _deferred.state_dict(checkpoint, weights.rename)
+        state = deferred.state_dict(checkpoint, weights.rename)
         model: torch.nn.Module = host.build(repository, model_class, checkpoint, state, names, dtype, arguments)
-        recipes = _deferred.take_recipes(model, checkpoint)
+        recipes = deferred.take_recipes(model, checkpoint)
         return streamer._add(model, checkpoint, recipes, repository.subfolder or type(model).__name__)
 
 
@@ -90,7 +91,7 @@ def _refuse_quantised(repository: Repository, config: dict[str, Any]) -> None:
     if settings:
         method = settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method")
         if method not in _FP8_METHODS or settings.get("transform_config"):
-            raise _stored.foreign(repr(repository.name), repr(method))
+            raise foreign(repr(repository.name), repr(method))
 
 
 def _open(repository: Repository, stem: str, weights: _Weights) -> Checkpoint:

@@ -9,7 +9,7 @@ import torch
 
 from .. import _dtypes, _framework, _torch
 from .._read import Request, Targets
-from .._reader import Reader
+from .._read_ahead import Reader
 from .._transfer import Transfer
 
 WINDOW_BYTES = 512 << 20

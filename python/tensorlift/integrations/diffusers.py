@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
-from .._reader import Reader
+from .._read_ahead import Reader
 from ..safetensors import safe_open
 from . import _choice
 from ._host import Host, kept

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._reader import Reader
+from .._read_ahead import Reader
 from ..safetensors import safe_open
 from . import _choice
 from ._host import Host

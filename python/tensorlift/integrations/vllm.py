@@ -12,11 +12,11 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.model_loader import default_loader, register_model_loader, weight_utils
 from vllm.platforms import current_platform
 
-from .._agreement import agree
-from .._exchange import Exchange
+from .._distributed.agreement import agree
+from .._distributed.exchange import Exchange
+from .._distributed.team import Team
 from .._read import Request
-from .._reader import Reader
-from .._team import Team
+from .._read_ahead import Reader
 from .._torch import resolve
 from . import _choice
 from ._host import Host

@@ -10,7 +10,7 @@ from .. import _indexing
 from .._checkpoint import Checkpoint
 from .._native import Entry, Error
 from .._read import Request, read
-from .._reader import Reader
+from .._read_ahead import Reader
 from .._types import Quantized
 from ._errors import SafetensorError, translated
 

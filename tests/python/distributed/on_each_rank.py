@@ -21,8 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorlift
-from tensorlift import _exchange, _shares
-from tensorlift._distributed import opened
+from tensorlift._distributed import exchange, opened, shares
 from tensorlift._read import Request
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -50,16 +49,16 @@ def grid(group):
 @pytest.fixture
 def small_rounds(monkeypatch):
     """So that small tensors take many rounds, are cut between ranks, and are read by their owners."""
-    monkeypatch.setattr(_exchange, "_HOST_ROUND_BYTES", 0)
-    monkeypatch.setattr(_exchange, "_LEAST_SHARE_BYTES", 1000)
-    monkeypatch.setattr(_shares, "OWN_BYTES", 400)
+    monkeypatch.setattr(exchange, "_HOST_ROUND_BYTES", 0)
+    monkeypatch.setattr(exchange, "_LEAST_SHARE_BYTES", 1000)
+    monkeypatch.setattr(shares, "OWN_BYTES", 400)
 
 
 @pytest.fixture(params=["all-to-all", "all-gather"])
 def either_way(request, monkeypatch):
     """The second is the way that GPUs take."""
     if request.param == "all-gather":
-        monkeypatch.setattr(_exchange, "_SLOW_TO_GATHER", ())
+        monkeypatch.setattr(exchange, "_SLOW_TO_GATHER", ())
 
 
 def read_by_all(action):
@@ -332,7 +331,7 @@ def test_a_host_that_stops_taking_tensors_on_one_rank_fails_the_others(group, wr
 
     def tensors(path):
         with opened(path, group, None, None, None) as (checkpoint, _, team):
-            yield from _exchange.Exchange(team, checkpoint, list(map(Request, "ab")), "pt", None).arrivals()
+            yield from exchange.Exchange(team, checkpoint, list(map(Request, "ab")), "pt", None).arrivals()
 
     taken = tensors(write({name: noise((100, 100)) for name in "ab"}))
     next(taken)

@@ -18,9 +18,9 @@ NETWORK = "192.0.2"  # kept for documentation, and here only inside namespaces w
 # The last rank sends itself a signal in the middle of a load. The others print their error and how long it took.
 VICTIM = """
 import datetime, os, sys, time, tensorlift, torch.distributed as dist
-from tensorlift import _exchange
+from tensorlift._distributed import exchange
 path, store, rank, ranks, number = *sys.argv[1:3], *map(int, sys.argv[3:])
-_exchange._HOST_ROUND_BYTES = 0
+exchange._HOST_ROUND_BYTES = 0
 dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
 dist.barrier()
 group = dist.new_group(timeout=datetime.timedelta(seconds=5))

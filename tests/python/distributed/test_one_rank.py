@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support.tensors import assert_same, every_dtype, noise
 
 import tensorlift
-from tensorlift import _exchange, _shares
+from tensorlift._distributed import exchange, shares
 
 ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
@@ -28,10 +28,10 @@ def group(device):
 @pytest.fixture
 def carried(monkeypatch, device):
     """Makes every tensor travel, in rounds of 1 MiB, and counts the bytes that each collective delivers."""
-    monkeypatch.setattr(_shares, "OWN_BYTES", 1 << 40)
-    monkeypatch.setattr(_exchange, "_HOST_ROUND_BYTES", 0)
-    monkeypatch.setattr(_exchange, "_GPU_ROUND_BYTES", 0)
-    monkeypatch.setattr(_exchange, "_SLOW_TO_GATHER", ())
+    monkeypatch.setattr(shares, "OWN_BYTES", 1 << 40)
+    monkeypatch.setattr(exchange, "_HOST_ROUND_BYTES", 0)
+    monkeypatch.setattr(exchange, "_GPU_ROUND_BYTES", 0)
+    monkeypatch.setattr(exchange, "_SLOW_TO_GATHER", ())
     sizes = collections.defaultdict(list)
 
     def spy(name, original):

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorlift._shares import Part, Plan, within
+from tensorlift._distributed.shares import Part, Plan, within
 
 MIB = 1 << 20
 

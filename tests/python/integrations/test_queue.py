@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 import tensorlift
-from tensorlift._reader import Reader
+from tensorlift._read_ahead import Reader
 from tensorlift.integrations import _queue
 
 BYTES = 4096

@@ -9,7 +9,7 @@ import torch
 
 from ... import _native
 from ..._checkpoint import Checkpoint
-from ..._recipe import Recipe
+from ..._recipes import Recipe
 from ..._stream import Streamer
 from ._files import total_ram
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ... import _expand, _torch
+from ... import _torch
 from ..._checkpoint import Checkpoint
 from ..._native import Entry
 from ..._read import Request, read
-from ..._recipe import Ingredient
+from ..._recipes import Ingredient, expansion
 from ..._types import Quantized
 
 # Smaller tensors are loaded at once. They are 1% of a large model, and ComfyUI reads or resizes some of them itself.
@@ -76,7 +76,7 @@ class Origin:
         """From the ingredient, on its device. The result may be a view of it."""
         if self.quantised:
             wide = self.dtype if self.dtype.itemsize > 1 else torch.bfloat16
-            data = _expand.expand(data, self.entry.dtype, self.shape, wide)
+            data = expansion.expand(data, self.entry.dtype, self.shape, wide)
         value = data.view(self.shape).to(self.dtype)
         for step in self.steps:
             value = step(value)
@@ -149,7 +149,7 @@ def state_dict(file: File, shapes: dict[str, tuple[int, ...]]) -> dict[str, torc
     }
     for name, origin in origins.items():
         if origin.quantised:
-            _expand.check(name, origin.entry.dtype)
+            expansion.check(name, origin.entry.dtype)
     small = {
         name: dataclasses.replace(origin, cast=torch.float32) if origin.quantised else origin
         for name, origin in origins.items()

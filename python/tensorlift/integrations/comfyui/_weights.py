@@ -12,7 +12,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from ..._matching import Slot
 from ..._native import Error
-from ..._recipe import Recipe
+from ..._recipes import Recipe
 from ..._streaming.placeholder import Placeholder
 from . import _lora, _rows
 from ._budget import Budget

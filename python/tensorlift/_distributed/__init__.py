@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _read
-from ._checkpoint import Checkpoint
-from ._types import Group, Path
+from .. import _read
+from .._checkpoint import Checkpoint
+from .._types import Group, Path
 
 if TYPE_CHECKING:
-    from ._team import Team
+    from .team import Team
 
 
 class Opened(NamedTuple):
@@ -27,8 +27,9 @@ def opened(source: Path, group: Group, io: str | None, cache: Path | None, varia
         with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
             yield Opened(checkpoint, _read.read, None)
         return
-    from . import _agreement, _exchange, _team
+    from . import agreement, exchange
+    from .team import Team
 
-    with _team.Team(group) as team, Checkpoint(source, variant=variant, cache=cache) as checkpoint:
-        _agreement.agree(team, [checkpoint], io)
-        yield Opened(checkpoint, functools.partial(_exchange.read, team), team)
+    with Team(group) as team, Checkpoint(source, variant=variant, cache=cache) as checkpoint:
+        agreement.agree(team, [checkpoint], io)
+        yield Opened(checkpoint, functools.partial(exchange.read, team), team)

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable
 
-from ._checkpoint import Checkpoint
-from ._matching import Match, same_bytes
-from ._native import Entry
-from ._team import Team
+from .._checkpoint import Checkpoint
+from .._matching import Match, same_bytes
+from .._native import Entry
+from .team import Team
 
 
 def match_together(team: Team, checkpoint: Checkpoint, match: Callable[..., Match]) -> Match:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _dtypes
-from ._native import Error
+from .. import _dtypes
+from .._native import Error
 
 # Values expanded at a time, with at most 5 bytes of temporaries each on a GPU. There a piece must outlast the launch
 # of its kernels, and on a CPU it must stay in the cache.

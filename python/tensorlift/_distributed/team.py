@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ._native import Error
+from .._native import Error
 
 T = TypeVar("T")
 

@@ -41,12 +41,13 @@ def load_into(
             meta device needs it. By default each tensor stays where it is.
         strict: Whether a tensor that only the model has, or only the checkpoint, is an error.
     """
-    from . import _filling, _matching, _sharding, _ties  # they import torch
+    from . import _dtensors, _filling, _matching  # they import torch
+    from ._distributed.ties import match_together
 
     with opened(source, group, io, cache, variant) as (checkpoint, read, team):
-        _sharding.reshard(model)
+        _dtensors.reshard(model)
         stored = checkpoint.renamed(checkpoint.tensors, rename)
         matcher = functools.partial(_matching.match, model, checkpoint, stored, strict)
-        match = _ties.match_together(team, checkpoint, matcher) if team else matcher()
+        match = match_together(team, checkpoint, matcher) if team else matcher()
         _filling.fill(model, match.weights, device, functools.partial(read, checkpoint, io=io, progress=progress))
     return Mismatch(match.missing, match.unexpected)

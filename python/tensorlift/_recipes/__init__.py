@@ -1,12 +1,15 @@
-"""How a streamed weight is made from stored tensors: what `_recipes` works out, and `Streamer` carries out."""
+"""How a streamed weight is made from stored tensors, which `Streamer` carries out at each use.
+
+`matched` works that out for any module from the names, and `deferred` by watching a host's own loader.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from ._matching import Slot
-from ._native import Entry
+from .._matching import Slot
+from .._native import Entry
 
 
 class Ingredient(NamedTuple):

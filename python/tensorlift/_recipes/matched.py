@@ -5,25 +5,26 @@ from collections.abc import Callable
 
 import torch
 
-from . import _matching, _stored
-from ._checkpoint import Checkpoint
-from ._matching import Slot
-from ._recipe import Recipe
-from ._types import Rename
+from .. import _matching
+from .._checkpoint import Checkpoint
+from .._matching import Slot
+from .._types import Rename
+from . import Recipe
+from .stored import Stored, refuse_unscaled, stored_weights
 
 
 def recipes(model: torch.nn.Module, checkpoint: Checkpoint, rename: Rename, strict: bool) -> list[Recipe]:
     """One for each group of tied slots that the checkpoint has values for, in the model's order."""
     names = checkpoint.renamed(checkpoint.tensors, rename)
-    weights = _stored.weights(checkpoint, names.values(), _matching.placed(model, names))
+    weights = stored_weights(checkpoint, names.values(), _matching.placed(model, names))
     offered = {new: old for new, old in names.items() if old in weights}
     match = _matching.match(model, checkpoint, offered, strict, lambda entry: weights[entry.name].shape)
     result = [_recipe(each.slots, weights[each.entry.name]) for each in match.weights if each.entry]
-    _stored.refuse_unscaled(checkpoint, (ingredient for recipe in result for ingredient in recipe.ingredients))
+    refuse_unscaled(checkpoint, (ingredient for recipe in result for ingredient in recipe.ingredients))
     return result
 
 
-def _recipe(slots: list[Slot], weight: _stored.Stored) -> Recipe:
+def _recipe(slots: list[Slot], weight: Stored) -> Recipe:
     tensor = slots[0].tensor
     ingredients, make = weight.steps(tensor.dtype)
     if not tensor.is_contiguous():  # a kernel is chosen by the layout, as with channels_last

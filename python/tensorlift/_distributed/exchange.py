@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from . import _dtypes, _framework, _indexing, _torch
-from ._checkpoint import Checkpoint
-from ._native import Entry
-from ._read import Request, Targets, bytes_as
-from ._shares import Move, Part, Plan, within
-from ._team import Team
-from ._transfer import Meter, Transfer
-from ._types import Progress, Quantized
+from .. import _dtypes, _framework, _indexing, _torch
+from .._checkpoint import Checkpoint
+from .._native import Entry
+from .._read import Request, Targets, bytes_as
+from .._transfer import Meter, Transfer
+from .._types import Progress, Quantized
+from .shares import Move, Part, Plan, within
+from .team import Team
 
 # What all ranks read in a round. A GPU's exchange is so quick that it takes more to outweigh the vote.
 _HOST_ROUND_BYTES = 64 << 20

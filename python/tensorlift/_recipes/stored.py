@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _dtypes, _expand, _torch
-from ._checkpoint import Checkpoint
-from ._matching import listed
-from ._native import Entry, Error
-from ._read import shape_in
-from ._recipe import Ingredient
+from .. import _dtypes, _torch
+from .._checkpoint import Checkpoint
+from .._matching import listed
+from .._native import Entry, Error
+from .._read import shape_in
+from . import Ingredient, expansion
 
 _FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
@@ -70,11 +70,11 @@ class Stored(NamedTuple):
         """A recipe's `ingredients` and `make` for its values as `dtype`."""
         entry = self.entry
         if self._is_blocks or (entry.dtype == "F4" and dtype != self.dtype):
-            _expand.check(entry.name, entry.dtype)
+            expansion.check(entry.name, entry.dtype)
         if (self.scale or self._is_blocks) and not (dtype.is_floating_point and dtype.itemsize > 1):
             raise Error(f"{entry.name!r} is quantised, and cannot be expanded to {dtype}. Use a 16- or 32-bit float.")
         if self.scale:
-            tile = _expand.tile(self.shape, self.scale.shape) or self.shape  # with no rows, any will do
+            tile = expansion.tile(self.shape, self.scale.shape) or self.shape  # with no rows, any will do
             return (Ingredient(entry), Ingredient(self.scale)), functools.partial(self._scaled, tile, dtype)
         wanted = next((name for name in _dtypes.CONVERTIBLE if _torch.dtypes()[name] == dtype), None)
         converted = wanted if entry.dtype in _dtypes.CONVERTIBLE and wanted != entry.dtype else None
@@ -87,16 +87,16 @@ class Stored(NamedTuple):
 
     def _values(self, dtype: torch.dtype, data: torch.Tensor) -> torch.Tensor:
         if self._is_blocks:
-            return _expand.expand(self._cut(data), self.entry.dtype, self.shape, dtype)
+            return expansion.expand(self._cut(data), self.entry.dtype, self.shape, dtype)
         return self._cut(data).view(self.shape).to(dtype)
 
     def _scaled(
         self, tile: tuple[int, ...], dtype: torch.dtype, data: torch.Tensor, scale: torch.Tensor
     ) -> torch.Tensor:
-        return _expand.scaled(self._cut(data), scale, tile, dtype)
+        return expansion.scaled(self._cut(data), scale, tile, dtype)
 
 
-def weights(checkpoint: Checkpoint, names: Collection[str], placed: Collection[str] = ()) -> dict[str, Stored]:
+def stored_weights(checkpoint: Checkpoint, names: Collection[str], placed: Collection[str] = ()) -> dict[str, Stored]:
     """The weights among `names`, without their scales and markers. The model itself deals with those in `placed`."""
     if not all(entry.convertible or entry.dtype in ("BOOL", "I64") for entry in checkpoint.tensors.values()):
         _refuse_foreign([name for name in names if name not in placed])
@@ -170,7 +170,7 @@ def _scale(entry: Entry, tensors: dict[str, Entry], placed: Collection[str]) -> 
     # MXFP8's scales may be swizzled for the tensor cores, which their shape does not show.
     if scale.dtype not in _dtypes.CONVERTIBLE and not (scale.dtype == "F8_E8M0" and scale.name.endswith("_inv")):
         raise foreign(repr(entry.name), "MXFP8" if scale.dtype in ("U8", "F8_E8M0") else f"{scale.dtype} scales")
-    if _expand.tile(entry.shape, scale.shape) is None:
+    if expansion.tile(entry.shape, scale.shape) is None:
         raise Error(
             f"{scale.name!r} is {list(scale.shape)}, which gives no scale for each tensor, row or block of "
             f"{entry.name!r}, {list(entry.shape)}. Use an unquantised checkpoint."

@@ -10,13 +10,14 @@ from typing import Any, TypeGuard
 
 import torch
 
-from . import _matching, _stored
-from ._checkpoint import Checkpoint
-from ._matching import Slot
-from ._native import Error
-from ._read import Request, read
-from ._recipe import Ingredient, Recipe
-from ._types import Rename
+from .. import _matching
+from .._checkpoint import Checkpoint
+from .._matching import Slot
+from .._native import Error
+from .._read import Request, read
+from .._types import Rename
+from . import Ingredient, Recipe
+from .stored import Stored, refuse_unscaled, stored_weights
 
 _CPU = torch.device("cpu")
 _ATEN = torch.ops.aten
@@ -28,7 +29,7 @@ _COPIES = (_ATEN.cat.default, _ATEN.stack.default, _ATEN.clone.default, _ATEN._u
 class _Leaf:
     dtype: torch.dtype
     checkpoint: Checkpoint
-    stored: _stored.Stored
+    stored: Stored
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Deferred(torch.Tensor):
 def state_dict(checkpoint: Checkpoint, rename: Rename) -> dict[str, torch.Tensor]:
     """The checkpoint's weights as if expanded. The quantised ones come last, since a host takes the first's dtype."""
     names = checkpoint.renamed(checkpoint.tensors, rename)
-    weights = _stored.weights(checkpoint, names.values())
+    weights = stored_weights(checkpoint, names.values())
     offered = {new: weights[old] for new, old in names.items() if old in weights}
     order = sorted(offered.items(), key=lambda item: (not item[1].entry.convertible, item[0]))
     return {name: Deferred(_Leaf(each.dtype, checkpoint, each), each.shape) for name, each in order}
@@ -87,7 +88,7 @@ def take_recipes(model: torch.nn.Module, checkpoint: Checkpoint) -> list[Recipe]
         if isinstance(slot.tensor, Deferred):
             groups.setdefault(id(slot.tensor), []).append(slot)
     recipes = [_take(slots) for slots in groups.values()]
-    _stored.refuse_unscaled(checkpoint, (ingredient for recipe in recipes for ingredient in recipe.ingredients))
+    refuse_unscaled(checkpoint, (ingredient for recipe in recipes for ingredient in recipe.ingredients))
     return recipes
 
 

@@ -10,13 +10,13 @@ import math
 import zlib
 from collections.abc import Sequence
 
-from . import _dtypes, _torch
-from ._checkpoint import Checkpoint
-from ._exchange import as_bytes
-from ._native import Entry, Error
-from ._read import Request, Targets
-from ._team import Team
-from ._transfer import Transfer
+from .. import _dtypes, _torch
+from .._checkpoint import Checkpoint
+from .._native import Entry, Error
+from .._read import Request, Targets
+from .._transfer import Transfer
+from .exchange import as_bytes
+from .team import Team
 
 _SAMPLE_BYTES = 1024
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 1024
