@@ -50,7 +50,7 @@ struct tl_reader {
 
 static uint64_t budget_for(const tl_engine *engine, bool remote) {
     const uint64_t asked = engine_settings(engine)->read_ahead;
-    if (asked || !remote) return asked;
+    if (asked || !remote) return asked == TL_NO_BYTES ? 0 : asked;
     return smaller(DEFAULT_READ_AHEAD, os_ram_now().total / 8);
 }
 

@@ -52,21 +52,30 @@ static tl_status parse_gds(const char *text, void *field, tl_error *error) {
     return gds ? TL_OK : FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is not one of auto, prefer and off", text);
 }
 
+/* As with the flags, a 0 never stands for the default: an empty variable does. */
 static tl_status parse_size(const char *text, void *field, tl_error *error) {
-    return tl_size_parse(text, field, error);
+    TRY(tl_size_parse(text, field, error));
+    return *(uint64_t *)field ? TL_OK : FAIL(error, TL_ERROR_ARGUMENT, "the size must be above zero");
+}
+
+static tl_status parse_size_or_none(const char *text, void *field, tl_error *error) {
+    uint64_t *bytes = field;
+    TRY(tl_size_parse(text, bytes, error));
+    if (!*bytes) *bytes = TL_NO_BYTES;
+    return TL_OK;
 }
 
 static tl_status parse_seconds(const char *text, void *field, tl_error *error) {
     const char *end = text_read_decimal(text, field);
-    if (end && (!*end || strcmp(end, "s") == 0)) return TL_OK;
-    return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is not a number of seconds", text);
+    if (end && (!*end || strcmp(end, "s") == 0) && *(double *)field > 0) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is not a number of seconds above zero", text);
 }
 
 static tl_status parse_count(const char *text, void *field, tl_error *error) {
     double number = 0;
     const char *end = text_read_decimal(text, &number);
-    if (!end || *end || strchr(text, '.') || number > UINT32_MAX)
-        return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is not a whole number", text);
+    if (!end || *end || strchr(text, '.') || number < 1 || number > UINT32_MAX)
+        return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" is not a whole number above zero", text);
     *(uint32_t *)field = (uint32_t)number;
     return TL_OK;
 }
@@ -90,8 +99,8 @@ static const struct {
     {"TENSORLIFT_REQUESTS", FIELD(requests), parse_count},
     {"TENSORLIFT_CHUNK_SIZE", FIELD(chunk_size), parse_size},
     {"TENSORLIFT_STAGING", FIELD(staging), parse_size},
-    {"TENSORLIFT_GDS_MIN_FILE_SIZE", FIELD(gds_min_file_size), parse_size},
-    {"TENSORLIFT_READ_AHEAD", FIELD(read_ahead), parse_size},
+    {"TENSORLIFT_GDS_MIN_FILE_SIZE", FIELD(gds_min_file_size), parse_size_or_none},
+    {"TENSORLIFT_READ_AHEAD", FIELD(read_ahead), parse_size_or_none},
     {"TENSORLIFT_TIMEOUT", FIELD(timeout), parse_seconds},
     {"TENSORLIFT_CACHE", FIELD(cache), parse_path},
     {"TENSORLIFT_CACHE_SIZE", FIELD(cache_size), parse_size},

@@ -184,8 +184,28 @@ static void test_an_option_beats_its_variable_and_a_wrong_variable_is_named(void
     arena_release(&strings);
 }
 
+static void test_a_zero_in_a_variable_means_none_or_is_refused(void **state) {
+    (void)state;
+    tl_error error;
+    tl_engine_options settings;
+    arena strings = {0};
+    static const char *const refusing[] = {"TENSORLIFT_THREADS", "TENSORLIFT_REQUESTS", "TENSORLIFT_CHUNK_SIZE",
+                                           "TENSORLIFT_STAGING", "TENSORLIFT_TIMEOUT",  "TENSORLIFT_CACHE_SIZE"};
+    for (size_t i = 0; i < COUNT_OF(refusing); i++) {
+        setenv(refusing[i], "0", 1);
+        assert_fails(settings_read(NULL, &settings, &strings, &error), TL_ERROR_ARGUMENT, "above zero");
+        unsetenv(refusing[i]);
+    }
+    setenv("TENSORLIFT_READ_AHEAD", "0", 1);
+    assert_ok(settings_read(NULL, &settings, &strings, &error));
+    assert_int_equal(settings.read_ahead, TL_NO_BYTES);
+    unsetenv("TENSORLIFT_READ_AHEAD");
+    arena_release(&strings);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_zero_in_a_variable_means_none_or_is_refused),
         cmocka_unit_test(test_windows_end_on_aligned_offsets_and_bridge_only_small_gaps),
         cmocka_unit_test(test_two_column_slices_of_a_tensor_share_its_reads),
         cmocka_unit_test(test_rows_far_apart_are_read_one_by_one),
