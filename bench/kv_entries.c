@@ -96,8 +96,8 @@ static void print_row(uint64_t entries, const char *what, double *seconds, size_
 }
 
 static uint64_t stored_bytes(tl_kv *store) {
-    tl_kv_stats *stats;
-    insist(!tl_kv_get_stats(store, &stats, &error), error.message);
+    tl_kv_report *stats;
+    insist(!tl_kv_stats(store, &stats, &error), error.message);
     const uint64_t bytes = stats->stored_bytes;
     tl_free(stats);
     return bytes;

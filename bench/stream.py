@@ -145,7 +145,7 @@ class Trial:
         deadline = time.perf_counter() + 12
         while time.perf_counter() < deadline:
             self.steps(model, inputs, 1)
-            if all(block["current"] == block["planned"] for block in streamer.report()["blocks"] if block["uses"]):
+            if all(block["current"] == block["planned"] for block in streamer.stats()["blocks"] if block["uses"]):
                 return
 
     def reference(self, case: str, steps: Steps, subject: str = "resident") -> None:
@@ -178,7 +178,7 @@ def digest(output: torch.Tensor) -> str:
 def streamed_bytes(streamer: Any) -> int:
     if streamer is None:
         return 0
-    report = streamer.report()
+    report = streamer.stats()
     return report["bytes_from_ram"] + report["bytes_from_storage"] - report["bytes_unused"]
 
 
@@ -329,7 +329,7 @@ def bytes_read(streamer: Any) -> int:
     """By the kernel's count where it keeps one, since that leaves out what the page cache supplied."""
     account = Path("/proc/self/io")
     counted = int(account.read_text().split("read_bytes:")[1].split()[0]) if account.exists() else 0
-    return counted or streamer.report()["bytes_from_storage"]
+    return counted or streamer.stats()["bytes_from_storage"]
 
 
 def cold(trial: Trial) -> None:

@@ -29,7 +29,7 @@ static tl_status read_gds(char *text, void *out, tl_error *error) {
 tl_status read_size_or_none(char *text, void *out, tl_error *error) {
     uint64_t *bytes = out;
     TRY(tl_size_parse(text, bytes, error));
-    if (!*bytes) *bytes = 1;
+    if (!*bytes) *bytes = TL_NO_BYTES;
     return TL_OK;
 }
 

@@ -22,6 +22,12 @@
 #define TL_API extern TL_VISIBLE
 #endif
 
+/* For a wait with no time limit. */
+#define TL_FOREVER (-1.0)
+
+/* For an option that should be no bytes at all, since 0 asks for its default. */
+#define TL_NO_BYTES UINT64_C(1)
+
 typedef struct tl_engine tl_engine;
 typedef struct tl_device tl_device;
 typedef struct tl_transfer tl_transfer;

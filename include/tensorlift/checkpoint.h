@@ -56,7 +56,7 @@ typedef enum tl_value_type {
     TL_VALUE_F64 = 12,
 } tl_value_type;
 
-/* This struct never grows. */
+/* */
 typedef struct tl_value {
     tl_value_type type;
     tl_value_type item_type; /* of an array */
@@ -115,7 +115,7 @@ typedef struct tl_range {
     uint64_t start, stop, step;
 } tl_range;
 
-/* What to load, and where its packed, row-major result goes. This struct never grows. */
+/* What to load, and where its packed, row-major result goes. */
 typedef struct tl_target {
     size_t tensor;         /* an index into tl_checkpoint_info.tensors */
     const tl_range *slice; /* NULL, or a range for each dimension; it may not cut a block */

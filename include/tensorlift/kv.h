@@ -8,7 +8,7 @@
 typedef struct tl_kv tl_kv;
 typedef struct tl_kv_job tl_kv_job;
 
-/* Any bytes. This struct never grows. */
+/* Any bytes. */
 typedef struct tl_kv_key {
     const void *bytes;
     size_t size;
@@ -38,7 +38,7 @@ TL_API tl_status tl_kv_open(tl_engine *engine, const tl_kv_options *options, tl_
 /* Destroy its jobs first. It does not wait for dead storage. Accepts NULL. */
 TL_API void tl_kv_close(tl_kv *store);
 
-/* Rows at even steps in a device's memory, once for each of the block's pages. This struct never grows. */
+/* Rows at even steps in a device's memory, once for each of the block's pages. */
 typedef struct tl_kv_part {
     tl_memory memory;     /* the first row of page 0 */
     uint64_t size;        /* of a row */
@@ -50,7 +50,7 @@ typedef struct tl_kv_part {
 
 /* A layer's bytes are those of its parts in order: page by page, and row by row within a page. A get needs layers of
  * the sizes that were put, and may cut them into other parts. Blocks can share one array of parts and differ in their
- * pages, as in a paged cache. This struct never grows. */
+ * pages, as in a paged cache. */
 typedef struct tl_kv_block {
     tl_kv_key key;
     const tl_kv_part *parts; /* all on one device and stream */
@@ -61,9 +61,9 @@ typedef struct tl_kv_block {
 
 typedef struct tl_kv_job_options {
     size_t size;
-    double timeout;   /* in place of the store's */
-    tl_kv_key parent; /* for a put: the key before the first, where the blocks continue a prefix */
     bool prefix;      /* for a lookup: every key after the first miss is TL_KV_SKIPPED */
+    tl_kv_key parent; /* for a put: the key before the first, where the blocks continue a prefix */
+    double timeout;   /* in place of the store's */
 } tl_kv_job_options;
 
 /* Each starts a job and returns without touching storage. Keys come in the order of their prefix. The arrays are
@@ -85,7 +85,7 @@ typedef enum tl_kv_result {
     TL_KV_VANISHED = 5, /* removed or replaced while it was read */
     TL_KV_FULL = 6,     /* no room could be made */
     TL_KV_BUSY = 7,     /* the queue is full */
-    TL_KV_FAILED = 8,   /* storage or the device failed; tl_kv_stats.last_error says how */
+    TL_KV_FAILED = 8,   /* storage or the device failed; tl_kv_report.last_error says how */
     TL_KV_TIMEOUT = 9,  /* the job ran out of time */
     TL_KV_CANCELLED = 10,
     TL_KV_SKIPPED = 11, /* it follows a miss */
@@ -94,7 +94,7 @@ typedef enum tl_kv_result {
 /* "ok", "absent", "damaged" and so on; NULL for a number that is no result. */
 TL_API const char *tl_kv_result_name(tl_kv_result result);
 
-/* Waits up to `seconds` (0 polls; negative is for ever). TL_OK once every key has its result, good or bad, and nothing
+/* Waits up to `seconds` (0 polls; TL_FOREVER). TL_OK once every key has its result, good or bad, and nothing
  * touches the job's memory; else TL_PENDING. `results`, which may be NULL, has room for one for each key. */
 TL_API tl_status tl_kv_job_wait(tl_kv_job *job, double seconds, tl_kv_result *results, tl_error *error);
 
@@ -122,17 +122,17 @@ typedef struct tl_kv_counts {
     double busy_seconds; /* during which any was unfinished: bytes over this is the rate */
 } tl_kv_counts;
 
-typedef struct tl_kv_stats {
+typedef struct tl_kv_report {
     const tl_kv_counts *puts, *gets, *lookups;
     uint64_t ram_hits; /* blocks that a get found in RAM */
     uint64_t ram_bytes;
     uint64_t stored_bytes; /* in the folders, as far as this process knows */
     uint64_t evicted_entries, evicted_bytes;
     const char *last_error; /* behind the latest TL_KV_FAILED, TL_KV_FULL or TL_KV_TIMEOUT; or "" */
-} tl_kv_stats;
+} tl_kv_report;
 
 /* A snapshot, which touches no storage. Release it with tl_free. */
-TL_API tl_status tl_kv_get_stats(tl_kv *store, tl_kv_stats **stats, tl_error *error);
+TL_API tl_status tl_kv_stats(tl_kv *store, tl_kv_report **report, tl_error *error);
 
 /* What a walk through the folders does besides counting. */
 typedef struct tl_kv_survey_options {

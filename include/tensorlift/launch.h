@@ -34,8 +34,8 @@ typedef enum tl_allocator_mode {
 typedef struct tl_allocator_options {
     size_t size;
     tl_allocator_mode mode;
-    const char *const *command; /* the program's arguments, from its name to a NULL; or NULL if unknown */
     bool torch_imported;        /* PyTorch has read its variables already, so that setting one is too late */
+    const char *const *command; /* the program's arguments, from its name to a NULL; or NULL if unknown */
 } tl_allocator_options;
 
 typedef struct tl_allocator_advice {

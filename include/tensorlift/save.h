@@ -7,7 +7,7 @@
 
 typedef struct tl_writer tl_writer;
 
-/* This struct never grows. */
+/* */
 typedef struct tl_declaration {
     const char *name;
     const uint64_t *shape; /* in elements, outermost first */
@@ -40,7 +40,7 @@ TL_API tl_status tl_writer_open_memory(tl_engine *engine, void *bytes, size_t si
 TL_API tl_status tl_writer_size(const tl_declaration *tensors, size_t count, const tl_writer_options *options,
                                 uint64_t *size, tl_error *error);
 
-/* Packed, row-major bytes of a tensor. This struct never grows. */
+/* Packed, row-major bytes of a tensor. */
 typedef struct tl_source {
     size_t tensor;   /* an index into the declarations */
     uint64_t offset; /* within the tensor; its parts are added in order */

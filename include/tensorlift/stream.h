@@ -9,9 +9,6 @@
 
 typedef struct tl_streamer tl_streamer;
 
-/* A budget of no bytes, since 0 asks for the default. */
-#define TL_NO_BYTES UINT64_C(1)
-
 /* A budget left zero follows the memory that is free, from step to step. Where the device's memory is the host's RAM
  * there is one budget: `vram`, else `ram`. */
 typedef struct tl_budget {
@@ -19,7 +16,7 @@ typedef struct tl_budget {
     uint64_t ram;  /* for pinned copies of the others */
 } tl_budget;
 
-/* The caller's allocator. Without `allocate`, memory comes from tl_memory_allocate. This struct never grows. */
+/* The caller's allocator. Without `allocate`, memory comes from tl_memory_allocate. */
 typedef struct tl_slot_allocator {
     /* Sets `base`, `offset` and `stream`; false if there is no room. */
     bool (*allocate)(void *context, uint64_t bytes, tl_memory *memory);
@@ -45,7 +42,7 @@ TL_API tl_status tl_streamer_create(tl_device *device, const tl_streamer_options
 /* Releases every slot, the held ones too. Accepts NULL. */
 TL_API void tl_streamer_destroy(tl_streamer *streamer);
 
-/* Weights that are used together. This struct never grows. */
+/* Weights that are used together. */
 typedef struct tl_block {
     const char *name;
     const tl_target *targets; /* of `memory`, only `offset` counts: the result's place in the block's slot */
@@ -66,7 +63,7 @@ TL_API tl_status tl_streamer_remove(tl_streamer *streamer, size_t block, tl_erro
 /* Starts the transfers that a use of `block` would, and returns at once. */
 TL_API tl_status tl_streamer_prefetch(tl_streamer *streamer, size_t block, tl_error *error);
 
-/* Waits up to `seconds` (negative is for ever) until a block is on the device, for any stream to read, and holds it
+/* Waits up to `seconds` (0 polls; TL_FOREVER) until a block is on the device, for any stream to read, and holds it
  * there. After TL_PENDING or an error it is not held, and the call may be repeated. Blocks may come in any order, and
  * several may be held at once. Their memory must not be written. */
 TL_API tl_status tl_streamer_acquire(tl_streamer *streamer, size_t block, double seconds, tl_memory *memory,
@@ -115,7 +112,7 @@ typedef struct tl_streamer_report {
     const char *text; /* the plan and where the time went, for people; safe to print on a terminal */
 } tl_streamer_report;
 
-/* Release the report with tl_free. */
-TL_API tl_status tl_streamer_describe(tl_streamer *streamer, tl_streamer_report **report, tl_error *error);
+/* The plan, and where the time went. Release the report with tl_free. */
+TL_API tl_status tl_streamer_stats(tl_streamer *streamer, tl_streamer_report **report, tl_error *error);
 
 #endif

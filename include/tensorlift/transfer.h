@@ -4,8 +4,6 @@
 
 #include <tensorlift/engine.h>
 
-#define TL_FOREVER (-1.0)
-
 /* While a transfer has work that could run, each transfer of a lower priority keeps to one request at a time. */
 typedef enum tl_priority {
     TL_PRIORITY_BACKGROUND = -1,

@@ -37,7 +37,7 @@ typedef struct tl_vulkan_options {
 TL_API tl_status tl_vulkan_adopt(tl_engine *engine, const tl_vulkan_options *options, tl_device **device,
                                  tl_error *error);
 
-/* A part of a buffer. This struct never grows. */
+/* A part of a buffer. */
 typedef struct tl_vulkan_range {
     VkBuffer buffer;
     VkDeviceSize offset, size;

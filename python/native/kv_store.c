@@ -103,9 +103,9 @@ static PyObject *counts_from(const tl_kv_counts *counts) {
 }
 
 static PyObject *store_stats(kv_store_object *self, PyObject *Py_UNUSED(args)) {
-    tl_kv_stats *stats = NULL;
+    tl_kv_report *stats = NULL;
     tl_error error;
-    if (tl_kv_get_stats(self->store, &stats, &error) != TL_OK) return raise_error(&error);
+    if (tl_kv_stats(self->store, &stats, &error) != TL_OK) return raise_error(&error);
     PyObject *result = Py_BuildValue(
         "{sN sN sN sK sK sK sK sK sN}", "puts", counts_from(stats->puts), "gets", counts_from(stats->gets), "lookups",
         counts_from(stats->lookups), "ram_hits", (unsigned long long)stats->ram_hits, "ram_bytes",

@@ -255,7 +255,7 @@ static PyObject *streamer_describe(streamer_object *self, PyObject *Py_UNUSED(ar
     tl_streamer_report *report = NULL;
     call describe;
     const bool described =
-        enter(self, &describe) && leave(self, tl_streamer_describe(self->streamer, &report, &describe.error));
+        enter(self, &describe) && leave(self, tl_streamer_stats(self->streamer, &report, &describe.error));
     PyObject *result = described ? report_from(report) : NULL;
     tl_free(report);
     return result;

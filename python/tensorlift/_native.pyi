@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias, final
 
-from ._types import DeviceInfo, Stats, StreamReport
+from ._types import DeviceInfo, Stats, StreamStats
 
 version: str
 
@@ -92,7 +92,7 @@ class Streamer:
     def release(self, block: int, stream: int, retire: bool, /) -> None: ...
     def resize(self, vram: int, ram: int, /) -> None: ...
     def trim(self, vram: int, ram: int, /) -> None: ...
-    def describe(self) -> StreamReport: ...
+    def describe(self) -> StreamStats: ...
 
 @final
 class Writer:

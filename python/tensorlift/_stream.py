@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from . import _native
 from ._checkpoint import Checkpoint
 from ._native import Error
-from ._types import Device, Path, Rename, StreamReport
+from ._types import Device, Path, Rename, StreamStats
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +92,7 @@ class Streamer:
     def _add(self, model: Model, checkpoint: Checkpoint, recipes: "list[Recipe]", name: str) -> Model:
         from ._streaming.model import StreamedModel
 
-        budget = self.report()["budget"]["vram"]
+        budget = self.stats()["budget"]["vram"]
         _members[model] = self, StreamedModel(self._session, model, checkpoint, recipes, name, budget)
         return model
 
@@ -126,7 +126,7 @@ class Streamer:
             self._session.native.trim(*keep)
             self._session.allocator.flush()
 
-    def report(self) -> StreamReport:
+    def stats(self) -> StreamStats:
         """The budgets, each block's place, and what has been moved and waited for."""
         with self._session.turn():
             return self._session.native.describe()
@@ -139,7 +139,7 @@ class Streamer:
 
     def __str__(self) -> str:
         try:
-            return self.report()["text"].rstrip()
+            return self.stats()["text"].rstrip()
         except Error:
             return "A closed streamer"
 

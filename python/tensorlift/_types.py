@@ -84,7 +84,7 @@ class BlockReport(TypedDict):
     waited_seconds: float
 
 
-class StreamReport(TypedDict):
+class StreamStats(TypedDict):
     budget: Budget
     used: Budget
     least_vram: int

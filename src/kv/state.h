@@ -207,7 +207,7 @@ struct tl_kv {
     kv_stage *finished_stages;
     uint64_t queued_bytes;
     kv_counts counts[KV_KINDS];
-    tl_kv_stats totals;
+    tl_kv_report totals;
     tl_error last_error;
 };
 

@@ -173,7 +173,7 @@ static const tl_kv_counts *pack_counts(parcel *out, const kv_counts *counts) {
 
 static void pack_stats(parcel *out, const void *from) {
     const tl_kv *store = from;
-    tl_kv_stats *packed = parcel_add(out, NULL, sizeof *packed), stats = store->totals;
+    tl_kv_report *packed = parcel_add(out, NULL, sizeof *packed), stats = store->totals;
     stats.puts = pack_counts(out, &store->counts[KV_PUT]);
     stats.gets = pack_counts(out, &store->counts[KV_GET]);
     stats.lookups = pack_counts(out, &store->counts[KV_LOOKUP]);
@@ -181,10 +181,10 @@ static void pack_stats(parcel *out, const void *from) {
     if (packed) *packed = stats;
 }
 
-tl_status tl_kv_get_stats(tl_kv *store, tl_kv_stats **stats, tl_error *error) {
+tl_status tl_kv_stats(tl_kv *store, tl_kv_report **report, tl_error *error) {
     TRY(engine_check(store->engine, error));
     os_lock(&store->lock);
-    *stats = parcel_pack(pack_stats, store);
+    *report = parcel_pack(pack_stats, store);
     os_unlock(&store->lock);
-    return *stats ? TL_OK : OUT_OF_MEMORY(error);
+    return *report ? TL_OK : OUT_OF_MEMORY(error);
 }

@@ -129,7 +129,7 @@ static void pack(parcel *out, const void *from) {
     if (placed) *placed = report;
 }
 
-tl_status tl_streamer_describe(tl_streamer *streamer, tl_streamer_report **report, tl_error *error) {
+tl_status tl_streamer_stats(tl_streamer *streamer, tl_streamer_report **report, tl_error *error) {
     TRY(engine_check(streamer->device->engine, error));
     TRY(budget_update_plan(streamer, error));
     copies_collect_warnings(streamer);

@@ -187,10 +187,10 @@ static inline const char *finish(work self) {
 #define assert_lookup(store, keys, results) assert_string_equal(finish(start((store), 'l', (keys))), (results))
 
 /* It lasts until the next call. */
-static inline const tl_kv_stats *stats_of(tl_kv *store) {
-    static tl_kv_stats *stats;
+static inline const tl_kv_report *stats_of(tl_kv *store) {
+    static tl_kv_report *stats;
     tl_free(stats);
-    assert_ok(tl_kv_get_stats(store, &stats, &error));
+    assert_ok(tl_kv_stats(store, &stats, &error));
     return stats;
 }
 

@@ -47,7 +47,7 @@ static void test_counters_give_results_bytes_and_time(void **state) {
     assert_get(store, "abcx", "ooda");
     assert_lookup(store, "ac", "oa");
 
-    const tl_kv_stats *stats = stats_of(store);
+    const tl_kv_report *stats = stats_of(store);
     assert_true(stats->puts->jobs == 2 && stats->puts->results[TL_KV_OK] == 5 && stats->puts->bytes == 6000);
     assert_true(stats->gets->results[TL_KV_OK] == 2 && stats->gets->bytes == 4000);
     assert_true(stats->gets->results[TL_KV_DAMAGED] == 1 && stats->gets->results[TL_KV_ABSENT] == 1);
@@ -197,11 +197,11 @@ static void test_a_forked_child_is_refused_at_once(void **state) {
     const pid_t child = fork();
     if (child == 0) {
         tl_kv_job *job;
-        tl_kv_stats *stats;
+        tl_kv_report *stats;
         const bool refused = tl_kv_lookup(store, NULL, 0, NULL, &job, NULL) == TL_ERROR_FORKED &&
                              tl_kv_job_wait(put.job, TL_FOREVER, NULL, NULL) == TL_ERROR_FORKED &&
                              tl_kv_job_descriptor(put.job, &(intptr_t){0}, NULL) == TL_ERROR_FORKED &&
-                             tl_kv_get_stats(store, &stats, NULL) == TL_ERROR_FORKED;
+                             tl_kv_stats(store, &stats, NULL) == TL_ERROR_FORKED;
         tl_kv_job_destroy(put.job);
         tl_kv_close(store);
         _exit(!refused);

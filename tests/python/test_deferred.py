@@ -68,7 +68,7 @@ def test_a_fused_matrix_crosses_the_link_once(checkpoint, device):
     with tensorlift.Streamer(device) as streamer, torch.no_grad():
         streamer._add(outer, checkpoint, deferred.take_recipes(outer, checkpoint), "fused")
         assert torch.equal(outer(torch.eye(256, device=device)).cpu(), VALUES["h"].float().T)
-        assert [block["bytes"] for block in streamer.report()["blocks"]] == [12 * 256 * 4]
+        assert [block["bytes"] for block in streamer.stats()["blocks"]] == [12 * 256 * 4]
 
 
 def test_a_change_in_place_is_refused(checkpoint):

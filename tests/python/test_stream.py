@@ -89,7 +89,7 @@ def tokens(device):
 
 
 def report(model):
-    return tensorlift.Streamer.of(model).report()
+    return tensorlift.Streamer.of(model).stats()
 
 
 def moved(model):
@@ -171,7 +171,7 @@ def test_models_share_a_budget_and_an_idle_one_yields(pair, tokens, device):
         for _ in range(5):
             before = moved(model)
             assert torch.equal(model(tokens), resident(tokens))
-            assert streamer.report()["used"]["vram"] <= 16 * BLOCK
+            assert streamer.stats()["used"]["vram"] <= 16 * BLOCK
         assert moved(model) == before  # it has the whole budget, in which it fits
 
 
@@ -180,15 +180,15 @@ def test_memory_goes_back_when_asked_and_when_the_model_is_dropped(pair, tokens)
     streamer = tensorlift.Streamer.of(model)
     model(tokens)
     streamer.trim()
-    assert streamer.report()["used"]["vram"] == 0
+    assert streamer.stats()["used"]["vram"] == 0
     streamer.resize(vram=BUDGET)
     assert torch.equal(model(tokens), resident(tokens))
-    assert 0 < streamer.report()["used"]["vram"] <= BUDGET
+    assert 0 < streamer.stats()["used"]["vram"] <= BUDGET
     model.mix.sum()
     gc.disable()
     try:
         del model
-        assert (streamer.report()["used"], streamer.report()["blocks"]) == ({"vram": 0, "ram": 0}, [])
+        assert (streamer.stats()["used"], streamer.stats()["blocks"]) == ({"vram": 0, "ram": 0}, [])
     finally:
         gc.enable()
 

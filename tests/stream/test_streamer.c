@@ -148,7 +148,7 @@ typedef struct totals {
 
 static totals totals_now(void) {
     tl_streamer_report *report;
-    assert_ok(tl_streamer_describe(streamer, &report, &error));
+    assert_ok(tl_streamer_stats(streamer, &report, &error));
     totals now = {report->bytes_from_ram / BLOCK,
                   report->bytes_from_storage / BLOCK,
                   report->bytes_unused / BLOCK,

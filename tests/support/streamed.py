@@ -9,12 +9,12 @@ import tensorlift
 def squeeze(model):
     """Gives the model's streamer its least budget, and returns the streamer."""
     streamer = tensorlift.Streamer.of(model)
-    streamer.resize(vram=streamer.report()["least_vram"])
+    streamer.resize(vram=streamer.stats()["least_vram"])
     return streamer
 
 
 def moved(streamer):
-    report = streamer.report()
+    report = streamer.stats()
     return report["bytes_from_ram"] + report["bytes_from_storage"]
 
 

@@ -53,7 +53,7 @@ def Streams(value):
 @node()
 def Counters():
     budgets = getattr(sys.modules.get("tensorlift.integrations.comfyui._budget"), "Budget", None)
-    reports = [budget.streamer.report() for budget in budgets.every.values()] if budgets else []
+    reports = [budget.streamer.stats() for budget in budgets.every.values()] if budgets else []
     return {"engine": sys.modules["tensorlift"].stats(), "streamer": reports[0] if reports else None}
 
 
@@ -116,7 +116,7 @@ def SmallGpu(free, reserve):
     management, budget = comfy.model_management, Budget.of(torch.device("cpu"))
 
     def free_memory(device=None, torch_free_too=False):
-        left = (free << 20) - budget.streamer.report()["used"]["vram"]
+        left = (free << 20) - budget.streamer.stats()["used"]["vram"]
         return (left, 0) if torch_free_too else left
 
     management.unload_all_models()
@@ -133,7 +133,7 @@ def SmallGpu(free, reserve):
                 expert.model.diffusion_model(torch.ones(1, 16, 1, 4, 4), torch.ones(1), torch.ones(1, 8, 4096))
                 expert.cleanup()
                 held = [each.loaded_size() >> 20 for each in experts]
-                seen.append({"allowed": budget.streamer.report()["budget"]["vram"] >> 20, "held": held})
+                seen.append({"allowed": budget.streamer.stats()["budget"]["vram"] >> 20, "held": held})
             management.free_memory(free_memory() + (1 << 20), expert.load_device)
             seen.append({"held": [each.loaded_size() >> 20 for each in experts]})
             management.unload_all_models()

@@ -122,7 +122,7 @@ def test_a_pipeline_that_fails_leaves_the_streamer_empty(folder, write):
         tensorlift.stream(folder, {"unet": folder}, streamer=streamer)
     with pytest.raises(tensorlift.Error, match=r"lacks .*no place for 'other'"):
         tensorlift.stream(folder, {"vae": write({"other": torch.ones(1)})}, streamer=streamer)
-    assert not streamer.report()["blocks"]
+    assert not streamer.stats()["blocks"]
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "gguf"])

@@ -234,7 +234,7 @@ def test_models_from_the_hub_generate_the_same_bits(name, device):
     assert_same_layout(streamed, resident)
     assert streamed.generation_config.to_dict() == resident.generation_config.to_dict()
     size = sum(each.nbytes for each in resident.parameters())
-    assert squeeze(streamed).report()["budget"]["vram"] < 0.7 * size
+    assert squeeze(streamed).stats()["budget"]["vram"] < 0.7 * size
     sound = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)).to(device)
     inputs = sound if "whisper" in name else None
     assert_alike(lambda model: generated(model, inputs, max_new_tokens=3), streamed, resident)

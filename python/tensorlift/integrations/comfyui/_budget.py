@@ -34,20 +34,20 @@ class Budget:
 
     def add(self, module: torch.nn.Module, checkpoint: Checkpoint, recipes: list[Recipe]) -> set[int]:
         """Returns the numbers of its blocks."""
-        before = self.streamer.report()
+        before = self.streamer.stats()
         if not self._on_cpu:  # the last model's budget says nothing of this one's, which `fit` sets before it runs
             half = comfy.model_management.get_total_memory(self.streamer.device) // 2
             self.streamer.resize(max(half, before["least_vram"], before["used"]["vram"]), before["budget"]["ram"])
         self.streamer._add(module, checkpoint, recipes, os.path.basename(checkpoint.files[0]))
         known = {block["number"] for block in before["blocks"]}
-        added = {block["number"] for block in self.streamer.report()["blocks"]} - known
+        added = {block["number"] for block in self.streamer.stats()["blocks"]} - known
         if checkpoint.remote:
             self._remote |= added
         return added
 
     def fit(self, blocks: Collection[int], reserve: float | None) -> int:
         """Sets the budgets for running these blocks with `reserve` left free, and returns the device's."""
-        report = self.streamer.report()
+        report = self.streamer.stats()
         least, vram = report["least_vram"], None
         if reserve is not None:
             free = comfy.model_management.get_free_memory(self.streamer.device)
@@ -59,15 +59,15 @@ class Budget:
             limit = min(total_ram() // 3, int(comfy.model_management.MAX_PINNED_MEMORY))
             ram = pinned_ram(running - (vram - least), remote, limit)
         self.streamer.resize(vram, ram)
-        return self.streamer.report()["budget"]["vram"]
+        return self.streamer.stats()["budget"]["vram"]
 
     def held_by(self, blocks: Collection[int]) -> int:
-        listed = self.streamer.report()["blocks"]
+        listed = self.streamer.stats()["blocks"]
         return sum(block["bytes"] for block in listed if block["number"] in blocks and block["current"] == "device")
 
     def unclaimed(self, size: int) -> int:
         """What a model of this size will yet take of the budget."""
-        report = self.streamer.report()
+        report = self.streamer.stats()
         return max(0, min(report["budget"]["vram"], size + report["least_vram"]) - report["used"]["vram"])
 
     def keep_only(self, blocks: Collection[int]) -> None:
@@ -75,9 +75,9 @@ class Budget:
 
     def give_back(self, vram: float = 0, ram: float = 0) -> int:
         """Returns the bytes that it freed."""
-        before = self.streamer.report()["used"]
+        before = self.streamer.stats()["used"]
         self.streamer.trim(int(max(0, before["vram"] - vram)), int(max(0, before["ram"] - ram)) if ram else None)
-        after = self.streamer.report()["used"]
+        after = self.streamer.stats()["used"]
         return before["vram"] + before["ram"] - after["vram"] - after["ram"]
 
 
