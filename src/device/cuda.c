@@ -38,12 +38,12 @@ static void cuda_disown(gpu_device *device) {
     (void)cuda.context_release(device->handle);
 }
 
-static gpu_result cuda_push(const gpu_device *device, gpu_visit *visit) {
+static gpu_result cuda_push(const gpu_device *device, device_visit *visit) {
     (void)visit;
     return cuda.context_push(device->context);
 }
 
-static void cuda_pop(const gpu_visit *visit) {
+static void cuda_pop(const device_visit *visit) {
     (void)visit;
     gpu_context popped;
     (void)cuda.context_pop(&popped);
@@ -127,24 +127,13 @@ static tl_status cuda_check(const tl_memory *memory, uint64_t *good, tl_error *e
                 tl_size_format(bytes).text, (void *)first, device->label);
 }
 
-static tl_status cuda_enter(tl_device *device, tl_error *error) {
-    const gpu_device *self = (gpu_device *)device;
-    TRY(gpu_check_process(&driver, error));
-    return gpu_status(self, cuda_push(self, NULL), "use", error);
-}
-
-static void cuda_leave(tl_device *device) {
-    (void)device;
-    cuda_pop(NULL);
-}
-
 const device_ops cuda_ops = {
     .name = "cuda",
     .list = cuda_list,
     .open = cuda_open,
     .check = cuda_check,
-    .enter = cuda_enter,
-    .leave = cuda_leave,
+    .enter = gpu_enter,
+    .leave = gpu_leave,
     .slot_read = gpu_slot_read,
     GPU_SHARED_OPS,
 };

@@ -72,6 +72,13 @@ typedef struct device_copy {
 
 typedef struct device_fence device_fence;
 
+/* What a thread had current before it entered a device. Only the back end reads it. */
+typedef struct device_visit {
+    const struct gpu_driver *driver;
+    int device;
+    unsigned capture_mode;
+} device_visit;
+
 /* Any thread may call these, several at once, and each leaves the thread's current context as it found it. */
 struct device_ops {
     const char *name;
@@ -116,12 +123,12 @@ struct device_ops {
     tl_status (*fence_poll)(tl_device *device, device_fence *fence, tl_error *error); /* TL_PENDING until it passes */
     void (*fence_destroy)(tl_device *device, device_fence *fence);
 
-    /* Optional: make the device current on this thread for another vendor library's call, and undo that. */
-    tl_status (*enter)(tl_device *device, tl_error *error);
-    void (*leave)(tl_device *device);
+    /* Optional: make the device current on this thread for another vendor library's call, and undo that. The device
+     * may have closed by then, if the call was stuck. */
+    tl_status (*enter)(tl_device *device, device_visit *visit, tl_error *error);
+    void (*leave)(device_visit *visit);
 
-    /* Comes with those: copies a little of an `on_device` slot to any host memory, and blocks. The device is current.
-     */
+    /* Comes with those: copies a little of an `on_device` slot to any host memory, and blocks. */
     tl_status (*slot_read)(device_slot *slot, size_t at, size_t size, void *out, tl_error *error);
 };
 

@@ -136,10 +136,11 @@ tl_status gpu_open(gpu_driver *driver, const device_identity *identity, tl_devic
     return TL_OK;
 }
 
-tl_status gpu_enter(const gpu_device *device, gpu_visit *visit, tl_error *error) {
-    const gpu_driver *driver = device->driver;
+tl_status gpu_enter(tl_device *device, device_visit *visit, tl_error *error) {
+    const gpu_device *self = (gpu_device *)device;
+    const gpu_driver *driver = visit->driver = self->driver;
     TRY(gpu_check_process(driver, error));
-    TRY(gpu_status(device, driver->push(device, visit), "use", error));
+    TRY(gpu_status(self, driver->push(self, visit), "use", error));
 
     /* In any other mode, waiting for our own copies would ruin a graph that another thread is capturing. */
     visit->capture_mode = GPU_CAPTURE_MODE_RELAXED;
@@ -147,9 +148,9 @@ tl_status gpu_enter(const gpu_device *device, gpu_visit *visit, tl_error *error)
     return TL_OK;
 }
 
-void gpu_leave(const gpu_device *device, gpu_visit *visit) {
-    (void)device->driver->call.swap_capture_mode(&visit->capture_mode);
-    device->driver->pop(visit);
+void gpu_leave(device_visit *visit) {
+    (void)visit->driver->call.swap_capture_mode(&visit->capture_mode);
+    visit->driver->pop(visit);
 }
 
 static void destroy_lanes(const gpu_driver *driver, const gpu_lanes *lanes) {
@@ -159,12 +160,12 @@ static void destroy_lanes(const gpu_driver *driver, const gpu_lanes *lanes) {
 
 void gpu_close(tl_device *device) {
     gpu_device *self = (gpu_device *)device;
-    gpu_visit visit;
-    const tl_status entered = gpu_enter(self, &visit, NULL);
+    device_visit visit;
+    const tl_status entered = gpu_enter(device, &visit, NULL);
     if (entered == TL_OK) {
         destroy_lanes(self->driver, &self->uploads);
         destroy_lanes(self->driver, &self->downloads);
-        gpu_leave(self, &visit);
+        gpu_leave(&visit);
     }
     if (entered != TL_ERROR_FORKED) {
         if (self->driver->disown) self->driver->disown(self);
@@ -189,28 +190,28 @@ static tl_status allocate(const gpu_device *self, uint64_t bytes, void **base, t
 
 tl_status gpu_allocate(tl_device *device, uint64_t bytes, void **base, tl_error *error) {
     const gpu_device *self = (gpu_device *)device;
-    gpu_visit visit;
-    TRY(gpu_enter(self, &visit, error));
+    device_visit visit;
+    TRY(gpu_enter(device, &visit, error));
     const tl_status status = allocate(self, bytes, base, error);
-    gpu_leave(self, &visit);
+    gpu_leave(&visit);
     return status;
 }
 
 void gpu_release(tl_device *device, void *base) {
     const gpu_device *self = (gpu_device *)device;
-    gpu_visit visit;
-    if (gpu_enter(self, &visit, NULL) != TL_OK) return;
+    device_visit visit;
+    if (gpu_enter(device, &visit, NULL) != TL_OK) return;
     (void)self->driver->call.release(base);
-    gpu_leave(self, &visit);
+    gpu_leave(&visit);
 }
 
 tl_status gpu_memory_free(tl_device *device, uint64_t *unused, uint64_t *total, tl_error *error) {
     const gpu_device *self = (gpu_device *)device;
-    gpu_visit visit;
+    device_visit visit;
     size_t free_now = 0, all = 0;
-    TRY(gpu_enter(self, &visit, error));
+    TRY(gpu_enter(device, &visit, error));
     const gpu_result result = self->driver->call.memory_info(&free_now, &all);
-    gpu_leave(self, &visit);
+    gpu_leave(&visit);
     *unused = free_now;
     *total = all;
     return gpu_status(self, result, "ask for the free memory of", error);
@@ -242,28 +243,28 @@ static tl_status mark_stream(const gpu_device *self, gpu_stream stream, gpu_even
 
 tl_status gpu_fence_create(tl_device *device, void *stream, device_fence **fence, tl_error *error) {
     const gpu_device *self = (gpu_device *)device;
-    gpu_visit visit;
+    device_visit visit;
     gpu_event event = NULL;
-    TRY(gpu_enter(self, &visit, error));
+    TRY(gpu_enter(device, &visit, error));
     const tl_status status = mark_stream(self, stream, &event, error);
-    gpu_leave(self, &visit);
+    gpu_leave(&visit);
     *fence = status == TL_OK ? event : NULL;
     return status;
 }
 
 tl_status gpu_fence_poll(tl_device *device, device_fence *fence, tl_error *error) {
     const gpu_device *self = (gpu_device *)device;
-    gpu_visit visit;
-    TRY(gpu_enter(self, &visit, error));
+    device_visit visit;
+    TRY(gpu_enter(device, &visit, error));
     const gpu_result state = self->driver->call.event_query(fence);
-    gpu_leave(self, &visit);
+    gpu_leave(&visit);
     return state == GPU_NOT_READY ? TL_PENDING : gpu_status(self, state, "wait for the caller's stream on", error);
 }
 
 void gpu_fence_destroy(tl_device *device, device_fence *fence) {
     const gpu_device *self = (gpu_device *)device;
-    gpu_visit visit;
-    if (gpu_enter(self, &visit, NULL) != TL_OK) return;
+    device_visit visit;
+    if (gpu_enter(device, &visit, NULL) != TL_OK) return;
     (void)self->driver->call.event_destroy(fence);
-    gpu_leave(self, &visit);
+    gpu_leave(&visit);
 }

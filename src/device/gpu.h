@@ -34,12 +34,6 @@ typedef struct gpu_batch {
 
 typedef struct gpu_device gpu_device;
 
-/* What a thread had current before it entered a device. */
-typedef struct gpu_visit {
-    int device;
-    gpu_capture_mode capture_mode;
-} gpu_visit;
-
 typedef struct gpu_driver {
     const device_ops *ops;
     const char *title; /* "CUDA" */
@@ -48,8 +42,8 @@ typedef struct gpu_driver {
 
     void (*load)(void); /* calls gpu_load */
     const char *(*explain)(gpu_result result);
-    gpu_result (*push)(const gpu_device *device, gpu_visit *visit);
-    void (*pop)(const gpu_visit *visit);
+    gpu_result (*push)(const gpu_device *device, device_visit *visit);
+    void (*pop)(const device_visit *visit);
 
     /* Optional. A batch that fails may have started some of its copies. */
     bool (*luid)(int handle, uint8_t luid[8]);
@@ -94,9 +88,9 @@ tl_status gpu_open(gpu_driver *driver, const device_identity *identity, tl_devic
 /* Fails in a forked child, where the driver must be left alone. */
 tl_status gpu_check_process(const gpu_driver *driver, tl_error *error);
 
-/* Brackets every use of a device. */
-tl_status gpu_enter(const gpu_device *device, gpu_visit *visit, tl_error *error);
-void gpu_leave(const gpu_device *device, gpu_visit *visit);
+/* These two bracket every use of a device. */
+tl_status gpu_enter(tl_device *device, device_visit *visit, tl_error *error);
+void gpu_leave(device_visit *visit);
 
 /* TL_OK for GPU_SUCCESS; otherwise "cannot ACTION cuda:0: the driver's words". */
 tl_status gpu_status(const gpu_device *device, gpu_result result, const char *action, tl_error *error);

@@ -75,17 +75,17 @@ static void empty_slot(const gpu_slot *self) {
 }
 
 tl_status gpu_slot_create(tl_device *device, size_t size, bool on_device, device_slot **slot, tl_error *error) {
-    gpu_device *gpu = (gpu_device *)device;
     gpu_slot *self = malloc(sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
-    *self = (gpu_slot){.base = {.device = device, .size = size, .on_device = on_device}, .device = gpu};
+    *self =
+        (gpu_slot){.base = {.device = device, .size = size, .on_device = on_device}, .device = (gpu_device *)device};
 
-    gpu_visit visit;
-    tl_status status = gpu_enter(gpu, &visit, error);
+    device_visit visit;
+    tl_status status = gpu_enter(device, &visit, error);
     if (status == TL_OK) {
         status = fill_slot(self, error);
         if (status != TL_OK) empty_slot(self);
-        gpu_leave(gpu, &visit);
+        gpu_leave(&visit);
     }
     if (status != TL_OK) {
         free(self);
@@ -97,11 +97,11 @@ tl_status gpu_slot_create(tl_device *device, size_t size, bool on_device, device
 
 void gpu_slot_destroy(device_slot *slot) {
     gpu_slot *self = (gpu_slot *)slot;
-    gpu_visit visit;
+    device_visit visit;
     /* A forked child never got the pages, and may have something else at their address by now. */
-    if (gpu_enter(self->device, &visit, NULL) == TL_OK) {
+    if (gpu_enter(slot->device, &visit, NULL) == TL_OK) {
         empty_slot(self);
-        gpu_leave(self->device, &visit);
+        gpu_leave(&visit);
     }
     free(self);
 }
@@ -178,10 +178,10 @@ static tl_status submit(gpu_slot *self, const gpu_slot *bytes, bool upload, cons
 tl_status gpu_copy_pinned(device_slot *slot, const device_slot *pinned, bool upload, const device_copy *copies,
                           size_t count, tl_error *error) {
     gpu_slot *self = (gpu_slot *)slot;
-    gpu_visit visit;
-    TRY(gpu_enter(self->device, &visit, error));
+    device_visit visit;
+    TRY(gpu_enter(slot->device, &visit, error));
     const tl_status status = submit(self, (const gpu_slot *)pinned, upload, copies, count, error);
-    gpu_leave(self->device, &visit);
+    gpu_leave(&visit);
     return status;
 }
 
@@ -208,21 +208,28 @@ tl_status gpu_wait(device_slot *slot, tl_error *error) {
     gpu_slot *self = (gpu_slot *)slot;
     if (!self->busy_on) return TL_OK;
     const gpu_driver *driver = self->device->driver;
-    gpu_visit visit;
-    TRY(gpu_enter(self->device, &visit, error));
+    device_visit visit;
+    TRY(gpu_enter(slot->device, &visit, error));
 
     const gpu_result result = await_event(driver, self->done);
     if (result != GPU_SUCCESS) (void)driver->call.stream_wait(self->busy_on);
     self->busy_on = NULL;
-    gpu_leave(self->device, &visit);
+    gpu_leave(&visit);
     return gpu_status(self->device, result, "finish a copy on", error);
 }
 
-tl_status gpu_slot_read(device_slot *slot, size_t at, size_t size, void *out, tl_error *error) {
-    gpu_device *device = ((gpu_slot *)slot)->device;
+static tl_status read_back(gpu_device *device, gpu_address from, size_t size, void *out, tl_error *error) {
     gpu_stream stream;
     TRY(next_stream(device, &device->downloads, &stream, error));
-    const gpu_result copied = device->driver->call.copy_to_host(out, slot->bytes + at, size, stream);
+    const gpu_result copied = device->driver->call.copy_to_host(out, from, size, stream);
     const gpu_result waited = device->driver->call.stream_wait(stream);
     return gpu_status(device, copied != GPU_SUCCESS ? copied : waited, "copy from", error);
+}
+
+tl_status gpu_slot_read(device_slot *slot, size_t at, size_t size, void *out, tl_error *error) {
+    device_visit visit;
+    TRY(gpu_enter(slot->device, &visit, error));
+    const tl_status status = read_back(((gpu_slot *)slot)->device, slot->bytes + at, size, out, error);
+    gpu_leave(&visit);
+    return status;
 }

@@ -117,10 +117,11 @@ static tl_status call_through_slot(move *self, tl_error *error) {
     job->io.buffer = job->slot->buffer->bytes + move_lead(self);
     job->io.gpu_buffer = &job->slot->on_gpu;
 
-    if (gds) TRY(device->ops->enter(device, error));
+    device_visit visit;
+    if (gds) TRY(device->ops->enter(device, &visit, error));
     enter_storage(owner, may_hang);
     const tl_status status = call_storage(self, way, error);
-    if (gds) device->ops->leave(device);
+    if (gds) device->ops->leave(&visit);
     return leave_storage(owner, may_hang, status, error);
 }
 
@@ -129,10 +130,11 @@ static tl_status ask_for_gds(move *self, tl_io mode, tl_error *error) {
     if (obstacle) return FAIL(error, TL_ERROR_UNSUPPORTED, "%s", obstacle);
     worker *owner = self->worker;
     const device_ops *ops = self->device->ops; /* the device may have closed by the time a stuck call returns */
-    TRY(ops->enter(self->device, error));
+    device_visit visit;
+    TRY(ops->enter(self->device, &visit, error));
     enter_storage(owner, true);
     const tl_status status = storage_offers(owner->request.file, mode, error);
-    ops->leave(self->device);
+    ops->leave(&visit);
     return leave_storage(owner, true, status, error);
 }
 

@@ -172,11 +172,8 @@ static tl_status inspect_on_device(const move *self, const piece *next, tl_error
     const device_ops *ops = self->device->ops;
     const size_t size = next->to - next->from;
     void *copy = malloc(size);
-    tl_status status = copy ? ops->enter(self->device, error) : OUT_OF_MEMORY(error);
-    if (status == TL_OK) {
-        status = ops->slot_read(self->worker->request.slot->buffer, place_in_slot(self, next), size, copy, error);
-        ops->leave(self->device);
-    }
+    if (!copy) return OUT_OF_MEMORY(error);
+    tl_status status = ops->slot_read(self->worker->request.slot->buffer, place_in_slot(self, next), size, copy, error);
     if (status == TL_OK) status = next->whole->inspect(next->whole->inspect_context, next->from, copy, size, error);
     free(copy);
     return status;

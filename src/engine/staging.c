@@ -8,9 +8,10 @@
 static void destroy_slot(slot *self) {
     if (!self) return;
     tl_device *device = self->buffer->device;
-    if (self->on_gpu.registered && device->ops->enter(device, NULL) == TL_OK) {
+    device_visit visit;
+    if (self->on_gpu.registered && device->ops->enter(device, &visit, NULL) == TL_OK) {
         storage_forget_gpu_buffer(&self->on_gpu);
-        device->ops->leave(device);
+        device->ops->leave(&visit);
     }
     device->ops->slot_destroy(self->buffer);
     free(self);

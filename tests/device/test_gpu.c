@@ -218,9 +218,10 @@ static void test_check_accepts_memory_that_goes_on_in_the_next_mapping(void **st
 
 static void test_enter_makes_the_context_current_until_leave(void **state) {
     (void)state;
-    assert_ok(gpu->ops->enter(gpu, &error));
+    device_visit visit;
+    assert_ok(gpu->ops->enter(gpu, &visit, &error));
     assert_int_equal(driver->count("current"), 1);
-    gpu->ops->leave(gpu);
+    gpu->ops->leave(&visit);
 }
 
 /* How a child that runs `body` ends: its exit status, or minus its signal. */

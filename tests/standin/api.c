@@ -26,7 +26,7 @@
 enum { RELAXED_CAPTURE = 2, NON_BLOCKING = 1 };
 static _Thread_local unsigned capture_mode;
 
-static void spare_captures(void) {
+void spare_captures(void) {
     if (capture_mode != RELAXED_CAPTURE && any_stream_is_capturing()) misuse("a call invalidated a global capture");
 }
 
@@ -122,20 +122,24 @@ CALL(SYMBOL(cuMemFree_v2, hipFree), NEEDS_CONTEXT, (uintptr_t address), (address
 
 CALL(SYMBOL(cuMemHostRegister_v2, hipHostRegister), NEEDS_CONTEXT, (void *host, size_t size, unsigned flags),
      (host, size, flags)) {
+    spare_captures();
     return flags ? INVALID_VALUE : memory_pin(host, size, false);
 }
 
 CALL(SYMBOL(cuMemHostUnregister, hipHostUnregister), NEEDS_CONTEXT, (void *host), (host)) {
+    spare_captures();
     return memory_release((uintptr_t)host, false, false);
 }
 
 CALL(SYMBOL(cuMemHostAlloc, hipHostMalloc), NEEDS_CONTEXT, (void **host, size_t size, unsigned flags),
      (host, size, flags)) {
+    spare_captures();
     if (flags) return INVALID_VALUE;
     return posix_memalign(host, 1 << 16, size) ? OUT_OF_MEMORY : memory_pin(*host, size, true);
 }
 
 CALL(SYMBOL(cuMemFreeHost, hipHostFree), NEEDS_CONTEXT, (void *host), (host)) {
+    spare_captures();
     return memory_release((uintptr_t)host, false, true);
 }
 

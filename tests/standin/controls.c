@@ -210,6 +210,13 @@ static void control_pause(bool paused) {
     LOCKED(streams_pause(paused));
 }
 
+static void control_synchronise(void) {
+    take_lock();
+    if (current_device() < 0) misuse("a library needs a context, and none is current");
+    spare_captures();
+    drop_lock();
+}
+
 static unsigned char *control_peek(const void *address, size_t size) {
     take_lock();
     const region *within = region_holding((uintptr_t)address, size);
@@ -227,5 +234,6 @@ EXPORTED const standin standin_controls = {
     .hold = control_hold,
     .capture = control_capture,
     .pause = control_pause,
+    .synchronise = control_synchronise,
     .peek = control_peek,
 };

@@ -36,6 +36,9 @@ typedef struct standin {
     void (*capture)(void *stream, bool capturing);
     void (*pause)(bool paused); /* no copy on any stream finishes */
 
+    /* For a stand-in library on top of the driver: aborts unless this thread may allocate and wait for copies. */
+    void (*synchronise)(void);
+
     /* The host's view of a range of device memory, as it is now; NULL unless it lies inside one allocation. */
     unsigned char *(*peek)(const void *address, size_t size);
 } standin;

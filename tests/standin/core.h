@@ -54,6 +54,7 @@ void card_uuid(const card *which, uint8_t uuid[16]);
 /* api.c */
 int current_device(void); /* or -1 */
 size_t current_depth(void);
+void spare_captures(void); /* for a call that CUDA deems unsafe while any thread captures a graph */
 
 /* memory.c */
 typedef struct region {

@@ -53,7 +53,8 @@ static int number_in(const char *name) {
 static unsigned char *device_bytes(const void *address, size_t size) {
     require(opener == getpid(), "used before its driver was opened, or after a fork");
     const standin *cuda = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "standin_controls");
-    require(cuda && cuda->count("current") > 0, "no CUDA context is current");
+    require(cuda, "the CUDA driver is not loaded");
+    cuda->synchronise();
     unsigned char *bytes = cuda->peek(address, size);
     require(bytes, "the range is not device memory");
     return bytes;

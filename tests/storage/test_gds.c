@@ -323,6 +323,17 @@ static void test_a_save_in_compatibility_mode_says_so_or_fails(void **state) {
     assert_int_equal(access(scratch_path("saved.safetensors"), F_OK), -1);
 }
 
+static void test_a_graph_that_another_thread_captures_survives(void **state) {
+    (void)state;
+    uint64_t bytes;
+    void *stream = cuda->stream_create(0);
+    cuda->capture(stream, true);
+    assert_ok(load("model.safetensors", TL_IO_GDS, "gds"));
+    assert_ok(save(TL_IO_GDS, "gds", &bytes));
+    start_engine(TL_GDS_PREFER); /* the old one gives up its buffers */
+    cuda->stream_destroy(stream);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, begin, end)
 
 int main(void) {
@@ -340,6 +351,7 @@ int main(void) {
         TEST(test_a_save_writes_whole_blocks_directly_and_its_ends_exactly),
         TEST(test_auto_takes_it_in_place_of_direct_io_and_not_of_the_page_cache),
         TEST(test_a_save_in_compatibility_mode_says_so_or_fails),
+        TEST(test_a_graph_that_another_thread_captures_survives),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
