@@ -145,9 +145,15 @@ class Bench:
             paged = kv_stores.Paged(options.tokens // 2, options.layers, options.device)
             folder = self.folder / "decode"
             for batch, context in ((1, options.tokens // 32), (32, options.tokens // 8)):  # bound by the host; the GPU
-                alone, beside, rates = kv_model.decoding(model, folder, paged, batch, context, options.repeats)
-                case, note = f"decode {batch}x{context}", f"the puts ran at {statistics.median(rates) / 1e9:.2f} GB/s"
-                add(case, "beside puts", beside, ceiling=add(case, "alone", alone, unit="t/s"), unit="t/s", note=note)
+                repeats = options.repeats * (3 if batch == 1 else 1)  # the host's speed varies far more than 5%
+                found, case = (
+                    kv_model.decoding(model, folder, paged, batch, context, repeats),
+                    f"decode {batch}x{context}",
+                )
+                alone = add(case, "alone", found["alone"], unit="t/s")
+                note = f"the puts ran at {statistics.median(found['put rate']) / 1e9:.2f} GB/s"
+                add(case, "beside puts", found["beside puts"], ceiling=alone, unit="t/s", note=note)
+                add(case, "beside bare writes", found["beside bare writes"], ceiling=alone, unit="t/s")
         return self.report.rows
 
     def volume(self) -> list[dict[str, Any]]:

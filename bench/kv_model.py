@@ -1,8 +1,10 @@
 """The cases of kv.py that run a model: Llama 8B's architecture, with random weights that are made on the device."""
 
+import collections
 import shutil
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import transformers
 
 import harness
 import kv_stores
+from save import write_rate
 from tensorlift.integrations._kv_model import CACHE_ARGUMENT
 from tensorlift.integrations.prefix_cache import PrefixCache
 
@@ -68,8 +71,9 @@ def first_token(model: Any, folder: Path, tokens: int, repeats: int) -> dict[str
 @torch.inference_mode()
 def decoding(
     model: Any, folder: Path, paged: kv_stores.Paged, batch: int, context: int, repeats: int
-) -> tuple[list[float], list[float], list[float]]:
-    """Tokens a second alone and while a put runs, in turns, and the rates of those puts."""
+) -> dict[str, list[float]]:
+    """Tokens a second alone and while a put runs, in turns. Bare writes of as many bytes make no call to the driver, so
+    they show how much of the loss any use of the disk would cost."""
     cache, token = transformers.DynamicCache(), torch.ones((batch, 1), dtype=torch.long, device=model.device)
     for layer in range(model.config.num_hidden_layers):
         cache.update(*torch.randn((2, batch, 8, context, 128), dtype=model.dtype, device=model.device), layer)
@@ -87,14 +91,20 @@ def decoding(
         return lambda: time.perf_counter() > end
 
     speed(for_seconds(0.3))
-    alone, beside, rates = [], [], []
+    found = collections.defaultdict(list)
     for _ in range(repeats):
-        alone.append(speed(for_seconds(0.7)))
+        found["alone"].append(speed(for_seconds(0.7)))
         store, began = kv_stores.Tensorlift(folder, paged, "put"), time.perf_counter()
         job = store.start(store.store.put)
-        beside.append(speed(job.done))
-        rates.append(paged.state.nbytes / (time.perf_counter() - began))
+        found["beside puts"].append(speed(job.done))
+        found["put rate"].append(paged.state.nbytes / (time.perf_counter() - began))
         store.finish(job)
         store.store.close()
         shutil.rmtree(folder)
-    return alone, beside, rates
+
+        found["alone"].append(speed(for_seconds(0.7)))
+        with ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(write_rate, folder, paged.state.nbytes, 4, 16 << 20)
+            found["beside bare writes"].append(speed(writing.done))
+            writing.result()
+    return found
