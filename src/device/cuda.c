@@ -121,7 +121,7 @@ static tl_status cuda_check(const tl_memory *memory, uint64_t *good, tl_error *e
         *good = rest;
         return TL_OK;
     }
-    /* Memory that was mapped piece by piece may go on beyond the range that the driver names. */
+    /* The range is an allocation or a reservation of addresses, and one mapped area may span several of those. */
     if (bytes <= device->identity.memory && (!ask_about(first + bytes - 1, &facts) || facts.type)) return TL_OK;
     return FAIL(error, TL_ERROR_ARGUMENT, "%s at %p run past the end of their allocation on %s",
                 tl_size_format(bytes).text, (void *)first, device->label);

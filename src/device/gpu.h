@@ -82,6 +82,9 @@ struct gpu_device {
 /* Opens one of `libraries`, which end in NULL, and records the outcome in `load_error`. */
 void gpu_load(gpu_driver *driver, const char *const *libraries, const gpu_symbol *symbols, size_t count);
 
+/* Loads and initialises the driver, unless that has been done. */
+tl_status gpu_start(gpu_driver *driver, tl_error *error);
+
 tl_status gpu_list(gpu_driver *driver, device_list *list, tl_error *error);
 tl_status gpu_open(gpu_driver *driver, const device_identity *identity, tl_device **device, tl_error *error);
 
@@ -92,7 +95,7 @@ tl_status gpu_check_process(const gpu_driver *driver, tl_error *error);
 tl_status gpu_enter(tl_device *device, device_visit *visit, tl_error *error);
 void gpu_leave(device_visit *visit);
 
-/* TL_OK for GPU_SUCCESS; otherwise "cannot ACTION cuda:0: the driver's words". */
+/* TL_OK for GPU_SUCCESS; otherwise "cannot ACTION cuda:0: the driver's words, and the way out". */
 tl_status gpu_status(const gpu_device *device, gpu_result result, const char *action, tl_error *error);
 
 void gpu_close(tl_device *device);

@@ -61,6 +61,22 @@
     X(use_device, hipSetDevice, int)                                                                                   \
     X(take_last_error, hipGetLastError, void)
 
+/* X(number, CUDA's name): after one of these, all work gives it again. Those that HIP has mean the same there. */
+#define GPU_FATAL_RESULTS(X)                                                                                           \
+    X(226, CONTAINED)                                                                                                  \
+    X(700, ILLEGAL_ADDRESS)                                                                                            \
+    X(702, LAUNCH_TIMEOUT)                                                                                             \
+    X(710, ASSERT)                                                                                                     \
+    X(714, HARDWARE_STACK_ERROR)                                                                                       \
+    X(715, ILLEGAL_INSTRUCTION)                                                                                        \
+    X(716, MISALIGNED_ADDRESS)                                                                                         \
+    X(717, INVALID_ADDRESS_SPACE)                                                                                      \
+    X(718, INVALID_PC)                                                                                                 \
+    X(719, LAUNCH_FAILED)                                                                                              \
+    X(721, TENSOR_MEMORY_LEAK)                                                                                         \
+    X(810, MPS_CLIENT_TERMINATED)                                                                                      \
+    X(911, EXTERNAL_DEVICE)
+
 /* The same in both interfaces. */
 enum {
     GPU_SUCCESS = 0,
@@ -68,7 +84,9 @@ enum {
     GPU_NOT_INITIALISED = 3,
     GPU_NO_DEVICE = 100,
     GPU_INVALID_DEVICE = 101,
+    GPU_INVALID_HANDLE = 400,
     GPU_NOT_READY = 600,
+    GPU_CONTEXT_DESTROYED = 709,
     GPU_CAPTURE_IMPLICIT = 906,
 
     GPU_STREAM_NON_BLOCKING = 1,
@@ -79,6 +97,10 @@ enum {
 
 enum {
     CUDA_STUB_LIBRARY = 34,
+    CUDA_DEVICE_UNAVAILABLE = 46,
+    CUDA_SYSTEM_NOT_READY = 802,
+    CUDA_NOT_FORWARD_COMPATIBLE = 804,
+
     CUDA_INTEGRATED = 18,
     CUDA_MEMORY_POOLS = 115,
     CUDA_POINTER_MEMORY_TYPE = 2,

@@ -1,6 +1,7 @@
 /* AMD GPUs, through HIP. */
 #include "base/arithmetic.h"
 #include "device/gpu.h"
+#include "os/system.h"
 #include "os/vendors.h"
 
 static gpu_driver driver;
@@ -45,12 +46,18 @@ static gpu_driver driver = {
     .once = OS_ONCE_INIT,
 };
 
+/* These two ask questions outside any visit, and a device may refuse some. */
+static tl_status without_last_error(tl_status status) {
+    if (driver.process == os_process_id()) (void)hip.take_last_error();
+    return status;
+}
+
 static tl_status hip_list(device_list *list, tl_error *error) {
-    return gpu_list(&driver, list, error);
+    return without_last_error(gpu_list(&driver, list, error));
 }
 
 static tl_status hip_open(const device_identity *identity, tl_device **device, tl_error *error) {
-    return gpu_open(&driver, identity, device, error);
+    return without_last_error(gpu_open(&driver, identity, device, error));
 }
 
 const device_ops hip_ops = {

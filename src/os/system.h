@@ -6,6 +6,9 @@
 
 uint64_t os_process_id(void);
 
+/* False only if the system says that this process is no forked copy of another. */
+bool os_may_be_forked(void);
+
 /* NULL if the variable is not set. */
 const char *os_variable(const char *name);
 

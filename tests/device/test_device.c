@@ -227,6 +227,18 @@ static void test_a_broken_driver_is_a_warning_and_autos_recorded_reason(void **s
     assert_string_equal(listed(), RX_ID "=hip:0 [the cuda driver " CRASHED "]");
 }
 
+/* That is how CUDA answers where another library has started it before the fork. */
+static void test_a_forked_child_whose_driver_is_not_initialised_is_told_to_spawn(void **state) {
+    (void)state;
+#ifdef _WIN32
+    skip_because("Windows has no fork");
+#endif
+    machine_with("h100", "", "");
+    standin_cuda()->set("FAIL", "cuInit:0:3");
+    assert_fails(select_device("cuda"), TL_ERROR_FORKED, "spawn");
+    assert_fails(select_device("auto"), TL_ERROR_FORKED, "spawn");
+}
+
 /* This and the next come last, since they start drivers in this process. */
 static void test_the_statistics_say_why_auto_fell_back_to_the_cpu(void **state) {
     (void)state;
@@ -279,6 +291,7 @@ int main(void) {
         cmocka_unit_test(test_selection_creates_no_context_and_starts_only_the_drivers_it_needs),
         cmocka_unit_test(test_listing_creates_no_context_and_starts_no_driver_in_the_caller),
         cmocka_unit_test(test_a_broken_driver_is_a_warning_and_autos_recorded_reason),
+        cmocka_unit_test(test_a_forked_child_whose_driver_is_not_initialised_is_told_to_spawn),
         cmocka_unit_test(test_the_statistics_say_why_auto_fell_back_to_the_cpu),
         cmocka_unit_test(test_listing_works_once_cuda_is_up),
     };

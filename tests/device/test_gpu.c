@@ -1,10 +1,12 @@
 /* What the code that CUDA and HIP share does with its driver, and when the driver fails. */
+#include <dlfcn.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "device/device.h"
+#include "os/system.h"
 #include "support/standin.h"
 #include "support/support.h"
 
@@ -40,22 +42,22 @@ static void tear_down(void) {
     assert_int_equal(driver->count("current"), 0);
 }
 
+static int start_with(const standin *chosen, const char *cards, const char *name) {
+    driver = chosen;
+    driver->reset();
+    driver->set("DEVICES", cards);
+    set_up(name);
+    return 0;
+}
+
 static int with_cuda(void **state) {
     (void)state;
-    driver = standin_cuda();
-    driver->reset();
-    driver->set("DEVICES", "h100,h100-b");
-    set_up("cuda:0");
-    return 0;
+    return start_with(standin_cuda(), "h100,h100-b", "cuda:0");
 }
 
 static int with_hip(void **state) {
     (void)state;
-    driver = standin_hip();
-    driver->reset();
-    driver->set("DEVICES", "vega11,rx7600xt");
-    set_up("hip:1");
-    return 0;
+    return start_with(standin_hip(), "vega11,rx7600xt", "hip:1");
 }
 
 static int without(void **state) {
@@ -164,10 +166,44 @@ static void test_a_failed_batch_leaves_no_copy_running(void **state) {
         assert_fails(gpu->ops->upload(slot, pieces, PIECES, &error), TL_ERROR_DEVICE, "cuda:0 (NVIDIA H100");
         assert_int_equal(driver->count("pending"), 0);
     }
+    driver->set("FAIL", "cuEventQuery:1");
+    assert_ok(gpu->ops->upload(slot, pieces, PIECES, &error));
+    assert_fails(gpu->ops->wait(slot, &error), TL_ERROR_DEVICE, "CUDA error 999");
+    assert_int_equal(driver->count("pending"), 0);
+}
+
+static void test_after_a_sticky_error_all_work_fails_and_names_the_way_out(void **state) {
+    (void)state;
+    device_fence *fence;
+    device_slot *other;
     driver->set("FAIL", "cuEventQuery:1:700");
     assert_ok(gpu->ops->upload(slot, pieces, PIECES, &error));
-    assert_fails(gpu->ops->wait(slot, &error), TL_ERROR_DEVICE, "CUDA error 700");
-    assert_int_equal(driver->count("pending"), 0);
+    assert_fails(gpu->ops->wait(slot, &error), TL_ERROR_DEVICE, "restart");
+    assert_fails(gpu->ops->upload(slot, pieces, PIECES, &error), TL_ERROR_DEVICE, "restart");
+    assert_fails(gpu->ops->fence_create(gpu, NULL, &fence, &error), TL_ERROR_DEVICE, "restart");
+    assert_fails(gpu->ops->slot_create(gpu, SIZE, false, &other, &error), TL_ERROR_DEVICE, "restart");
+}
+
+static void test_each_reason_for_not_starting_has_its_own_way_out(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {{"cuInit:0:802", "nvidia-fabricmanager"},
+                                           {"cuInit:0:803", "restart the machine"},
+                                           {"cuInit:0:804", "compat folder"},
+                                           {"cuDevicePrimaryCtxRetain:0:46", "compute mode"}};
+    tl_device *again;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        driver->set("FAIL", cases[i][0]);
+        assert_fails(gpu->ops->open(&gpu->identity, &again, &error), TL_ERROR_DEVICE, cases[i][1]);
+    }
+}
+
+static void test_a_busy_stream_of_another_device_is_named(void **state) {
+    (void)state;
+    device_fence *fence;
+    void *stream = driver->stream_create(1);
+    driver->hold(stream, true);
+    assert_fails(gpu->ops->fence_create(gpu, stream, &fence, &error), TL_ERROR_DEVICE, "same device as the memory");
+    driver->stream_destroy(stream);
 }
 
 static void test_failures_while_setting_up_leave_nothing_behind(void **state) {
@@ -206,7 +242,7 @@ static void test_check_refuses_what_is_not_this_devices_memory(void **state) {
     other->ops->close(other);
 }
 
-/* As in an expandable segment, which the driver describes one mapping at a time. */
+/* As in a virtual area that has grown by a second reservation. */
 static void test_check_accepts_memory_that_goes_on_in_the_next_mapping(void **state) {
     (void)state;
     void *next;
@@ -227,9 +263,7 @@ static void test_enter_makes_the_context_current_until_leave(void **state) {
 /* How a child that runs `body` ends: its exit status, or minus its signal. */
 static int outcome_in_child(int (*body)(void)) {
     const pid_t child = fork();
-    if (child == 0) {
-        _exit(body());
-    }
+    if (child == 0) _exit(body());
     int how;
     assert_int_equal(waitpid(child, &how, 0), child);
     return WIFSIGNALED(how) ? -WTERMSIG(how) : WEXITSTATUS(how);
@@ -259,20 +293,28 @@ static void test_a_forked_child_is_told_to_spawn(void **state) {
     assert_ok(gpu->ops->wait(slot, &error));
 }
 
-static void test_a_driver_that_another_library_started_before_the_fork_names_spawn(void **state) {
+static void test_a_driver_that_fails_to_start_is_not_taken_for_a_fork(void **state) {
     (void)state;
+    if (os_may_be_forked()) skip_because("this system does not say whether a process is a fork");
     device_identity identity;
     driver->set("FAIL", "cuInit:0:3");
-    assert_true(names_spawn(device_select("cuda", &identity, &error)));
-    assert_true(names_spawn(device_select("auto", &identity, &error)));
+    assert_fails(device_select("cuda", &identity, &error), TL_ERROR_DEVICE, "kernel's log");
+    assert_ok(device_select("auto", &identity, &error));
+    assert_non_null(strstr(identity.fallback, "the CUDA driver does not work"));
 }
 
-static void test_hip_leaves_the_threads_device_and_last_error_as_they_were(void **state) {
+static void test_hip_leaves_the_threads_device_as_it_was_and_no_error_behind(void **state) {
     (void)state;
-    const size_t before = driver->count("hipGetLastError");
-    assert_pieces_arrive();
+    unsigned (*last_error)(void);
+    *(void **)&last_error = dlsym(standin_library("libamdhip64.so.7"), "hipGetLastError");
+    device_identity identity;
+    void *more;
+    driver->set("FAIL", "hipDeviceGetUuid,hipMalloc:0:2");
+    assert_ok(device_select("hip:1", &identity, &error));
+    assert_int_equal(last_error(), 0);
+    assert_fails(gpu->ops->allocate(gpu, 8, &more, &error), TL_ERROR_DEVICE_FULL, "out of memory");
+    assert_int_equal(last_error(), 0);
     assert_int_equal(driver->count("current"), 0);
-    assert_true(driver->count("hipGetLastError") > before);
 }
 
 static void test_the_stand_in_finishes_copies_late_and_out_of_order(void **state) {
@@ -321,20 +363,23 @@ int main(void) {
         ON_CUDA(test_only_the_chosen_device_and_the_asked_memory_are_taken),
         ON_CUDA(test_a_full_device_names_the_sizes),
         ON_CUDA(test_a_failed_batch_leaves_no_copy_running),
+        ON_CUDA(test_after_a_sticky_error_all_work_fails_and_names_the_way_out),
+        ON_CUDA(test_each_reason_for_not_starting_has_its_own_way_out),
+        ON_CUDA(test_a_busy_stream_of_another_device_is_named),
         ON_CUDA(test_failures_while_setting_up_leave_nothing_behind),
         ON_CUDA(test_a_captured_stream_is_refused_and_its_capture_survives_other_copies),
         ON_CUDA(test_check_refuses_what_is_not_this_devices_memory),
         ON_CUDA(test_check_accepts_memory_that_goes_on_in_the_next_mapping),
         ON_CUDA(test_enter_makes_the_context_current_until_leave),
         ON_CUDA(test_a_forked_child_is_told_to_spawn),
-        ON_CUDA(test_a_driver_that_another_library_started_before_the_fork_names_spawn),
+        ON_CUDA(test_a_driver_that_fails_to_start_is_not_taken_for_a_fork),
         ON_CUDA(test_the_stand_in_finishes_copies_late_and_out_of_order),
         ON_CUDA(test_the_stand_in_guards_device_memory),
         ON_HIP(test_only_the_chosen_device_and_the_asked_memory_are_taken),
         ON_HIP(test_a_full_device_names_the_sizes),
         ON_HIP(test_a_captured_stream_is_refused_and_its_capture_survives_other_copies),
         ON_HIP(test_a_forked_child_is_told_to_spawn),
-        ON_HIP(test_hip_leaves_the_threads_device_and_last_error_as_they_were),
+        ON_HIP(test_hip_leaves_the_threads_device_as_it_was_and_no_error_behind),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -39,6 +39,8 @@ static void test_constants_match_the_header(void **state) {
     assert_int_equal(GPU_INVALID_DEVICE, hipErrorInvalidDevice);
     assert_int_equal(GPU_NOT_READY, hipErrorNotReady);
     assert_int_equal(GPU_CAPTURE_IMPLICIT, hipErrorStreamCaptureImplicit);
+    assert_int_equal(GPU_INVALID_HANDLE, hipErrorInvalidHandle);
+    assert_int_equal(GPU_CONTEXT_DESTROYED, hipErrorContextIsDestroyed);
     assert_int_equal(GPU_STREAM_NON_BLOCKING, hipStreamNonBlocking);
     assert_int_equal(GPU_EVENT_DISABLE_TIMING, hipEventDisableTiming);
     assert_int_equal(GPU_CAPTURE_NONE, hipStreamCaptureStatusNone);

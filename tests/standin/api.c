@@ -104,13 +104,13 @@ CALL(SYMBOL(cuDeviceGetAttribute, hipDeviceGetAttribute), NEEDS_INIT, (int *valu
     return integrated || attribute == SYMBOL(115, 88) ? SUCCESS : INVALID_VALUE;
 }
 
-CALL(SYMBOL(cuMemGetInfo_v2, hipMemGetInfo), NEEDS_CONTEXT, (size_t * unused, size_t *total), (unused, total)) {
+CALL(SYMBOL(cuMemGetInfo_v2, hipMemGetInfo), NEEDS_SOUND_CONTEXT, (size_t * unused, size_t *total), (unused, total)) {
     *unused = memory_unused(current_device());
     *total = card_memory(current_device());
     return SUCCESS;
 }
 
-CALL(SYMBOL(cuMemAlloc_v2, hipMalloc), NEEDS_CONTEXT, (uintptr_t * address, size_t size), (address, size)) {
+CALL(SYMBOL(cuMemAlloc_v2, hipMalloc), NEEDS_SOUND_CONTEXT, (uintptr_t * address, size_t size), (address, size)) {
     spare_captures();
     return memory_allocate(current_device(), size, address);
 }
@@ -120,7 +120,7 @@ CALL(SYMBOL(cuMemFree_v2, hipFree), NEEDS_CONTEXT, (uintptr_t address), (address
     return memory_release(address, true, true);
 }
 
-CALL(SYMBOL(cuMemHostRegister_v2, hipHostRegister), NEEDS_CONTEXT, (void *host, size_t size, unsigned flags),
+CALL(SYMBOL(cuMemHostRegister_v2, hipHostRegister), NEEDS_SOUND_CONTEXT, (void *host, size_t size, unsigned flags),
      (host, size, flags)) {
     spare_captures();
     return flags ? INVALID_VALUE : memory_pin(host, size, false);
@@ -131,7 +131,7 @@ CALL(SYMBOL(cuMemHostUnregister, hipHostUnregister), NEEDS_CONTEXT, (void *host)
     return memory_release((uintptr_t)host, false, false);
 }
 
-CALL(SYMBOL(cuMemHostAlloc, hipHostMalloc), NEEDS_CONTEXT, (void **host, size_t size, unsigned flags),
+CALL(SYMBOL(cuMemHostAlloc, hipHostMalloc), NEEDS_SOUND_CONTEXT, (void **host, size_t size, unsigned flags),
      (host, size, flags)) {
     spare_captures();
     if (flags) return INVALID_VALUE;
@@ -144,7 +144,7 @@ CALL(SYMBOL(cuMemFreeHost, hipHostFree), NEEDS_CONTEXT, (void *host), (host)) {
 }
 
 #define COPY(name, to_device, from_device)                                                                             \
-    CALL(name, NEEDS_CONTEXT, (uintptr_t to, uintptr_t from, size_t size, stream * on), (to, from, size, on)) {        \
+    CALL(name, NEEDS_SOUND_CONTEXT, (uintptr_t to, uintptr_t from, size_t size, stream * on), (to, from, size, on)) {  \
         if (is_on_device(to, 1) != (to_device) || is_on_device(from, 1) != (from_device)) return INVALID_VALUE;        \
         return stream_copy(on, to, from, size);                                                                        \
     }
@@ -153,7 +153,8 @@ COPY(SYMBOL(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync), true, false)
 COPY(SYMBOL(cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync), false, true)
 COPY(SYMBOL(cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync), true, true)
 
-CALL(SYMBOL(cuStreamCreate, hipStreamCreateWithFlags), NEEDS_CONTEXT, (stream * *made, unsigned flags), (made, flags)) {
+CALL(SYMBOL(cuStreamCreate, hipStreamCreateWithFlags), NEEDS_SOUND_CONTEXT, (stream * *made, unsigned flags),
+     (made, flags)) {
     *made = stream_create(current_device(), !(flags & NON_BLOCKING));
     return SUCCESS;
 }
@@ -163,12 +164,12 @@ CALL(SYMBOL(cuStreamDestroy_v2, hipStreamDestroy), NEEDS_CONTEXT, (stream * whic
     return SUCCESS;
 }
 
-CALL(SYMBOL(cuStreamQuery, hipStreamQuery), NEEDS_CONTEXT, (stream * which), (which)) {
+CALL(SYMBOL(cuStreamQuery, hipStreamQuery), NEEDS_SOUND_CONTEXT, (stream * which), (which)) {
     spare_captures();
     return stream_finish(which, false);
 }
 
-CALL(SYMBOL(cuStreamSynchronize, hipStreamSynchronize), NEEDS_CONTEXT, (stream * which), (which)) {
+CALL(SYMBOL(cuStreamSynchronize, hipStreamSynchronize), NEEDS_SOUND_CONTEXT, (stream * which), (which)) {
     spare_captures();
     return stream_finish(which, true);
 }
@@ -187,7 +188,8 @@ CALL(SYMBOL(cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMod
     return SUCCESS;
 }
 
-CALL(SYMBOL(cuEventCreate, hipEventCreateWithFlags), NEEDS_CONTEXT, (event * *made, unsigned flags), (made, flags)) {
+CALL(SYMBOL(cuEventCreate, hipEventCreateWithFlags), NEEDS_SOUND_CONTEXT, (event * *made, unsigned flags),
+     (made, flags)) {
     if (flags > 3) return INVALID_VALUE;
     *made = event_create(current_device());
     return SUCCESS;
@@ -198,11 +200,11 @@ CALL(SYMBOL(cuEventDestroy_v2, hipEventDestroy), NEEDS_CONTEXT, (event * which),
     return SUCCESS;
 }
 
-CALL(SYMBOL(cuEventRecord, hipEventRecord), NEEDS_CONTEXT, (event * which, stream *on), (which, on)) {
+CALL(SYMBOL(cuEventRecord, hipEventRecord), NEEDS_SOUND_CONTEXT, (event * which, stream *on), (which, on)) {
     return event_record(which, on);
 }
 
-CALL(SYMBOL(cuEventQuery, hipEventQuery), NEEDS_CONTEXT, (event * which), (which)) {
+CALL(SYMBOL(cuEventQuery, hipEventQuery), NEEDS_SOUND_CONTEXT, (event * which), (which)) {
     spare_captures();
     return event_finish(which, false);
 }
@@ -234,8 +236,9 @@ CALL(hipSetDevice, NEEDS_INIT, (int device), (device)) {
     return SUCCESS;
 }
 
-CALL(hipGetLastError, NEEDS_NOTHING, (void), ()) {
-    return SUCCESS;
+EXPORTED result hipGetLastError(void);
+result hipGetLastError(void) {
+    return take_last_error();
 }
 
 EXPORTED const char *hipGetErrorString(result code);
@@ -312,7 +315,7 @@ static result copy_batch(const uintptr_t *to, const uintptr_t *from, const size_
     return SUCCESS;
 }
 
-CALL(cuMemcpyBatchAsync, NEEDS_CONTEXT,
+CALL(cuMemcpyBatchAsync, NEEDS_SOUND_CONTEXT,
      (uintptr_t * to, uintptr_t *from, size_t *sizes, size_t count, unsigned *attributes, size_t *firsts,
       size_t attribute_count, size_t *failed, stream *on),
      (to, from, sizes, count, attributes, firsts, attribute_count, failed, on)) {
@@ -321,7 +324,7 @@ CALL(cuMemcpyBatchAsync, NEEDS_CONTEXT,
     return copy_batch(to, from, sizes, count, attributes, firsts, attribute_count, on);
 }
 
-CALL(cuMemcpyBatchAsync_v2, NEEDS_CONTEXT,
+CALL(cuMemcpyBatchAsync_v2, NEEDS_SOUND_CONTEXT,
      (uintptr_t * to, uintptr_t *from, size_t *sizes, size_t count, unsigned *attributes, size_t *firsts,
       size_t attribute_count, stream *on),
      (to, from, sizes, count, attributes, firsts, attribute_count, on)) {

@@ -17,6 +17,8 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t starter;
+static bool ruined; /* by an illegal address, until FAIL is set anew */
+static _Thread_local result last_error;
 
 static struct {
     const char *name;
@@ -112,13 +114,26 @@ result begin(const char *symbol, need what) {
     call->since_fault++;
     log_line(call->name, -1);
     if (starter ? starter != getpid() : what != NEEDS_NOTHING) return NOT_INITIALISED;
-    if (what == NEEDS_CONTEXT && current_device() < 0) misuse("a call needs a context, and none is current");
-    return injected_fault(call);
+    if (what >= NEEDS_CONTEXT && current_device() < 0) misuse("a call needs a context, and none is current");
+    if (what == NEEDS_SOUND_CONTEXT && ruined) return ILLEGAL_ADDRESS;
+    const result fault = injected_fault(call);
+    if (fault == ILLEGAL_ADDRESS) {
+        ruined = true;
+        streams_drop_work();
+    }
+    return fault;
 }
 
 result end(result outcome) {
+    if (outcome != SUCCESS && outcome != NOT_READY) last_error = outcome;
     pthread_mutex_unlock(&lock);
     return outcome;
+}
+
+result take_last_error(void) {
+    const result last = last_error;
+    last_error = SUCCESS;
+    return last;
 }
 
 void nap(void) {
@@ -168,8 +183,10 @@ static void control_set(const char *name, const char *value) {
     take_lock();
     store_setting(setting_named(name), value);
     if (!strcmp(name, "DEVICES")) find_cards();
-    if (!strcmp(name, "FAIL"))
+    if (!strcmp(name, "FAIL")) {
+        ruined = false;
         for (size_t i = 0; i < COUNT_OF(counters); i++) counters[i].since_fault = 0;
+    }
     drop_lock();
 }
 

@@ -8,7 +8,8 @@
  *   DELAY    the most microseconds that a copy takes; 200 by default
  *   FAIL     CALL[:N[:RESULT]],...  The Nth call from now fails, or every one if N is 0 or missing. CALL is a symbol
  *            without its _v2; RESULT is a number (999 by default), "hang" or "crash".
- *            "cuMemHostRegister,cuMemHostAlloc" refuses pinning
+ *            "cuMemHostRegister,cuMemHostAlloc" refuses pinning. 700 is sticky: it stops the copies under way, and
+ *            all further work gives it too
  *   LOG      a file that gets a line for each call, "context N" for each context, and "leaked N" at a normal exit
  *
  * A copy moves its bytes only when something waits for it or polls after its delay, so a buffer that is reused too

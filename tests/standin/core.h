@@ -16,16 +16,18 @@ typedef enum result {
     NOT_INITIALISED = 3,
     NO_DEVICE = 100,
     INVALID_DEVICE = 101,
-    INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
     NOT_READY = 600,
+    ILLEGAL_ADDRESS = 700,
     UNKNOWN = 999,
 } result;
 
 /* controls.c. One lock guards all state: `begin` takes it, whatever it returns, and `end` drops it. */
-typedef enum need { NEEDS_NOTHING, NEEDS_INIT, NEEDS_CONTEXT } need;
+typedef enum need { NEEDS_NOTHING, NEEDS_INIT, NEEDS_CONTEXT, NEEDS_SOUND_CONTEXT } need;
 result begin(const char *symbol, need what);
 result end(result outcome);
-void nap(void); /* lets other threads and time go on */
+result take_last_error(void); /* this thread's */
+void nap(void);               /* lets other threads and time go on */
 
 const char *setting(const char *name); /* NULL by default */
 uint64_t number_setting(const char *name, uint64_t otherwise);
@@ -85,6 +87,7 @@ bool any_stream_is_capturing(void);
 void stream_hold(stream *self, bool busy);
 void stream_capture(stream *self, bool capturing);
 void streams_pause(bool paused);
+void streams_drop_work(void);
 
 event *event_create(int device);
 void event_destroy(event *self);

@@ -26,6 +26,7 @@ struct event {
     int device;
     stream *on; /* NULL once it has passed */
     step *place;
+    bool dropped;
 };
 
 static stream *streams;
@@ -59,7 +60,6 @@ static stream *resolve(stream *self) {
 static stream *resolve_for_work(stream *self) {
     self = resolve(self);
     if (self->capturing) misuse("a call invalidated the capture of a graph");
-    if (self->device != current_device()) misuse("a stream is used in another device's context");
     return self;
 }
 
@@ -70,20 +70,28 @@ stream *stream_create(int device, bool blocking) {
     return streams = self;
 }
 
-static bool run_first_step(stream *self) {
+static void retire_first_step(stream *self, bool dropped) {
     step *next = self->first;
-    if (!next || self->held || (self->blocking && defaults[self->device].held)) return false;
-    if (next->size && (all_paused || microseconds() < next->due)) return false;
-    if (next->size) {
-        memcpy(memory_view(next->ends[0], next->to), memory_view(next->ends[1], next->from), next->size);
-        for (size_t i = 0; i < 2; i++)
-            if (next->ends[i]) next->ends[i]->copies--;
-        tally("pending", -1);
-    }
-    if (next->marks) *next->marks = (event){.device = next->marks->device};
+    for (size_t i = 0; i < 2; i++)
+        if (next->ends[i]) next->ends[i]->copies--;
+    if (next->size) tally("pending", -1);
+    if (next->marks) *next->marks = (event){.device = next->marks->device, .dropped = dropped};
     self->first = next->next;
     free(next);
+}
+
+static bool run_first_step(stream *self) {
+    const step *next = self->first;
+    if (!next || self->held || (self->blocking && defaults[self->device].held)) return false;
+    if (next->size && (all_paused || microseconds() < next->due)) return false;
+    if (next->size) memcpy(memory_view(next->ends[0], next->to), memory_view(next->ends[1], next->from), next->size);
+    retire_first_step(self, false);
     return true;
+}
+
+void streams_drop_work(void) {
+    for (stream *it = streams; it; it = it->next)
+        while (it->first) retire_first_step(it, true);
 }
 
 /* So that a later copy on one stream can pass an earlier one on another. */
@@ -114,6 +122,7 @@ static step *append(stream *self, step added) {
 
 result stream_copy(stream *self, uintptr_t to, uintptr_t from, size_t size) {
     self = resolve_for_work(self);
+    if (self->device != current_device()) misuse("a stream copies in another device's context");
     step copy = {.to = to, .from = from, .size = size, .ends = {region_holding(to, size), region_holding(from, size)}};
     if (!size) return SUCCESS;
     if ((!copy.ends[0] && region_holding(to, 1)) || (!copy.ends[1] && region_holding(from, 1))) return INVALID_VALUE;
@@ -132,7 +141,7 @@ result event_finish(event *self, bool wait) {
     let_others_run();
     for (;; nap()) {
         while (self->on && run_first_step(self->on)) continue;
-        if (!self->on) return SUCCESS;
+        if (!self->on) return self->dropped ? ILLEGAL_ADDRESS : SUCCESS;
         if (!wait) return NOT_READY;
     }
 }
@@ -143,7 +152,7 @@ static void forget_place(event *self) {
 
 result event_record(event *self, stream *on) {
     on = resolve_for_work(on);
-    if (self->device != on->device) misuse("an event is recorded on another device's stream");
+    if (self->device != on->device) return INVALID_HANDLE;
     forget_place(self);
     self->on = on;
     self->place = append(on, (step){.marks = self});

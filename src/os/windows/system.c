@@ -15,6 +15,10 @@ uint64_t os_process_id(void) {
     return GetCurrentProcessId();
 }
 
+bool os_may_be_forked(void) {
+    return false;
+}
+
 /* Callers keep a value as long as getenv's, so each one that was ever seen stays. It takes `text`. */
 static const char *keep_for_ever(char *text) {
     static SRWLOCK guard = SRWLOCK_INIT;
