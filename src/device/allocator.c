@@ -30,11 +30,11 @@ static tl_status resolve_mode(tl_allocator_mode *mode, tl_error *error) {
     return FAIL(error, TL_ERROR_ARGUMENT, "TENSORLIFT_ALLOCATOR=%s: give auto, force or off", text);
 }
 
-/* PyTorch reads the first of these that is set, even to nothing. Its older releases know only the first. */
-static const char CUDA_SETTINGS[] = "PYTORCH_CUDA_ALLOC_CONF", HIP_SETTINGS[] = "PYTORCH_HIP_ALLOC_CONF";
+/* PyTorch reads the first of these that is set, even to nothing. Only this one is read by every build and release. */
+static const char CUDA_SETTINGS[] = "PYTORCH_CUDA_ALLOC_CONF";
 
 static void read_settings(verdict *self) {
-    static const char *const variables[] = {CUDA_SETTINGS, HIP_SETTINGS, "PYTORCH_ALLOC_CONF"};
+    static const char *const variables[] = {CUDA_SETTINGS, "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"};
     for (size_t i = 0; i < COUNT_OF(variables); i++) {
         self->variable = variables[i];
         self->settings = os_variable(self->variable);
@@ -97,7 +97,7 @@ static tl_status weigh(verdict *self, const tl_allocator_options *options, tl_er
     text_print(self->reason, sizeof self->reason, "%s",
                forced ? "it was asked for" : "every visible CUDA GPU supports " ASYNC_BACKEND);
     self->set = self->enabled = true;
-    if (self->variable == HIP_SETTINGS) self->variable = CUDA_SETTINGS; /* a CUDA build may not read HIP's */
+    self->variable = CUDA_SETTINGS;
     self->new_settings = settings_with_async_backend(self->settings);
     return self->new_settings ? TL_OK : OUT_OF_MEMORY(error);
 }

@@ -56,15 +56,19 @@ char *settings_with_async_backend(const char *settings) {
     return joined;
 }
 
+/* PyTorch adds keys with most releases, and nearly all of them tune its own allocator. */
+static bool suits_any_backend(const char *item) {
+    const char *expandable = value_of(item, "expandable_segments");
+    if (expandable) return text_starts_with(expandable, "False");
+    return text_starts_with(item, "pinned_") || value_of(item, "backend");
+}
+
 objection objection_in_settings(const char *settings) {
-    static const char *const native_only[] = {"max_split_size_mb", "max_non_split_rounding_mb",
-                                              "roundup_power2_divisions", "garbage_collection_threshold"};
     objection found = {""};
-    for (size_t i = 0; i < COUNT_OF(native_only); i++)
-        if (setting_in(settings, native_only[i]).text[0])
-            text_print(found.text, sizeof found.text, "%s is set, which " ASYNC_BACKEND " ignores", native_only[i]);
-    if (text_equal_any_case(setting_in(settings, "expandable_segments").text, "True"))
-        found = (objection){"expandable_segments is set, which conflicts with " ASYNC_BACKEND};
+    for (const char *item = first_item(settings); *item && !found.text[0]; item = next_item(item))
+        if (!suits_any_backend(item))
+            text_print(found.text, sizeof found.text, "%.*s is set, which is meant for PyTorch's own allocator",
+                       (int)strcspn(item, ":, \t\n"), item);
     return found;
 }
 

@@ -54,12 +54,12 @@ static void test_one_doubtful_gpu_keeps_it_off_unless_hidden_or_forced(void **st
     assert_stands_back("no CUDA GPU is visible");
 }
 
-static void test_the_users_settings_are_kept_in_the_variable_that_pytorch_reads(void **state) {
+static void test_the_users_settings_are_kept_in_the_variable_that_every_pytorch_reads(void **state) {
     (void)state;
     machine_with("h100", "", "");
     setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False, pinned_use_background_threads:True,", 1);
     advise(AUTO);
-    assert_sets("PYTORCH_ALLOC_CONF",
+    assert_sets("PYTORCH_CUDA_ALLOC_CONF",
                 "expandable_segments:False,pinned_use_background_threads:True,backend:cudaMallocAsync", "");
     setenv("PYTORCH_HIP_ALLOC_CONF", "pinned_num_register_threads:8", 1);
     advise(AUTO);
@@ -87,8 +87,10 @@ static void test_it_stands_back_from_settings_that_conflict(void **state) {
     (void)state;
     static const char *const cases[][3] = {
         {"PYTORCH_ALLOC_CONF", "expandable_segments:True", "expandable_segments"},
-        {"PYTORCH_CUDA_ALLOC_CONF", "a:[1:2,3:4], max_split_size_mb : 128", "max_split_size_mb"},
+        {"PYTORCH_CUDA_ALLOC_CONF", "pinned_a:[1:2,3:4], max_split_size_mb : 128", "max_split_size_mb"},
         {"PYTORCH_CUDA_ALLOC_CONF", "garbage_collection_threshold:0.6", "garbage_collection_threshold"},
+        {"PYTORCH_ALLOC_CONF", "large_segment_size_mb:40", "large_segment_size_mb is set"},
+        {"PYTORCH_ALLOC_CONF", "graph_capture_record_stream_reuse:True", "graph_capture_record_stream_reuse is set"},
         {"PYTORCH_CUDA_ALLOC_CONF", "backend:\x1b[2J", "backend:\\"},
         {"TORCHELASTIC_RUN_ID", "none", "torchrun"},
         {"TORCHINDUCTOR_CUDAGRAPHS", "1", "torch.compile"},
@@ -163,7 +165,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_it_is_on_where_every_gpu_supports_it_and_the_caller_stays_untouched),
         cmocka_unit_test(test_one_doubtful_gpu_keeps_it_off_unless_hidden_or_forced),
-        cmocka_unit_test(test_the_users_settings_are_kept_in_the_variable_that_pytorch_reads),
+        cmocka_unit_test(test_the_users_settings_are_kept_in_the_variable_that_every_pytorch_reads),
         cmocka_unit_test(test_the_users_own_backend_stays_unless_forced),
         cmocka_unit_test(test_it_stands_back_from_settings_that_conflict),
         cmocka_unit_test(test_it_stands_back_from_programs_that_conflict),
