@@ -190,17 +190,16 @@ tl_status probe_gpus(const void *argument, void *result, tl_error *error) {
 tl_status probe_gds(const void *argument, void *result, tl_error *error) {
     const visit *call = argument;
     const char *source = text_at(call, call->source);
-    gds_report *report;
-    TRY(gds_examine(source && !strstr(source, "://") ? source : NULL, &report, error));
+    gds_verdict gds;
+    TRY(gds_examine(source && !strstr(source, "://") ? source : NULL, &gds, error));
     notes_add(result, "GDS", "", "GPUDirect Storage %s",
-              report->met ? "has all that it needs" : "cannot be used, so loads pass through host memory");
-    for (size_t i = 0; i < report->count; i++) {
-        const gds_finding *condition = report->conditions[i];
+              gds_first_unmet(&gds) ? "cannot be used, so loads pass through host memory" : "has all that it needs");
+    for (size_t i = 0; i < gds.count; i++) {
+        const gds_condition *condition = &gds.conditions[i];
         char topic[sizeof((note *)NULL)->topic];
         text_print(topic, sizeof topic, "GDS %s", condition->name);
         notes_add(result, topic, condition->fix, "%s: %s", condition->met ? "yes" : "no", condition->finding);
     }
-    tl_free(report);
     return TL_OK;
 }
 

@@ -74,13 +74,13 @@ CHILD_TEST(test_the_driver_is_closed_before_the_process_ends) {
 CHILD_TEST(test_an_old_release_proves_nothing) {
     standin_library("old/libcufile.so.0");
     cufile_ways ways;
-    gds_report *report;
+    gds_verdict gds;
     assert_ok(cufile_start(60, &api, &error));
     assert_false(cufile_count(api, false, &ways));
     gds_machine_make();
-    assert_ok(gds_examine(NULL, &report, &error));
-    assert_false(report->met);
-    assert_non_null(strstr(report->conditions[report->count - 1]->finding, "no counters"));
+    assert_ok(gds_examine(NULL, &gds, &error));
+    assert_non_null(gds_first_unmet(&gds));
+    assert_non_null(strstr(gds.conditions[gds.count - 1].finding, "no counters"));
 }
 
 static void start_after_a_fork(void) {

@@ -15,19 +15,18 @@ static int begin(void **state) {
 /* That `name` alone is unmet, with these words in its finding or fix; or with NULL, that all are met. */
 static void check_unmet(const char *name, const char *words) {
     tl_error error;
-    gds_report *report;
+    gds_verdict gds;
     char unmet[1024] = "";
     size_t count = 0;
-    assert_ok(gds_examine(scratch_path(""), &report, &error));
-    for (size_t i = 0; i < report->count; i++) {
-        const gds_finding *condition = report->conditions[i];
+    assert_ok(gds_examine(scratch_path(""), &gds, &error));
+    for (size_t i = 0; i < gds.count; i++) {
+        const gds_condition *condition = &gds.conditions[i];
         assert_int_equal(condition->met, condition->fix[0] == '\0');
         if (condition->met) continue;
         text_print(unmet, sizeof unmet, "%s: %s. %s", condition->name, condition->finding, condition->fix);
         count++;
     }
-    assert_int_equal(report->met, count == 0);
-    tl_free(report);
+    assert_int_equal(!gds_first_unmet(&gds), count == 0);
     if (name ? count != 1 || !text_starts_with(unmet, name) || !strstr(unmet, words) : count != 0)
         fail_msg("%zu unmet, the last of them \"%s\"", count, unmet);
 }
@@ -117,12 +116,11 @@ static void test_comments_and_values_in_the_configuration_enable_nothing(void **
 static void test_without_a_path_only_the_machine_is_examined(void **state) {
     (void)state;
     tl_error error;
-    gds_report *report;
+    gds_verdict gds;
     mount_as("tmpfs tmpfs rw");
-    assert_ok(gds_examine(NULL, &report, &error));
-    assert_true(report->met);
-    tl_free(report);
-    assert_fails(gds_examine(scratch_path("absent"), &report, &error), TL_ERROR_NOT_FOUND, "absent");
+    assert_ok(gds_examine(NULL, &gds, &error));
+    assert_null(gds_first_unmet(&gds));
+    assert_fails(gds_examine(scratch_path("absent"), &gds, &error), TL_ERROR_NOT_FOUND, "absent");
 }
 
 int main(void) {

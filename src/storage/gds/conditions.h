@@ -7,8 +7,8 @@
 typedef struct gds_condition {
     const char *name;
     bool met;
-    char finding[160];
-    const char *fix;
+    char finding[160]; /* what was seen; safe to print on a terminal */
+    const char *fix;   /* "" if it is met */
 } gds_condition;
 
 enum { GDS_MOST_CONDITIONS = 8 };
