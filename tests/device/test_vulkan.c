@@ -1,123 +1,20 @@
-/* Runs on the best Vulkan device there is, which without a GPU is lavapipe. Any word from the validation layers fails
- * the test that caused it. */
-#include "os/vendors.h"
+/* Vulkan devices of our own and of the caller's. Any word from the validation layers fails the test that caused it. */
 #include "support/support.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include "base/arithmetic.h"
-#include "device/vulkan/vulkan.h"
+#include "device/vulkan/buffer.h"
+#include "device/vulkan_host.h"
 #include "engine/engine.h"
 #include "os/system.h"
 
 #define SMALL_LIMIT (256 * KIB)
 
-/* A program that has Vulkan up before it calls Tensorlift. */
-static struct {
-    vulkan_api vk;
-    PFN_vkGetInstanceProcAddr find;
-    vulkan_physical physical;
-    char name[24];
-    VkDevice device;
-    VkQueue queue;
-    uint32_t family;
-    os_mutex queue_lock;
-    unsigned locks, unlocks;
-} host;
-
-#define HOST(function) ((PFN_vk##function)host.find(host.vk.instance, "vk" #function))
-
-static tl_error no_vulkan;
-static bool validating;
-static int layer_log[2];
 static tl_engine *engine;
-
-/* The layer keeps some of its records of each submission. */
-__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void);
-const char *__lsan_default_suppressions(void) {
-    return "leak:libVkLayer_khronos_validation";
-}
-
-static bool has_validation_layer(void) {
-    VkLayerProperties layers[64];
-    uint32_t count = COUNT_OF(layers);
-    HOST(EnumerateInstanceLayerProperties)(&count, layers);
-    for (uint32_t i = 0; i < count; i++)
-        if (strcmp(layers[i].layerName, "VK_LAYER_KHRONOS_validation") == 0) return true;
-    return false;
-}
-
-/* Through variables, so that it covers the instances that the library makes. */
-static void turn_validation_on(void) {
-    assert_int_equal(pipe2(layer_log, O_NONBLOCK), 0);
-    fcntl(layer_log[0], F_SETPIPE_SZ, (int)MIB);
-    char settings[512];
-    text_print(settings, sizeof settings,
-               "khronos_validation.debug_action = VK_DBG_LAYER_ACTION_LOG_MSG\n"
-               "khronos_validation.report_flags = error,warn,perf\n"
-               "khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT,"
-               "VALIDATION_CHECK_ENABLE_SYNCHRONIZATION_VALIDATION_QUEUE_SUBMIT\n"
-               "khronos_validation.log_filename = /proc/self/fd/%d\n",
-               layer_log[1]);
-    setenv("VK_LAYER_SETTINGS_PATH", scratch_file("vk_layer_settings.txt", settings, strlen(settings)), 1);
-    setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation", 1);
-    validating = true;
-}
-
-static const char *layer_messages(void) {
-    static char text[MIB + 1];
-    const ssize_t size = validating ? read(layer_log[0], text, MIB) : 0;
-    text[size > 0 ? size : 0] = '\0';
-    return text;
-}
-
-static tl_status find_best_device(tl_error *error) {
-    void *loader;
-    TRY(os_library_open(os_vulkan_library, &loader, error));
-    os_library_symbol(loader, "vkGetInstanceProcAddr", &host.find);
-    if (has_validation_layer()) turn_validation_on();
-
-    VkPhysicalDevice handles[VULKAN_MOST_DEVICES];
-    uint32_t count;
-    TRY(vulkan_start(&host.vk, error));
-    TRY(vulkan_enumerate(&host.vk, handles, &count, error));
-    for (uint32_t i = 0; i < count; i++) {
-        vulkan_physical next;
-        TRY(vulkan_describe(&host.vk, handles[i], i, &next, error));
-        if (i == 0 || next.identity.kind < host.physical.identity.kind) host.physical = next;
-    }
-    text_print(host.name, sizeof host.name, "vulkan:%u", host.physical.identity.index);
-    return TL_OK;
-}
-
-static int start_host(void **state) {
-    (void)state;
-    unsetenv("GGML_VK_VISIBLE_DEVICES");
-    if (find_best_device(&no_vulkan) != TL_OK) return 0;
-    print_message("on %s, %s validation\n", host.physical.identity.name, validating ? "with" : "without");
-
-    tl_error error;
-    const float priority = 1;
-    const char *const import = VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME;
-    host.family = (uint32_t)vulkan_choose_family(host.physical.families, host.physical.family_count);
-    const VkDeviceQueueCreateInfo queues[] = {
-        {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, .queueFamilyIndex = host.family, 1, &priority},
-        {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, .queueFamilyIndex = 0, 1, &priority}};
-    const VkDeviceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
-                                     .queueCreateInfoCount = host.family ? 2 : 1,
-                                     .pQueueCreateInfos = queues,
-                                     .enabledExtensionCount = host.physical.import_alignment > 0,
-                                     .ppEnabledExtensionNames = &import};
-    assert_int_equal(host.vk.CreateDevice(host.physical.handle, &info, NULL, &host.device), VK_SUCCESS);
-    assert_ok(vulkan_bind_device(&host.vk, host.device, &error));
-    host.vk.GetDeviceQueue(host.device, host.family, 0, &host.queue);
-    os_mutex_init(&host.queue_lock);
-    return 0;
-}
 
 static int begin(void **state) {
     (void)state;
@@ -136,38 +33,11 @@ static int end(void **state) {
 }
 
 static tl_device *open_ours(void) {
-    if (no_vulkan.code) skip_because(no_vulkan.message);
+    if (host.missing.code) skip_because(host.missing.message);
     tl_error error;
     tl_device *device;
     assert_ok(tl_device_open(engine, host.name, &device, &error));
     return device;
-}
-
-static void lock_queue(void *context) {
-    os_lock(context);
-    host.locks++;
-}
-
-static void unlock_queue(void *context) {
-    host.unlocks++;
-    os_unlock(context);
-}
-
-static tl_vulkan_options host_options(void) {
-    if (no_vulkan.code) skip_because(no_vulkan.message);
-    static const uint32_t main_family = 0;
-    return (tl_vulkan_options){.size = sizeof(tl_vulkan_options),
-                               .instance = host.vk.instance,
-                               .physical_device = host.physical.handle,
-                               .device = host.device,
-                               .queue = host.queue,
-                               .queue_family = host.family,
-                               .lock = lock_queue,
-                               .unlock = unlock_queue,
-                               .context = &host.queue_lock,
-                               .external_memory_host = host.physical.import_alignment > 0,
-                               .other_families = &main_family,
-                               .other_family_count = 1};
 }
 
 static tl_device *adopt(void) {
@@ -176,68 +46,6 @@ static tl_device *adopt(void) {
     tl_device *device;
     assert_ok(tl_vulkan_adopt(engine, &options, &device, &error));
     return device;
-}
-
-typedef struct host_buffer {
-    VkBuffer handle;
-    VkDeviceMemory memory;
-    uint8_t *bytes;
-} host_buffer;
-
-/* Zeroed and mapped, so that a test sees what is in it without the library's help. */
-static host_buffer host_buffer_create(uint64_t size) {
-    host_buffer made;
-    const VkBufferCreateInfo info = {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
-                                     .size = size,
-                                     .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
-    assert_int_equal(host.vk.CreateBuffer(host.device, &info, NULL, &made.handle), VK_SUCCESS);
-    VkMemoryRequirements needs;
-    host.vk.GetBufferMemoryRequirements(host.device, made.handle, &needs);
-    const int type = vulkan_choose_memory(&host.physical.memory, needs.memoryTypeBits, VULKAN_FOR_STAGING);
-    const VkMemoryAllocateInfo allocation = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, NULL, needs.size, (uint32_t)type};
-    assert_int_equal(host.vk.AllocateMemory(host.device, &allocation, NULL, &made.memory), VK_SUCCESS);
-    assert_int_equal(host.vk.BindBufferMemory(host.device, made.handle, made.memory, 0), VK_SUCCESS);
-    assert_int_equal(host.vk.MapMemory(host.device, made.memory, 0, size, 0, (void **)&made.bytes), VK_SUCCESS);
-    memset(made.bytes, 0, size);
-    return made;
-}
-
-static void host_buffer_destroy(host_buffer buffer) {
-    host.vk.DestroyBuffer(host.device, buffer.handle, NULL);
-    host.vk.FreeMemory(host.device, buffer.memory, NULL);
-}
-
-typedef struct host_work {
-    VkCommandPool pool;
-    VkCommandBuffer commands;
-} host_work;
-
-static host_work host_record(void) {
-    host_work work;
-    const VkCommandPoolCreateInfo pool = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, .queueFamilyIndex = host.family};
-    assert_int_equal(host.vk.CreateCommandPool(host.device, &pool, NULL, &work.pool), VK_SUCCESS);
-    const VkCommandBufferAllocateInfo one = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, .commandPool = work.pool,
-                                             .commandBufferCount = 1};
-    assert_int_equal(host.vk.AllocateCommandBuffers(host.device, &one, &work.commands), VK_SUCCESS);
-    const VkCommandBufferBeginInfo info = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
-    assert_int_equal(host.vk.BeginCommandBuffer(work.commands, &info), VK_SUCCESS);
-    return work;
-}
-
-static void host_submit(host_work work) {
-    const VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, VK_ACCESS_TRANSFER_WRITE_BIT,
-                                     VK_ACCESS_HOST_READ_BIT};
-    host.vk.CmdPipelineBarrier(work.commands, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_HOST_BIT, 0, 1,
-                               &barrier, 0, NULL, 0, NULL);
-    assert_int_equal(host.vk.EndCommandBuffer(work.commands), VK_SUCCESS);
-    const VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
-                               .pCommandBuffers = &work.commands};
-    assert_int_equal(host.vk.QueueSubmit(host.queue, 1, &info, VK_NULL_HANDLE), VK_SUCCESS);
-}
-
-static void host_finish(host_work work) {
-    assert_int_equal(HOST(QueueWaitIdle)(host.queue), VK_SUCCESS);
-    host.vk.DestroyCommandPool(host.device, work.pool, NULL);
 }
 
 static tl_memory at(tl_memory memory, uint64_t offset) {
@@ -287,7 +95,7 @@ static void check_scattered_load(tl_device *device, tl_io io) {
 
 static void test_the_layers_report_a_hazard(void **state) {
     (void)state;
-    if (no_vulkan.code || !validating) skip_because("the Khronos validation layer is not installed");
+    if (host.missing.code || !host.validating) skip_because("the Khronos validation layer is not installed");
     const host_buffer buffer = host_buffer_create(256);
     const host_work work = host_record();
     for (uint32_t i = 0; i < 2; i++) HOST(CmdFillBuffer)(work.commands, buffer.handle, 0, 256, i);
@@ -306,6 +114,43 @@ static void test_mapped_staging_serves_where_pages_cannot_be_imported(void **sta
     (void)state;
     setenv("TENSORLIFT_VULKAN_STAGING", "mapped", 1);
     check_scattered_load(open_ours(), TL_IO_BUFFERED);
+}
+
+static bool stages_in_our_pages(vulkan_device *device) {
+    tl_error error;
+    void *pages;
+    vulkan_buffer buffer = {0};
+    assert_ok(os_pages_allocate(2 * MIB, true, &pages, &error));
+    const tl_status status = vulkan_buffer_over_pages(device, pages, 2 * MIB, &buffer, &error);
+    vulkan_buffer_destroy(device, &buffer);
+    os_pages_free(pages, 2 * MIB);
+    return status == TL_OK;
+}
+
+static void ask_for_padding(VkDevice device, VkBuffer buffer, VkMemoryRequirements *needs) {
+    HOST(GetBufferMemoryRequirements)(device, buffer, needs);
+    needs->size += 64 * KIB;
+}
+
+static void import_nothing(VkPhysicalDevice device, const VkPhysicalDeviceExternalBufferInfo *asked,
+                           VkExternalBufferProperties *answer) {
+    (void)device, (void)asked;
+    answer->externalMemoryProperties = (VkExternalMemoryProperties){0};
+}
+
+static void test_pages_are_imported_only_as_far_as_the_driver_allows_and_they_reach(void **state) {
+    (void)state;
+    vulkan_device *device = (vulkan_device *)open_ours();
+    if (!device->imports) skip_because("this driver cannot import host memory");
+    assert_true(stages_in_our_pages(device));
+
+    const vulkan_api real = device->vk;
+    device->vk.GetPhysicalDeviceExternalBufferProperties = import_nothing;
+    assert_false(stages_in_our_pages(device));
+    device->vk = real;
+    device->vk.GetBufferMemoryRequirements = ask_for_padding;
+    assert_false(stages_in_our_pages(device));
+    check_scattered_load(&device->base, TL_IO_BUFFERED);
 }
 
 static void test_direct_reads_land_in_the_staging_buffers(void **state) {
@@ -469,7 +314,7 @@ static void test_a_forked_child_is_told_to_spawn(void **state) {
 /* Last, when the layers name every object that was left on the host's device. */
 static void test_nothing_is_left_on_the_callers_device(void **state) {
     (void)state;
-    if (no_vulkan.code) skip_because(no_vulkan.message);
+    if (host.missing.code) skip_because(host.missing.message);
     host.vk.DestroyDevice(host.device, NULL);
     vulkan_stop(&host.vk);
     assert_string_equal(layer_messages(), "");
@@ -482,6 +327,7 @@ int main(void) {
         TEST(test_the_layers_report_a_hazard),
         TEST(test_scattered_pieces_cross_the_allocation_limit),
         TEST(test_mapped_staging_serves_where_pages_cannot_be_imported),
+        TEST(test_pages_are_imported_only_as_far_as_the_driver_allows_and_they_reach),
         TEST(test_direct_reads_land_in_the_staging_buffers),
         TEST(test_an_allocation_passes_the_drivers_own_limit),
         TEST(test_a_million_small_allocations_take_few_of_the_drivers),

@@ -137,6 +137,13 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice self, VkPhysicalDevice
     }
 }
 
+static void GetPhysicalDeviceExternalBufferProperties(VkPhysicalDevice self,
+                                                      const VkPhysicalDeviceExternalBufferInfo *info,
+                                                      VkExternalBufferProperties *out) {
+    (void)self, (void)info;
+    out->externalMemoryProperties = (VkExternalMemoryProperties){0};
+}
+
 static VkResult CreateDevice(VkPhysicalDevice self, const VkDeviceCreateInfo *info,
                              const VkAllocationCallbacks *allocator, VkDevice *created) {
     (void)self, (void)info, (void)allocator, (void)created;
@@ -160,6 +167,7 @@ PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance self, const char *name) {
     OFFER(EnumerateDeviceExtensionProperties);
     OFFER(EnumeratePhysicalDevices);
     OFFER(GetDeviceProcAddr);
+    OFFER(GetPhysicalDeviceExternalBufferProperties);
     OFFER(GetPhysicalDeviceMemoryProperties);
     OFFER(GetPhysicalDeviceProperties);
     OFFER(GetPhysicalDeviceProperties2);

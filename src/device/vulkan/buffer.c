@@ -7,6 +7,7 @@ typedef struct recipe {
     vulkan_purpose purpose;
     uint32_t allowed_types;
     const void *allocation_chain;
+    bool imported; /* the memory is `info.size` bytes of our pages, and not one more */
 } recipe;
 
 static recipe staging_recipe(uint64_t size) {
@@ -30,6 +31,8 @@ static VkResult allocate_counted(vulkan_device *device, const VkMemoryAllocateIn
 static tl_status allocate(vulkan_device *device, const recipe *wanted, vulkan_buffer *buffer, tl_error *error) {
     VkMemoryRequirements needs;
     device->vk.GetBufferMemoryRequirements(device->handle, buffer->handle, &needs);
+    if (wanted->imported && needs.size > wanted->info.size)
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "the Vulkan driver wants more memory than the buffer's size");
     uint32_t untried = needs.memoryTypeBits & wanted->allowed_types;
     int type = vulkan_choose_memory(&device->physical.memory, untried, wanted->purpose);
     if (type == VULKAN_NONE) return FAIL(error, TL_ERROR_UNSUPPORTED, "the Vulkan driver has no fitting memory type");
@@ -88,9 +91,21 @@ tl_status vulkan_buffer_for_staging(vulkan_device *device, uint64_t size, vulkan
     return create(device, &wanted, buffer, error);
 }
 
+static bool can_import(const vulkan_device *device, VkExternalMemoryHandleTypeFlagBits kind) {
+    const VkPhysicalDeviceExternalBufferInfo asked = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_BUFFER_INFO, .usage = copy_usage, .handleType = kind};
+    VkExternalBufferProperties answer = {.sType = VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
+    device->vk.GetPhysicalDeviceExternalBufferProperties(device->physical.handle, &asked, &answer);
+    const VkExternalMemoryFeatureFlags features = answer.externalMemoryProperties.externalMemoryFeatures;
+    return features & VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT &&
+           !(features & VK_EXTERNAL_MEMORY_FEATURE_DEDICATED_ONLY_BIT);
+}
+
 tl_status vulkan_buffer_over_pages(vulkan_device *device, void *pages, uint64_t size, vulkan_buffer *buffer,
                                    tl_error *error) {
     const VkExternalMemoryHandleTypeFlagBits kind = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
+    if (!can_import(device, kind))
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "the Vulkan driver cannot make a buffer of host memory");
     VkMemoryHostPointerPropertiesEXT fitting = {.sType = VK_STRUCTURE_TYPE_MEMORY_HOST_POINTER_PROPERTIES_EXT};
     TRY(vulkan_check(device->vk.GetMemoryHostPointerPropertiesEXT(device->handle, kind, pages, &fitting),
                      "import host memory", error));
@@ -103,6 +118,7 @@ tl_status vulkan_buffer_over_pages(vulkan_device *device, void *pages, uint64_t 
     wanted.info.pNext = &external;
     wanted.allowed_types = fitting.memoryTypeBits;
     wanted.allocation_chain = &import;
+    wanted.imported = true;
     return create(device, &wanted, buffer, error);
 }
 

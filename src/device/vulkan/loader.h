@@ -13,6 +13,7 @@
     X(EnumerateDeviceExtensionProperties)                                                                              \
     X(EnumeratePhysicalDevices)                                                                                        \
     X(GetDeviceProcAddr)                                                                                               \
+    X(GetPhysicalDeviceExternalBufferProperties)                                                                       \
     X(GetPhysicalDeviceMemoryProperties)                                                                               \
     X(GetPhysicalDeviceProperties)                                                                                     \
     X(GetPhysicalDeviceProperties2)                                                                                    \
