@@ -251,6 +251,6 @@ EXPORTED const standin standin_controls = {
     .hold = control_hold,
     .capture = control_capture,
     .pause = control_pause,
-    .synchronise = control_synchronise,
     .peek = control_peek,
+    .synchronise = control_synchronise,
 };

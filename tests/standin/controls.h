@@ -21,6 +21,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+/* Python's tests find these by their places, so a new one goes last. */
 typedef struct standin {
     void (*set)(const char *name, const char *value); /* NULL restores the default */
     void (*reset)(void);                              /* restores every default, and zeroes the counts of calls */
@@ -37,11 +38,11 @@ typedef struct standin {
     void (*capture)(void *stream, bool capturing);
     void (*pause)(bool paused); /* no copy on any stream finishes */
 
-    /* For a stand-in library on top of the driver: aborts unless this thread may allocate and wait for copies. */
-    void (*synchronise)(void);
-
     /* The host's view of a range of device memory, as it is now; NULL unless it lies inside one allocation. */
     unsigned char *(*peek)(const void *address, size_t size);
+
+    /* For a stand-in library on top of the driver: aborts unless this thread may allocate and wait for copies. */
+    void (*synchronise)(void);
 } standin;
 
 #endif
