@@ -43,12 +43,12 @@ static tl_status cut_short(const file_start *start, uint64_t described, tl_error
 }
 
 /* Even an empty tensor's other dimensions must have a product, for strides to be worked out from them. */
-static bool count_elements(const tl_tensor *tensor, uint64_t *elements) {
+bool shape_count_elements(const uint64_t *shape, uint32_t rank, uint64_t *elements) {
     bool empty = false;
     *elements = 1;
-    for (uint32_t i = 0; i < tensor->rank; i++) {
-        empty |= tensor->shape[i] == 0;
-        if (!checked_multiply(*elements, larger(tensor->shape[i], 1), elements) || *elements > INT64_MAX) return false;
+    for (uint32_t i = 0; i < rank; i++) {
+        empty |= shape[i] == 0;
+        if (!checked_multiply(*elements, larger(shape[i], 1), elements) || *elements > INT64_MAX) return false;
     }
     if (empty) *elements = 0;
     return true;
@@ -58,7 +58,7 @@ tl_status header_add_tensor(header *self, const file_start *start, tl_tensor ten
     if (self->tensor_count == MOST_TENSORS) return OVER_LIMIT(error, start->name, MOST_TENSORS, "tensors");
     const tl_dtype_info *type = tl_dtype_describe(tensor.dtype);
     uint64_t elements;
-    if (!count_elements(&tensor, &elements) ||
+    if (!shape_count_elements(tensor.shape, tensor.rank, &elements) ||
         !checked_multiply(elements / type->block_elements, type->block_bytes, &tensor.bytes))
         return DAMAGED(error, start->name, "the shape of tensor \"%s\" overflows 64 bits", tensor.name);
 
@@ -104,7 +104,7 @@ tl_status header_lay_out(header *self, const file_start *start, uint64_t data_st
     for (size_t i = 0; i < self->tensor_count; i++) {
         tl_tensor *tensor = &self->tensors[i];
         const uint64_t offset = tensor->offset;
-        if (offset > INT64_MAX / 2 || tensor->bytes > INT64_MAX / 2)
+        if (offset > MOST_DATA_BYTES || tensor->bytes > MOST_DATA_BYTES)
             return DAMAGED(error, start->name, "tensor \"%s\" lies beyond the end of any file", tensor->name);
         tensor->offset = smaller(data_start + offset, start->file_size); /* an empty one may point anywhere */
         if (!tensor->bytes) continue;

@@ -18,6 +18,10 @@ enum {
     MOST_JSON_DEPTH = 128,
     MOST_FILES = 99999,
 };
+#define MOST_DATA_BYTES (UINT64_MAX / 4) /* so that an offset and a size add up safely */
+
+/* False if they pass 63 bits. */
+bool shape_count_elements(const uint64_t *shape, uint32_t rank, uint64_t *elements);
 
 /* As much of a file as has been read. */
 typedef struct file_start {

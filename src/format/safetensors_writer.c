@@ -6,10 +6,9 @@
 
 #include "base/arithmetic.h"
 #include "base/builder.h"
-#include "base/text.h"
+#include "format/header.h"
 
-enum { LENGTH_BYTES = 8, MOST_HEADER_BYTES = 100000000 };
-#define MOST_BYTES (UINT64_C(1) << 62)
+enum { LENGTH_BYTES = 8 };
 
 /* JSON by hand: jansson spells escapes differently from the package, and would hold a tree of the whole header. */
 static void put(builder *out, const char *text) {
@@ -45,6 +44,13 @@ static tl_status finish_text(layout *self, builder *text, layout_file *file, tl_
     return file->head ? TL_OK : OUT_OF_MEMORY(error);
 }
 
+/* What passed a reader's limit could be saved, and never loaded again. */
+static tl_status check_limit(size_t count, int most, const char *what, tl_error *error) {
+    if (count <= (size_t)most) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "a checkpoint can have %d %s, not %zu: save it with fewer", most, what,
+                count);
+}
+
 static tl_status check_text(const char *text, const char *what, tl_error *error) {
     if (!text) return FAIL(error, TL_ERROR_ARGUMENT, "a %s is NULL", what);
     uint32_t code;
@@ -78,6 +84,7 @@ static tl_status check_names(const void *first, size_t count, size_t stride, con
 
 static tl_status check_metadata(const tl_writer_options *options, tl_error *error) {
     if (!options->metadata) return TL_OK;
+    TRY(check_limit(options->metadata_count, MOST_METADATA, "metadata entries", error));
     for (size_t i = 0; i < options->metadata_count; i++)
         TRY(check_text(options->metadata[2 * i + 1], "metadata value", error));
     return check_names(options->metadata, options->metadata_count, 2 * sizeof(char *), "metadata key", error);
@@ -95,10 +102,13 @@ static tl_status measure_tensor(const tl_declaration *tensor, uint64_t *bytes, t
                     "tensor \"%s\" is %s, which safetensors cannot hold: expand it, or save its blocks as U8", name,
                     type->name);
 
-    uint64_t elements = 1;
-    bool fits = true;
-    for (uint32_t i = 0; i < tensor->rank; i++) fits = fits && checked_multiply(elements, tensor->shape[i], &elements);
-    if (!fits || !checked_multiply(elements / type->block_elements, type->block_bytes, bytes) || *bytes > MOST_BYTES)
+    if (tensor->rank > MOST_DIMENSIONS)
+        return FAIL(error, TL_ERROR_ARGUMENT, "tensor \"%s\" has %u dimensions, and the limit is %d: reshape it", name,
+                    tensor->rank, MOST_DIMENSIONS);
+
+    uint64_t elements;
+    if (!shape_count_elements(tensor->shape, tensor->rank, &elements) ||
+        !checked_multiply(elements / type->block_elements, type->block_bytes, bytes) || *bytes > MOST_DATA_BYTES)
         return FAIL(error, TL_ERROR_ARGUMENT, "tensor \"%s\" has a shape that no file could hold", name);
     if (elements % type->block_elements)
         return FAIL(error, TL_ERROR_ARGUMENT, "tensor \"%s\" has %" PRIu64 " %s elements, which end inside a byte",
@@ -113,7 +123,8 @@ static tl_status assign_files(layout *self, const tl_declaration *tensors, uint6
         layout_tensor *tensor = &self->tensors[i];
         TRY(measure_tensor(&tensors[i], &tensor->bytes, error));
         self->bytes += tensor->bytes;
-        if (self->bytes > MOST_BYTES) return FAIL(error, TL_ERROR_ARGUMENT, "the tensors are more than any disk holds");
+        if (self->bytes > MOST_DATA_BYTES)
+            return FAIL(error, TL_ERROR_ARGUMENT, "the tensors are more than any disk holds");
         tensor->name = arena_text(&self->memory, tensors[i].name, strlen(tensors[i].name));
         if (!tensor->name) return OUT_OF_MEMORY(error);
 
@@ -124,7 +135,7 @@ static tl_status assign_files(layout *self, const tl_declaration *tensors, uint6
         filled += tensor->bytes;
         tensor->file = self->file_count - 1;
     }
-    return TL_OK;
+    return check_limit(self->file_count, MOST_FILES, "shards", error);
 }
 
 typedef struct entry {
@@ -183,7 +194,7 @@ static tl_status lay_out_file(layout *self, entry *entries, size_t count, const 
     TRY(finish_text(self, &text, file, error));
 
     const uint64_t length = file->head_size - LENGTH_BYTES;
-    if (length > MOST_HEADER_BYTES)
+    if (length > MOST_SAFETENSORS_HEADER_BYTES)
         return FAIL(error, TL_ERROR_ARGUMENT,
                     "the header would take %s, and safetensors allows 100 MB: save in shards, or with less metadata",
                     tl_size_format(length).text);
@@ -212,6 +223,7 @@ tl_status layout_make(const tl_declaration *tensors, size_t count, const tl_writ
                       tl_error *error) {
     *made = (layout){.tensor_count = count};
     if (count && !tensors) return FAIL(error, TL_ERROR_ARGUMENT, "the declarations are NULL");
+    TRY(check_limit(count, MOST_TENSORS, "tensors", error));
     TRY(check_names(count ? &tensors->name : NULL, count, sizeof *tensors, "tensor name", error));
     TRY(check_metadata(options, error));
     made->tensors = arena_allocate(&made->memory, count + 1, sizeof *made->tensors);
@@ -233,7 +245,8 @@ tl_status layout_index(layout *self, const char *const *file_names, layout_file 
         put_string(&text, file_names[self->tensors[i].file]);
     }
     put(&text, "\n  }\n}\n");
-    return finish_text(self, &text, index, error);
+    TRY(finish_text(self, &text, index, error));
+    return check_limit(index->size, MOST_HEADER_BYTES, "bytes in its index", error);
 }
 
 void layout_release(layout *self) {

@@ -4,6 +4,7 @@
 #include <jansson.h>
 
 #include "base/arithmetic.h"
+#include "base/text.h"
 #include "format/safetensors_writer.h"
 
 static tl_error error;
@@ -91,6 +92,26 @@ static void test_what_no_reader_would_accept_is_refused_by_name(void **state) {
                  "twice");
 }
 
+static void test_what_would_pass_a_limit_on_loading_is_not_saved(void **state) {
+    (void)state;
+    static const uint64_t zeros[65], one = 1;
+    assert_ok(make_one((tl_declaration){"w", zeros, 64, TL_DTYPE_U8}));
+    assert_fails(make_one((tl_declaration){"w", zeros, 65, TL_DTYPE_U8}), TL_ERROR_ARGUMENT, "65 dimensions");
+    assert_fails(make_one((tl_declaration){"w", SHAPE(0, GIB, GIB, GIB), TL_DTYPE_U8}), TL_ERROR_ARGUMENT, "no file");
+    assert_fails(make(NULL, 0, (tl_writer_options){.metadata = (const char *[]){NULL}, .metadata_count = 1000001}),
+                 TL_ERROR_ARGUMENT, "1000000 metadata entries");
+
+    enum { SHARDS = 100000 };
+    static tl_declaration tensors[SHARDS];
+    static char names[SHARDS][8];
+    for (size_t i = 0; i < SHARDS; i++) {
+        text_print(names[i], sizeof names[i], "%zu", i);
+        tensors[i] = (tl_declaration){names[i], &one, 1, TL_DTYPE_U8};
+    }
+    assert_fails(make(tensors, SHARDS, (tl_writer_options){.shard_size = 1}), TL_ERROR_ARGUMENT, "99999 shards");
+    assert_fails(make(tensors, 4000001, (tl_writer_options){0}), TL_ERROR_ARGUMENT, "4000000 tensors");
+}
+
 static void test_header_past_the_formats_limit_is_refused(void **state) {
     (void)state;
     enum { SIZE = 100000000 };
@@ -108,6 +129,7 @@ int main(void) {
         cmocka_unit_test(test_escapes_scalars_and_an_empty_table_are_spelled_like_the_package),
         cmocka_unit_test(test_shards_fill_in_order_and_a_large_tensor_stands_alone),
         cmocka_unit_test(test_what_no_reader_would_accept_is_refused_by_name),
+        cmocka_unit_test(test_what_would_pass_a_limit_on_loading_is_not_saved),
         cmocka_unit_test(test_header_past_the_formats_limit_is_refused),
     };
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
