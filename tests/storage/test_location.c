@@ -35,6 +35,7 @@ static void test_a_name_from_an_index_stays_a_name_in_a_url(void **state) {
     assert_made(storage_parent("https://h/i.json"), "https://h/");
     assert_made(storage_base_name("https://h/a%20b%00%zz%4?x=/y"), "a b%00%zz%4");
     assert_made(url_for_request("http://h/a b/\xc3\xa9?q=\n#part"), "http://h/a%20b/%C3%A9?q=%0A");
+    assert_made(url_for_request("http://me:a b@\r@h"), "http://me:a%20b%40%0D@h/");
 }
 
 static void test_display_leaves_out_whatever_may_be_secret(void **state) {
@@ -106,8 +107,8 @@ static void test_hub_addresses_split_into_repository_revision_and_path(void **st
         assert_string_equal(address.path, cases[i][3]);
         hub_address_release(&address);
     }
-    const char *const wrong[] = {"hf://",         "hf://gpt2",       "hf://o/r@", "hf://o/..",
-                                 "hf://o/r/../x", "hf://o/r@..%2Fx", "hf://o/r?x"};
+    const char *const wrong[] = {"hf://",         "hf://gpt2",       "hf://o/r@",  "hf://o/..",
+                                 "hf://o/r/../x", "hf://o/r@..%2Fx", "hf://o/r?x", "hf://models/datasets/o/r"};
     for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
         assert_fails(hub_address_parse(wrong[i], &address, &error), TL_ERROR_ARGUMENT, "hf://ORG/REPO");
         hub_address_release(&address);

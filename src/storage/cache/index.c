@@ -29,7 +29,7 @@ void index_header_make(index_header *header, const char *source, uint64_t size) 
 bool index_header_read(os_file index, index_header *header) {
     size_t done;
     return !os_file_read(index, header, sizeof *header, 0, &done) && done == sizeof *header &&
-           memcmp(header->magic, MAGIC, sizeof MAGIC) == 0 &&
+           memcmp(header->magic, MAGIC, sizeof MAGIC) == 0 && header->size <= INT64_MAX &&
            header->sum == checksum(header, offsetof(index_header, sum)) && !header->source[sizeof header->source - 1];
 }
 

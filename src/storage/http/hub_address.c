@@ -48,8 +48,15 @@ static const char *take_revision(hub_address *address, const char **text) {
     return revision;
 }
 
+static const char *const kinds[][2] = {{"datasets", "datasets/"}, {"spaces", "spaces/"}, {"models", "models/"}};
+
+static bool is_kind(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (strcmp(name, kinds[i][0]) == 0) return true;
+    return false;
+}
+
 tl_status hub_address_parse(const char *location, hub_address *address, tl_error *error) {
-    static const char *const kinds[][2] = {{"datasets", "datasets/"}, {"spaces", "spaces/"}, {"models", "models/"}};
     const char *text = location + strlen("hf://");
     *address = (hub_address){.kind = "models", .prefix = ""};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
@@ -68,7 +75,8 @@ tl_status hub_address_parse(const char *location, hub_address *address, tl_error
     address->path = take(address, &text, strlen(text) - text_ends_with_any_case(text, "/"));
     if (!address->owner || !address->repository || !address->revision || !address->path) return OUT_OF_MEMORY(error);
 
-    if (well_formed && stays_below(address->owner) && stays_below(address->repository) &&
+    /* No owner is named like a kind, and with its commit such an address would be written as another's. */
+    if (well_formed && !is_kind(address->owner) && stays_below(address->owner) && stays_below(address->repository) &&
         stays_below(address->revision) && (!*address->path || stays_below(address->path)))
         return TL_OK;
     return FAIL(error, TL_ERROR_ARGUMENT, "write it as hf://ORG/REPO[@REVISION][/PATH], with no \"..\" in it.");

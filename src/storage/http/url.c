@@ -81,22 +81,25 @@ char *url_display(const char *url) {
     return builder_finish(&out);
 }
 
+/* Encodes what cannot be sent raw, and the characters in `also`. */
+static void add_encoded(builder *out, const char *from, const char *to, const char *also) {
+    for (const char *at = from; at < to; at++) {
+        if ((uint8_t)*at > ' ' && (uint8_t)*at < 0x7F && !strchr(also, *at))
+            builder_add(out, at, 1);
+        else
+            builder_print(out, "%%%02X", (uint8_t)*at);
+    }
+}
+
 char *url_for_request(const char *url) {
     const url_parts parts = url_split(url);
     builder out = {0};
-    for (const char *at = url; at < parts.path; at++) {
-        if (*at == '@' && at + 1 < parts.host) /* libcurl takes the host to start after the first */
-            builder_print(&out, "%%40");
-        else
-            builder_add(&out, at, 1);
-    }
+    const char *user_end = parts.host - (parts.host > parts.user);
+    add_range(&out, url, parts.user);
+    add_encoded(&out, parts.user, user_end, "@"); /* libcurl takes the host to start after the first */
+    add_range(&out, user_end, parts.path);
     if (parts.path == parts.query) builder_add(&out, "/", 1);
-    for (const char *at = parts.path; at < parts.fragment; at++) {
-        if ((uint8_t)*at > ' ' && (uint8_t)*at < 0x7F)
-            builder_add(&out, at, 1);
-        else
-            builder_print(&out, "%%%02X", (uint8_t)*at);
-    }
+    add_encoded(&out, parts.path, parts.fragment, "");
     return builder_finish(&out);
 }
 
