@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(tensorlift VERSION ${version} LANGUAGES C DESCRIPTION "Moves tensors between storage and GPUs")
 
 option(TENSORLIFT_TESTS "Build the tests, the stand-in drivers and the benchmarks" OFF)
+option(TENSORLIFT_FUZZ "Build the fuzzers, which takes clang" OFF)
 option(TENSORLIFT_PYTHON "Build the Python extension" OFF)
 option(TENSORLIFT_SELF_CONTAINED "Install jansson and xxHash with the library, as a wheel needs" OFF)
 option(TENSORLIFT_WERROR "Treat warnings as errors" OFF)
@@ -80,6 +81,10 @@ endif()
 if(TENSORLIFT_TESTS)
     enable_testing()
     add_subdirectory(tests)
+endif()
+
+if(TENSORLIFT_FUZZ)
+    add_subdirectory(tests/fuzz)
 endif()
 
 if(TENSORLIFT_TESTS AND NOT WIN32)

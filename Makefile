@@ -72,7 +72,7 @@ venv:
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet '.[test]'
 
-include tools/platforms.mk tools/windows.mk
+include tools/fuzz.mk tools/platforms.mk tools/windows.mk
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-arm $(BUILD)-macos $(BUILD)-portable $(BUILD)-windows
+	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-arm $(BUILD)-fuzz $(BUILD)-macos $(BUILD)-portable $(BUILD)-windows

@@ -1,0 +1,52 @@
+# fuzz_NAME.c becomes the program fuzz/NAME; tools/fuzz.mk runs them.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+
+# Only the parsers are instrumented, which keeps the build short. The rest is there for the linker to choose from.
+get_target_property(rest tensorlift_objects SOURCES)
+set(parsers ${rest})
+set(parsing "/base/(builder|dtype|error|name_table|size|text)|/format/|/checkpoint/(folder|select)|/kv/(header|name)"
+            "/device/(allocator_policy|catalog|choose)|/engine/settings|/linux/(cgroup|gds|mount)|/storage/location"
+            "/cache/(index|listing|notes)|/gds/conditions|/http/(aws_settings|environment|hub_|reply|s3_protocol|url)")
+list(JOIN parsing | parsing)
+list(FILTER parsers INCLUDE REGEX ${parsing})
+list(FILTER rest EXCLUDE REGEX ${parsing})
+list(APPEND parsers cli/flags.c cli/json.c cli/output.c cli/settings.c)
+list(APPEND rest cli/os/posix.c)
+list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
+list(TRANSFORM rest PREPEND ${PROJECT_SOURCE_DIR}/)
+
+add_library(fuzzed STATIC ${parsers} ${rest})
+set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS "${sanitizers};-fsanitize=fuzzer-no-link")
+set_source_files_properties(${rest} PROPERTIES COMPILE_OPTIONS "-O0;-g0")
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/base/checksum_avx2.c APPEND PROPERTY COMPILE_OPTIONS -mavx2)
+target_include_directories(fuzzed PUBLIC $<TARGET_PROPERTY:tensorlift_objects,INCLUDE_DIRECTORIES>)
+target_link_libraries(fuzzed PUBLIC $<TARGET_PROPERTY:tensorlift_objects,LINK_LIBRARIES>)
+
+add_library(fuzz_harness OBJECT harness.c tables.c world.c)
+target_link_libraries(fuzz_harness PUBLIC fuzzed)
+target_compile_options(fuzz_harness PUBLIC ${sanitizers})
+# At a fixed address, a seed gives the same run each time.
+target_link_options(fuzz_harness PUBLIC ${sanitizers} -fsanitize=fuzzer -no-pie)
+
+# Each function that a source defines as __wrap_NAME takes the place of NAME.
+function(link_wrappers target source)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+    file(READ ${source} text)
+    string(REGEX MATCHALL "__wrap_[a-z_]+" names "${text}")
+    list(TRANSFORM names REPLACE __wrap_ LINKER:--wrap=)
+    target_link_options(${target} PUBLIC ${names})
+endfunction()
+link_wrappers(fuzz_harness world.c)
+
+add_custom_target(fuzzers)
+file(GLOB targets CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} fuzz_*.c)
+foreach(source IN LISTS targets)
+    string(REGEX REPLACE "fuzz_(.*)\\.c" "\\1" name ${source})
+    add_executable(fuzz_${name} ${source})
+    target_link_libraries(fuzz_${name} PRIVATE fuzz_harness)
+    link_wrappers(fuzz_${name} ${source})
+    set_target_properties(fuzz_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fuzz)
+    add_dependencies(fuzzers fuzz_${name})
+endforeach()
+target_sources(fuzz_words PRIVATE command.c)
+link_wrappers(fuzz_words command.c)

@@ -1,0 +1,100 @@
+/* The variables and small files that describe a machine and its user's wishes. */
+#include "base/arithmetic.h"
+#include "device/allocator_policy.h"
+#include "engine/settings.h"
+#include "os/posix/linux/cgroup.h"
+#include "storage/gds/conditions.h"
+#include "storage/http/s3_protocol.h"
+#include "storage/http/url.h"
+#include "world.h"
+
+/* The words are pairs: a variable's name without its TENSORLIFT_, and its value. */
+static void check_variables(const input *given) {
+    char names[MOST_WORDS / 2][64];
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        text_print(names[i], sizeof names[i], "TENSORLIFT_%s", given->words[2 * i]);
+        world_add_variable(names[i], given->words[2 * i + 1]);
+    }
+    tl_engine_options settings;
+    arena strings = {0};
+    tl_error error;
+    if (succeeded(settings_read(NULL, &settings, &strings, &error), &error)) {
+        assert(io_name(settings.io) && settings.threads && settings.timeout > 0);
+        assert(settings.chunk_size && settings.chunk_size % MIB == 0 && settings.staging >= settings.chunk_size);
+    }
+    arena_release(&strings);
+    world_clear();
+}
+
+static void check_signed_request(const aws_settings *settings) {
+    builder url = {0};
+    text_list headers = {0};
+    tl_error error;
+    s3_add_url(&url, settings, settings->region, "bucket", "a key");
+    if (settings->source == AWS_KEYS)
+        assert(s3_sign(url.bytes, &settings->keys, settings->region, 0, &headers, &error) == TL_OK);
+    for (size_t i = 0; i < headers.count; i++) assert(!strpbrk(headers.items[i], "\n"));
+    text_list_release(&headers);
+    builder_release(&url);
+}
+
+/* The config file, the credentials file and the profile's name. */
+static void check_aws(const input *given) {
+    world_add_text("/.aws/config", given->words[0]);
+    world_add_text("/.aws/credentials", given->words[1]);
+    world_add_variable("AWS_PROFILE", given->words[2]);
+    aws_settings settings;
+    tl_error error;
+    if (succeeded(aws_settings_read(&settings, &error), &error)) {
+        assert(aws_is_region(settings.region) && (!settings.endpoint || url_split(settings.endpoint).valid));
+        check_signed_request(&settings);
+    }
+    aws_settings_release(&settings);
+    world_clear();
+}
+
+static void check_control_groups(const input *given) {
+    static const char *const files[] = {"/proc/self/cgroup", "/proc/meminfo",          "/cpu.max",
+                                        "/memory.max",       "/memory.high",           "/memory.current",
+                                        "/memory.stat",      "/memory.limit_in_bytes", "/memory.usage_in_bytes",
+                                        "/cpu.cfs_quota_us", "/cpu.cfs_period_us"};
+    for (size_t i = 0; i < COUNT_OF(files); i++) world_add_text(files[i], given->words[i]);
+    const os_ram ram = cgroup_ram("");
+    assert(ram.total && (!ram.limited || ram.available <= ram.total));
+    assert(cgroup_processors("") >= 0 && os_processors() >= 1);
+    world_clear();
+}
+
+/* The mount table, in which the device is 0:0, and cufile.json. */
+static void check_mounts(const input *given) {
+    world_add_text("/proc/self/mountinfo", given->words[0]);
+    os_mount mount;
+    os_file_mount(OS_NO_FILE, true, &mount);
+    assert(strlen(mount.point) < sizeof mount.point && strlen(mount.type) < sizeof mount.type);
+
+    os_gds_machine machine = {.module_list = true};
+    os_gds_volume volume;
+    text_print(machine.config, sizeof machine.config, "%s", given->words[1]);
+    os_gds_volume_of(0, &volume);
+    const gds_verdict verdict = gds_judge(&machine, &volume);
+    assert(verdict.count < GDS_MOST_CONDITIONS);
+    for (size_t i = 0; i < verdict.count; i++) assert_printable(verdict.conditions[i].finding);
+    assert(!gds_config_enables(given->words[1], "key") || strstr(given->words[1], "\"key\""));
+    world_clear();
+}
+
+/* PyTorch's variable, then a command line. */
+static void check_allocator(const input *given) {
+    const char *settings = given->words[0];
+    char *changed = settings_with_async_backend(settings);
+    const char *open = strrchr(settings, '[');
+    if (!open || strchr(open, ']')) { /* PyTorch refuses the others */
+        assert(!strcmp(setting_in(changed, "backend").text, ASYNC_BACKEND));
+        assert(!strcmp(objection_in_settings(changed).text, objection_in_settings(settings).text));
+    }
+    assert_printable(objection_in_command((const char *const *)given->words + 1).text);
+    free(changed);
+}
+
+const fuzz_case fuzz_cases[] = {{'v', check_variables}, {'a', check_aws},       {'c', check_control_groups},
+                                {'m', check_mounts},    {'t', check_allocator}, {0}};

@@ -1,0 +1,146 @@
+"""usage: seeds.py FOLDER
+
+Writes the fuzzers' first inputs to FOLDER/TARGET/. Each is the letter of a parser in fuzz_TARGET.c, then its words.
+"""
+
+import json
+import struct
+import sys
+from pathlib import Path
+
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+
+
+def safetensors():
+    table = {
+        "__metadata__": {"format": "pt", "é\n": "\U0001f600\0", "list": [1.5e3, None, True, {"a": -1}]},
+        "w": {"dtype": "F16", "shape": [1, 2], "data_offsets": [0, 4], "note": "x"},
+        "empty": {"dtype": "I64", "shape": [0, 4294967296], "data_offsets": [4, 4]},
+        "packed": {"data_offsets": [6, 9], "shape": [4], "dtype": "F6_E2M3"},
+    }
+    text = json.dumps(table).encode()
+    yield "f", struct.pack("<Q", len(text)) + text + bytes(9)
+    yield "j", text
+    yield "j", '\ufeff{"__metadata__":{"a":NaN,"b":-Infinity},"é":{"dtype":"BOOL","shape":[],"data_offsets":[0,1]}}\x1a'
+    yield "j", '{"__metadata__":null,"w":{"dtype":"U8","shape":[18446744073709551615],"data_offsets":[0,1]}}  '
+    yield "w", "format", 'p"t\n', "a", "R23", "b\x01é", "B0Z", "c", "N"
+    yield "w", "", "", "deep", "E" + "1" * 64, "wide", "E0~"
+
+
+def gguf_file(version):
+    count = "<I" if version == 1 else "<Q"
+
+    def text(value):
+        return struct.pack(count, len(value)) + value.encode()
+
+    def array(kind, *items):
+        return struct.pack("<I", kind) + struct.pack(count, len(items)) + b"".join(items)
+
+    def tensor(name, shape, kind, offset):
+        sizes = b"".join(struct.pack(count, size) for size in shape)
+        return text(name) + struct.pack("<I", len(shape)) + sizes + struct.pack("<IQ", kind, offset)
+
+    entries = [
+        ("general.alignment", 4, struct.pack("<I", 8)),
+        ("split.count", 2, struct.pack("<H", 2)),
+        ("split.no", 2, struct.pack("<H", 1)),
+        ("split.tensors.count", 5, struct.pack("<i", 4)),
+        ("tokens", 9, array(8, text("a"), text("é"))),
+        ("nested", 9, array(9, array(6, struct.pack("<f", 0.5)), array(1, b"\xff"))),
+    ]
+    head = b"GGUF" + struct.pack("<I", version) + struct.pack(count, 2) + struct.pack(count, len(entries))
+    head += b"".join(text(key) + struct.pack("<I", kind) + value for key, kind, value in entries)
+    head += tensor("w", [2, 1], 0, 0) + tensor("q", [32], 2, 8)
+    return head + bytes(-len(head) % 8 + 26)
+
+
+def gguf():
+    for version in (1, 3):
+        yield "f", gguf_file(version)
+        yield "s", gguf_file(version)
+    for stranger in ("<!doctype html>", '{"error": "not found"}', "PK\3\4data.pkl", "ctorch\nT\np0\n", "oid sha256:"):
+        yield "f", stranger
+    yield "f", '// a comment\n{"weight_map": {}}'
+
+
+def index():
+    text = '{"metadata": {"total_size": 8}, "weight_map": {"v": "a\\\\b", "w": "./c", "\U0001f600": "m.safetensors"}}'
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        yield "i", text.encode(encoding)
+    yield "p", '{"_class_name": "P", "vae": ["diffusers", "V"], "checker": [null, null], "scale": 1.5}'
+    yield "f", "fp16", "model.safetensors.index.fp16.json", "m-01-of-02.gguf", "x.sft.part", "a.bin", "fp16/"
+    yield "f", "", "model.safetensors", "model-00001-of-00002.safetensors", "model-1-of-3.safetensors", "mmproj.gguf"
+    yield "f", "", "pytorch_model.bin", "weights", "config.json"
+
+
+def stored():
+    preamble = b"TLIFTKV\n" + struct.pack("<9Q", 1, 0, 112, 2, 5, 6, 7, 8, 9)
+    yield "k", preamble + struct.pack("<4Q", 1, 0, 3, 0) + b"data"
+    yield "e", f"{COMMIT[:16]}-{COMMIT[:32]}.kv"
+    yield "e", f"{COMMIT[:16]}-{COMMIT[:16]}.draft"
+    yield "i", b"TLCACHE1" + struct.pack("<Q", 3 << 18) + b"s3://a/b" + bytes(7 * 8)
+    yield "i", b"TLCACHE1" + struct.pack("<Q", 2**64 - 1) + bytes(8 * 8)
+    yield "n", "model.safetensors", "vae/", ""
+    yield "s", "hf://datasets/org/repo/vae", f"hf://datasets/org/repo@{COMMIT}/vae/model.safetensors"
+
+
+def words():
+    for size in ("4096", " 0.5T ", "8 GB", "12 bytes", "9007199254740993KiB"):
+        yield "s", size
+    yield "t", "bfloat16"
+    yield "t", "q4_k"
+    yield "e", "\x20a\x1b[2J\u202e\U0001f600\x85".encode() + b"\xed\xa0\x80\xff"
+    yield "e", "é" + "\x07" * 510
+    yield "p", "layers.[0-3]?.*[!a]", "layers.12.weight"
+    yield "p", "vae", "vae.é"
+    for name in ("auto", "CUDA", "vulkan:1", "GPU-abcd", "00000001:AF:00.0", "4090", "GPU-01ab", "nvidia", "1"):
+        yield "d", name, "2, 0,1", "1"
+    yield "c", "--json", "--only=*", "--only", "a", "--timeout", "1.5s", "--chunk-size=2m", "--", "-model"
+    yield "c", "--io", "direct", "--gds=off", "--threads", "4", "--read-ahead", "0", "--devcie", "--help"
+    yield "j", 'a "quoted" \\ é \u2028\n', "b"
+    yield "j", struct.pack("<d", 0.1) + b"\xf0\x9f" * 130
+
+
+def remote():
+    yield "u", "https://me:p@ss@a.invalid:443/x y/z?X-Amz-Date=1&v=2#top", "../w?q"
+    yield "u", "http://[::1]:8080?sv=1&sig=2", "//b.invalid/x"
+    yield "u", "http://me:pass/word@a.invalid/", "https://a.invalid"
+    for folder in ("models/a/", "s3://key:secret@bucket/a", "https://a.invalid/a%20b?token=1", "hf://org/repo@main"):
+        yield "l", folder, "é %41.gguf"
+    yield "a", "datasets/org/repo@refs/pr/1/vae/"
+    yield "a", "models/org/repo@a%2Fb/model.gguf"
+    yield "r", "100", "bytes 0-99/1000", "identity", '"etag"', "Sun, 06 Nov 1994 08:49:37 GMT"
+    yield "r", "", "bytes 5-5/*", "aws-chunked", 'W/"' + "e" * 250 + '"', "d" * 63
+    page = "<Key>p/a&amp;&#233;&#x1F600;</Key><Prefix>p/vae/</Prefix><IsTruncated>true</IsTruncated>"
+    yield "x", page + "<NextContinuationToken>t</NextContinuationToken><Code>A.b</Code></ListBucketResult>", "p/"
+    yield "h", json.dumps({"sha": COMMIT})
+    tree = json.dumps([{"path": "a/b", "type": "directory"}, {"path": "c", "type": "file"}])
+    yield "h", tree, '<x>; rel=last, <?cursor=1>; title="a\\";b"; rel="first next"', tree
+
+
+def settings():
+    yield "v", "IO", "direct", "GDS", "off", "THREADS", "4", "CHUNK_SIZE", "2m", "STAGING", "1GB", "TIMEOUT", "1.5s"
+    yield "v", "CACHE", "/cache", "REQUESTS", "9", "TIMEOUT", "9" * 300
+    config = '[profile "p"]\nregion = cn-north-1\nservices: s\ns3 =\n  addressing_style = virtual\n# role_arn = r\n'
+    config += "[services s]\ns3 =\n endpoint_url = http://a.invalid:9000/\n[default]\ncredential_process = x"
+    yield "a", config, "[p]\r\naws_access_key_id=id\r\naws_secret_access_key=secret\r\naws_session_token=t", "p"
+    yield "a", config
+    machine = "MemTotal: 1000 kB\nMemAvailable: 500 kB"
+    yield "c", "0::/a/b", machine, "150000 100000", "9000", "8000", "7000", "active_file 10\ninactive_file 20"
+    yield "c", "4:cpu,memory:/a", machine, "", "", "", "", "total_active_file 1", "9000", "70", "-1", "100000"
+    for kind in ("ext4 /dev/a rw,data=ordered", "nfs4 h:/ proto=rdma", "fuse.rclone a\\040b rw", "fuseblk /dev/b rw"):
+        yield "m", f"1 0 8:1 / / rw - xfs a rw\n2 1 0:0 / /a\\040b rw - {kind}\n", '// a\n/* b */{"key" : true}'
+    yield "t", "backend : native, roundup_power2_divisions:[256:1,>:8],expandable_segments:True", "sh", "a;/b/vllm.py"
+
+
+def main(root):
+    for target in (safetensors, gguf, index, stored, words, remote, settings):
+        folder = root / target.__name__
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, (letter, *given) in enumerate(target()):
+            parts = [word.encode() if isinstance(word, str) else word for word in given]
+            (folder / str(number)).write_bytes(letter.encode() + b"\0".join(parts))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
