@@ -31,7 +31,7 @@ typedef struct os_gds_volume {
     bool udev; /* udev's record of the disk is here */
 } os_gds_volume;
 
-/* Both read /proc, /sys, /dev, /run and /etc under TENSORLIFT_GDS_ROOT, if that is set. `device` is a file's. */
+/* Both read /proc, /sys, /dev, /run and /etc under TENSORLIFT_TEST_GDS_ROOT, if that is set. `device` is a file's. */
 void os_gds_machine_now(os_gds_machine *machine);
 void os_gds_volume_of(uint64_t device, os_gds_volume *volume);
 

@@ -96,7 +96,7 @@ CHILD_TEST(test_a_forked_child_leaves_the_parents_driver_alone) {
 CHILD_TEST(test_the_library_is_found_in_a_python_environment) {
     gds_machine_make();
     gds_machine_link("/wheel", "/venv/lib/python3.12/site-packages/nvidia/cu13/lib");
-    const char *root = getenv("TENSORLIFT_GDS_ROOT");
+    const char *root = getenv("TENSORLIFT_TEST_GDS_ROOT");
     char *tests = realpath("/proc/self/exe", NULL);
     *strrchr(tests, '/') = '\0';
     assert_int_equal(

@@ -26,7 +26,7 @@ static text with_device(const char *prefix, const char *pattern) {
 }
 
 static text place(const char *path) {
-    const text whole = with_device(getenv("TENSORLIFT_GDS_ROOT"), path);
+    const text whole = with_device(getenv("TENSORLIFT_TEST_GDS_ROOT"), path);
     text folder = whole;
     *strrchr(folder.text, '/') = '\0';
     assert_int_equal(os_folder_make(folder.text, 0700), 0);
@@ -54,7 +54,7 @@ void gds_machine_make(void) {
     static unsigned made;
     char name[32];
     text_print(name, sizeof name, "machine-%u", made++);
-    setenv("TENSORLIFT_GDS_ROOT", scratch_path(name), 1);
+    setenv("TENSORLIFT_TEST_GDS_ROOT", scratch_path(name), 1);
     unsetenv("CUFILE_ENV_PATH_JSON");
     unsetenv("CUFILE_FORCE_COMPAT_MODE");
     unsetenv("CUFILE_USE_PCIP2PDMA");

@@ -1,4 +1,4 @@
-/* A made-up /proc, /sys, /dev, /run and /etc, which the library reads through TENSORLIFT_GDS_ROOT. */
+/* A made-up /proc, /sys, /dev, /run and /etc, which the library reads through TENSORLIFT_TEST_GDS_ROOT. */
 #ifndef TESTS_SUPPORT_GDS_MACHINE_H
 #define TESTS_SUPPORT_GDS_MACHINE_H
 

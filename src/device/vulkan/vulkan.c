@@ -77,7 +77,7 @@ static tl_status choose_queues(vulkan_device *self, tl_error *error) {
     if (family == VULKAN_NONE)
         return FAIL(error, TL_ERROR_UNSUPPORTED, "%s has no queue that copies", self->base.label);
     uint64_t count = smaller(self->physical.families[family].queueCount, VULKAN_MOST_QUEUES);
-    TRY(lower_by_variable("TENSORLIFT_VULKAN_QUEUES", 1, &count, error));
+    TRY(lower_by_variable("TENSORLIFT_TEST_VULKAN_QUEUES", 1, &count, error));
     self->families[self->family_count++] = (uint32_t)family;
     self->queue_count = (uint32_t)count;
     return TL_OK;

@@ -18,7 +18,7 @@ typedef struct path {
 } path;
 
 PRINTF_LIKE(1) static path rooted(const char *format, ...) {
-    const char *root = getenv("TENSORLIFT_GDS_ROOT");
+    const char *root = getenv("TENSORLIFT_TEST_GDS_ROOT");
     path result;
     text_print(result.text, sizeof result.text, "%s", root ? root : "");
     const size_t length = strlen(result.text);
