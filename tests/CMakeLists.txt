@@ -32,6 +32,8 @@ endforeach()
 file(GLOB conformance_sources CONFIGURE_DEPENDS device/conformance/*.c)
 target_sources(device_conformance PRIVATE ${conformance_sources})
 target_sources(device_vulkan PRIVATE device/vulkan_host.c)
+target_sources(properties_transfers PRIVATE properties/blocks.c properties/checkpoints.c properties/model.c
+                                            device/conformance/runner.c)
 target_sources(kv_blocks PRIVATE device/conformance/runner.c device/conformance/busy_stream.c)
 
 # The stand-in CUDA and HIP drivers, under the real ones' names, in a folder that LD_LIBRARY_PATH can name.

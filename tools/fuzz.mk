@@ -1,8 +1,10 @@
-# The fuzzers of tests/fuzz; docs/contributing.md describes them.
-.PHONY: fuzzers fuzz test-fuzz
+# The fuzzers and the property tests; docs/contributing.md describes them.
+.PHONY: fuzzers fuzz test-fuzz test-properties
+test-full: test-fuzz test-properties
 
 FUZZ_TARGETS ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 600
+EXAMPLES ?= 100
 fuzz_build = $(BUILD)-fuzz
 
 # $(call run_fuzzers,CORPUS,FLAGS). A target that fails shows the end of its log, which names the input.
@@ -25,3 +27,8 @@ fuzz: fuzzers
 test-fuzz: fuzzers
 	rm -rf $(fuzz_build)/seeded
 	$(call run_fuzzers,seeded,-seed=1 -runs=10000 -use_cmp=0 -reload=0)
+
+test-properties:
+	$(configure) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS)
+	cmake --build $(BUILD) --parallel $(JOBS) --target properties_transfers
+	TENSORLIFT_TEST_EXAMPLES=$(EXAMPLES) $(BUILD)/tests/properties_transfers
