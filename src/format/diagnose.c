@@ -108,8 +108,8 @@ static tl_status diagnose_text(const file_start *start, const char *excerpt, tl_
                       error);
     if (mentions(excerpt, "oid sha256:")) return refuse(start, signatures[0].what, signatures[0].advice, error);
 
-    if (*excerpt != '{' && mentions(excerpt, "\"weight_map\""))
-        return refuse(start, "a shard index with other text, such as a comment, before its JSON", "Remove that text.",
+    if (*excerpt != '{' && (mentions(excerpt, "\"weight_map\"") || mentions(excerpt, "\"_class_name\"")))
+        return refuse(start, "an index with other text, such as a comment, before its JSON", "Remove that text.",
                       error);
 
     const bool is_json = *excerpt == '{' || *excerpt == '[';

@@ -27,6 +27,7 @@ static void test_what_is_no_checkpoint_is_named(void **state) {
         CASE("Entry not found", "error message in text"),
         CASE("Not Found", "error message in text"),
         CASE("{\"hidden_size\": 768}", "JSON without a \"weight_map\""),
+        CASE("```json\n{\"_class_name\": \"P\"}", "other text, such as a comment"),
         CASE("// mine\n{\"weight_map\": {}}", "other text, such as a comment"),
         CASE("# A model card\n", "is text"),
         CASE("tjgg\3\0\0\0\0\x7D\0\0", "old GGML format"),

@@ -56,7 +56,7 @@ static void read_lines(reader *self, char *text, bool is_config) {
     for (char *next = text; *next;) {
         const size_t indent = strspn(next, " \t");
         char *line = next + indent;
-        next = line + strcspn(line, "\n");
+        next = line + strcspn(line, "\r\n");
         if (*next) *next++ = '\0';
 
         char *delimiter = strpbrk(line, "=:");

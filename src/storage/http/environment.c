@@ -58,6 +58,7 @@ tl_status environment_read(const char *path, char **text, tl_error *error) {
     free(whole);
     *text = builder_finish(&content);
     if (!*text) return OUT_OF_MEMORY(error);
+    if (text_starts_with(*text, "\xEF\xBB\xBF")) memset(*text, ' ', 3); /* the byte order mark of Windows' editors */
     environment_trim(*text);
     return TL_OK;
 }
