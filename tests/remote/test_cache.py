@@ -56,7 +56,7 @@ def flip(path, offset):
 
 
 def bytes_asked(server):
-    """Past the 128 KiB with which every process learns the file's version."""
+    """Past the 256 KiB with which every process learns the file's version."""
     return sum(request.range[1] - request.first for request in server.requests if request.first)
 
 
@@ -93,6 +93,22 @@ def test_a_replaced_source_is_never_served_from_its_old_copy(user, cache, server
     newer = model(seed=5)
     server.files = newer.under("")
     user.loads(newer.digests, server.model)
+
+
+def test_a_file_overwritten_in_mid_load_and_then_restored_is_not_served_as_a_mixture(user, cache, server, single):
+    newer = model(seed=5)
+
+    def script(request):
+        reply = server.serve(request)
+        if not request.first:
+            return reply
+        server.files = newer.under("")
+        return reply.cut(10, lambda: newer.content[request.first + 10 : request.range[1]])
+
+    server.script = script
+    assert "changed on the server" in user.fails(server.model, "--requests", "1", "--chunk-size", "1MiB")
+    server.script, server.files = server.serve, single.under("")
+    user.loads(single.digests, server.model)
 
 
 def test_a_server_that_ignores_ranges_is_cached_with_no_further_request(user, cache, server, single):

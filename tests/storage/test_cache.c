@@ -1,5 +1,5 @@
 /* The cache around a source that counts what it is asked for, on a disk whose writes the linker lets this file stall or
- * refuse. tests/cli/test_cache.py has the real servers and volumes. */
+ * refuse. tests/remote/test_cache.py has the real servers and volumes. */
 #include "support/support.h"
 
 #include <errno.h>
@@ -28,14 +28,29 @@ static struct {
     atomic_bool source_stalls, source_entered;
 } * seen; /* by every process */
 
-static atomic_bool disk_stalls;
 static atomic_int writes_left; /* until the fault; 0 for none */
 static bool fault_is_a_kill, forgetting;
 
-int __real_os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset);
-int __wrap_os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset);
-int __wrap_os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset) {
-    while (disk_stalls && size == BLOCK) os_sleep(0.002);
+/* Unless it is 0, this is the clock. It moves only while a reader waits for a disk that has paused. */
+static _Atomic double pretended_now, disk_resumes_at;
+
+static bool disk_is_paused(void) {
+    return pretended_now < disk_resumes_at;
+}
+
+WRAP(double, os_now, void) {
+    return pretended_now > 0 ? pretended_now : __real_os_now();
+}
+
+WRAP(void, os_wait_until, os_condition *condition, os_mutex *mutex, double deadline) {
+    if (disk_is_paused())
+        pretended_now = deadline;
+    else
+        __real_os_wait_until(condition, mutex, pretended_now > 0 ? __real_os_now() + 1 : deadline);
+}
+
+WRAP(int, os_file_write, os_file file, const void *buffer, size_t size, uint64_t offset) {
+    while (disk_is_paused() && size == BLOCK) os_sleep(0.002);
     if (!writes_left || --writes_left) return __real_os_file_write(file, buffer, size, offset);
     __real_os_file_write(file, buffer, size / 2, offset);
     if (fault_is_a_kill) raise(SIGKILL);
@@ -180,7 +195,7 @@ static int set_up(void **state) {
     folder = scratch_path(name);
     settings = (tl_engine_options){.timeout = 60};
     seen->fetched = 0;
-    seen->source_stalls = seen->source_entered = disk_stalls = fault_is_a_kill = false;
+    seen->source_stalls = seen->source_entered = fault_is_a_kill = false;
     writes_left = 0;
     restart();
     return 0;
@@ -349,15 +364,33 @@ static void test_a_holder_that_is_stuck_or_dead_blocks_nobody_for_long(void **st
     }
 }
 
-static void test_a_stalled_disk_loses_blocks_and_holds_no_read_up(void **state) {
-    (void)state;
+/* Returns the seconds for which a load waited. */
+static double load_with_a_pause_of(double seconds) {
     storage_file *file = open_file("s3://b/m", LARGE);
-    disk_stalls = true;
+    const double start = pretended_now = os_now();
+    disk_resumes_at = start + seconds;
+    *warning = '\0';
     assert_ok(read_range(file, 0, LARGE));
-    disk_stalls = false;
+    const double waited = pretended_now - start;
+    disk_resumes_at = 0;
     storage_release(file);
     restart();
+    pretended_now = 0;
+    return waited;
+}
+
+static void test_a_disk_that_pauses_is_waited_for_and_loses_nothing(void **state) {
+    (void)state;
+    assert_true(load_with_a_pause_of(0.9) >= 0.9);
+    assert_int_equal(list()->entries[0]->bytes, LARGE);
+    assert_string_equal(warning, "");
+}
+
+static void test_a_stalled_disk_costs_a_second_and_a_warning(void **state) {
+    (void)state;
+    assert_true(load_with_a_pause_of(3600) < 1.1);
     assert_int_equal(list()->entries[0]->bytes, 32 * MIB);
+    assert_non_null(strstr(warning, "could not keep up"));
 }
 
 static void test_insisting_keeps_every_block_or_fails(void **state) {
@@ -476,7 +509,8 @@ int main(void) {
         TEST(test_a_kill_or_a_full_disk_in_any_write_costs_a_refetch),
         TEST(test_processes_that_start_together_fetch_each_byte_once),
         TEST(test_a_holder_that_is_stuck_or_dead_blocks_nobody_for_long),
-        TEST(test_a_stalled_disk_loses_blocks_and_holds_no_read_up),
+        TEST(test_a_disk_that_pauses_is_waited_for_and_loses_nothing),
+        TEST(test_a_stalled_disk_costs_a_second_and_a_warning),
         TEST(test_insisting_keeps_every_block_or_fails),
         TEST(test_the_least_recently_used_idle_entry_goes),
         TEST(test_a_file_that_cannot_fit_evicts_nothing_and_nor_does_a_header),

@@ -36,6 +36,8 @@ static int mark_used(const entry *self) {
 static void entry_close(storage_file *file) {
     entry *self = (entry *)file;
     if (self->index != OS_NO_FILE && !self->read_only) mark_used(self);
+    /* Some blocks may be the new version's, and a restored file can have the old one's date and ETag again. */
+    if (atomic_load(&self->spoilt) && !self->read_only) os_file_resize(self->index, sizeof self->header);
     if (atomic_load(&self->forgets)) file_forget(&self->copy, 0, size_of(self));
     file_finish(&self->copy);
     lock_release(self->index);
@@ -260,7 +262,7 @@ bool entry_accepts(entry *self, uint64_t bytes, storage_watch *watch) {
     return !atomic_load(&self->refusing);
 }
 
-bool entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum) {
+void entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum) {
     int cause = os_file_write(self->copy.handle, bytes, block_bytes(block, size_of(self)), block * CACHE_BLOCK);
     if (!cause) cause = os_file_write(self->index, &sum, sizeof sum, index_sum_at(block));
     if (cause)
@@ -270,5 +272,4 @@ bool entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum
     entry_unclaim(self, block, block + 1);
     /* This sends the block to the disk. Its pages can go only once it is there, so closing asks again. */
     if (atomic_load(&self->forgets)) file_forget(&self->copy, block * CACHE_BLOCK, CACHE_BLOCK);
-    return !cause;
 }

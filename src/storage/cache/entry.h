@@ -19,6 +19,7 @@ typedef struct entry {
     _Atomic uint64_t *sums; /* as last seen in the index */
     atomic_bool damaged;    /* some block did not match */
     atomic_bool impatient;  /* a process that holds blocks has stopped, so claims are no longer waited for */
+    atomic_bool spoilt;     /* its source changed under a read, so it is emptied when it closes */
     atomic_bool forgets;    /* a read has asked that its bytes not stay in the page cache */
 
     os_mutex lock;            /* for granting room, and for setting `refusal` */
@@ -50,6 +51,6 @@ bool entry_accepts(entry *self, uint64_t bytes, storage_watch *watch);
 uint64_t entry_sum(const entry *self, uint64_t block, const uint8_t *bytes);
 
 /* Writes a block and ends the claim on it. A failure sets `refusing`. */
-bool entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum);
+void entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum);
 
 #endif

@@ -6,16 +6,17 @@
 #include "os/sharing.h"
 #include "storage/cache/cache.h"
 #include "storage/cache/writer.h"
+#include "storage/http/turn.h"
 
 typedef struct cached_file {
     storage_file base;
     storage *store;
     char *location;
-    os_mutex opening;
+    http_turn opening;
     storage_file *_Atomic source;
     entry *entry; /* or else `trouble` says why not */
     tl_error trouble;
-    atomic_bool insists;
+    atomic_bool insists, has_dropped;
 } cached_file;
 
 /* A run claims its blocks ahead, so that another process does not break in on the source's one long request. */
@@ -54,9 +55,9 @@ static tl_status open_source(cached_file *self, storage_watch *watch, tl_error *
 
 static tl_status ensure_source(cached_file *self, storage_watch *watch, tl_error *error) {
     if (atomic_load(&self->source)) return TL_OK;
-    os_lock(&self->opening);
+    TRY(turn_take(&self->opening, watch, error));
     const tl_status status = open_source(self, watch, error);
-    os_unlock(&self->opening);
+    turn_give(&self->opening);
     return status;
 }
 
@@ -88,32 +89,39 @@ static uint64_t source_run_end(const request *self) {
     return start_of(self->file, cut_short ? self->run->beyond : blocks_in(asked));
 }
 
-static void keep(request *self, uint64_t block, double deadline) {
-    const cached_file *file = self->file;
-    const uint8_t *bytes = place_of(self, block);
+static void store(const request *self, uint64_t block) {
+    entry *copy = self->file->entry;
+    entry_store(copy, block, place_of(self, block), entry_sum(copy, block, place_of(self, block)));
+}
+
+static void keep(const request *self, uint64_t block) {
+    cached_file *file = self->file;
     /* The next read will want the rest of this block, and such a source cannot step back. */
     const bool irreplaceable = file->base.kind == VOLUME_SEQUENTIAL && block + 1 == self->end &&
                                start_of(file, self->end) > self->io->offset + self->io->size;
-    if (atomic_load(&file->insists) || irreplaceable)
-        entry_store(file->entry, block, bytes, entry_sum(file->entry, block, bytes));
-    else if (!cache_writer_offer(file->store->cache_writer, file->entry, block, bytes, deadline))
+    if (atomic_load(&file->insists) || irreplaceable) {
+        store(self, block);
+    } else if (!cache_writer_offer(file->store->cache_writer, file->entry, block, place_of(self, block),
+                                   self->io->watch)) {
         entry_unclaim(file->entry, block, block + 1);
+        atomic_store(&file->has_dropped, true);
+    }
 }
 
 static tl_status fetch(request *self, uint64_t first, uint64_t end, tl_error *error) {
     const storage_io *io = self->io;
-    entry *copy = self->file->entry;
     const uint64_t from = start_of(self->file, first), to = start_of(self->file, end);
-    if (!entry_accepts(copy, to - from, io->watch))
+    if (!entry_accepts(self->file->entry, to - from, io->watch))
         return read_source(self, larger(from, io->offset), smaller(to, io->offset + io->size), source_run_end(self),
                            error);
 
-    const double start = os_now();
-    TRY(read_source(self, from, to, source_run_end(self), error));
-    const double now = os_now();
-    for (uint64_t block = first; block < end; block++) keep(self, block, now + (now - start));
-    self->run->claimed = end;
-    return TL_OK;
+    cache_writer *writer = self->file->store->cache_writer;
+    cache_writer_enter(writer);
+    const tl_status status = read_source(self, from, to, source_run_end(self), error);
+    for (uint64_t block = first; status == TL_OK && block < end; block++) keep(self, block);
+    cache_writer_leave(writer);
+    if (status == TL_OK) self->run->claimed = end;
+    return status;
 }
 
 /* Moves the run's claim up to `block`, and returns where the blocks to fetch now end. */
@@ -145,7 +153,7 @@ static tl_status read_missing(request *self, uint64_t *block, tl_error *error) {
     TRY(check_kept(file, error));
     if (storage_watch_cancelled(self->io->watch)) return FAIL(error, TL_ERROR_CANCELLED, "cancelled");
     if (cache_writer_peek(file->store->cache_writer, file->entry, *block, place_of(self, *block))) {
-        if (atomic_load(&file->insists)) keep(self, *block, 0);
+        if (atomic_load(&file->insists)) store(self, *block);
         ++*block;
     } else {
         const uint64_t first = *block;
@@ -207,6 +215,9 @@ static void report(const request *done) {
         io->warning = self->entry ? self->entry->refusal.message : self->trouble.message;
     } else if (atomic_load(&self->entry->damaged)) {
         io->warning = "a copy in the cache was damaged, and those parts were fetched again";
+    } else if (atomic_load(&self->has_dropped)) {
+        io->warning = "the cache could not keep up with the source, so a copy is not whole. The next load adds to it, "
+                      "and `tensorlift cache add` completes it";
     }
 }
 
@@ -222,6 +233,7 @@ static tl_status cached_read(storage_file *file, storage_io *io, tl_error *error
         if (io->run_end && !io->cursor && !(io->cursor = calloc(1, sizeof(run)))) return OUT_OF_MEMORY(error);
         if (io->cursor) self.run = io->cursor;
         status = read_staged(&self, error);
+        if (status == TL_ERROR_CHANGED && self.file->entry) atomic_store(&self.file->entry->spoilt, true);
         finish_run(self.file, &lone);
     }
     if (forgetful) file_forget(&forgetful->copy, io->offset, io->size);
@@ -250,7 +262,7 @@ static void cached_close(storage_file *file) {
     cached_file *self = (cached_file *)file;
     if (self->entry) storage_release(&self->entry->copy.base);
     storage_release(atomic_load(&self->source));
-    os_mutex_destroy(&self->opening);
+    turn_destroy(&self->opening);
     free(self->location);
     free(self);
 }
@@ -297,7 +309,7 @@ tl_status cached_file_open(storage *store, const char *location, const char *fol
     }
     self->store = store;
     atomic_init(&self->source, source);
-    os_mutex_init(&self->opening);
+    turn_init(&self->opening);
     const tl_status status = prepare(self, location, folder, like, watch, error);
     if (status == TL_OK)
         *file = &self->base;

@@ -1,4 +1,4 @@
-/* How much a cache may hold, and what must leave it. */
+/* How much a cache may hold, what must leave it, and how long a load waits for it. */
 #ifndef TL_STORAGE_CACHE_POLICY_H
 #define TL_STORAGE_CACHE_POLICY_H
 
@@ -23,5 +23,20 @@ typedef struct cache_tenant {
  * ones among the first `*evict` must go. */
 bool cache_choose_evictions(const cache_tenant *tenants, size_t count, cache_limits limits, uint64_t disk_free,
                             size_t *evict);
+
+/* The time that loads have lost by waiting for the disk. Zeroed, it is none. */
+typedef struct cache_delay {
+    double seconds;
+    double at;                 /* when that was last brought up to date */
+    double written_at;         /* when the last write ended */
+    unsigned readers, waiting; /* those that are fetching blocks or handing them over; those of them that wait */
+} cache_delay;
+
+/* Call it before `readers` or `waiting` changes. Returns whether a reader may go on waiting. */
+bool cache_delay_update(cache_delay *self, double now);
+
+/* A write has ended that cost `seconds`, not counting waits for a processor. The disk has `caught_up` if no other
+ * block is queued. */
+void cache_delay_note_write(cache_delay *self, double now, double seconds, bool caught_up);
 
 #endif

@@ -1,6 +1,5 @@
 #include "storage/cache/writer.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,9 +9,8 @@
 enum { SLOTS = 128 };
 #define QUEUE_BYTES ((size_t)SLOTS * CACHE_BLOCK)
 
-/* Parallel requests tend to end together, which fills the queue even when the disk is the faster. A queue that stays
- * full for longer than this is no such burst. */
-static const double LONGEST_BURST = 0.25;
+/* How often a reader that waits looks at its watch and at the delay. */
+static const double POLL_SECONDS = 0.02;
 
 /* A disk that takes no block for so long is not waited for at exit. */
 static const double STOP_PATIENCE = 5;
@@ -29,7 +27,7 @@ struct cache_writer {
     job jobs[SLOTS];
     uint8_t *bytes;      /* a block for each job */
     uint64_t head, tail; /* jobs that have ended, and that have begun: each sits at its number modulo SLOTS */
-    double full_since;   /* 0 once it has drained */
+    cache_delay delay;
     os_thread thread;
     bool running, stopped;
     bool abandoned; /* nobody waits for the thread */
@@ -48,18 +46,27 @@ static void free_writer(cache_writer *self) {
     free(self);
 }
 
+/* Returns the seconds that it cost. A write that never blocked took any longer only for want of a processor. */
+static double write_block(const job *next, const uint8_t *bytes) {
+    const double began = os_now(), processor_before = os_thread_seconds();
+    const uint64_t sleeps = os_thread_sleeps();
+    if (atomic_load(&next->to->refusing))
+        entry_unclaim(next->to, next->block, next->block + 1);
+    else
+        entry_store(next->to, next->block, bytes, next->sum);
+    return sleeps && sleeps == os_thread_sleeps() ? os_thread_seconds() - processor_before : os_now() - began;
+}
+
 static void write_next(cache_writer *self) {
     job *next = &self->jobs[self->head % SLOTS];
     entry *to = next->to;
     os_unlock(&self->lock);
-    if (atomic_load(&to->refusing))
-        entry_unclaim(to, next->block, next->block + 1);
-    else
-        entry_store(to, next->block, bytes_of(self, self->head), next->sum);
+    const double seconds = write_block(next, bytes_of(self, self->head));
 
     os_lock(&self->lock);
     next->filled = false;
-    if (self->tail - ++self->head < SLOTS / 4) self->full_since = 0;
+    self->head++;
+    cache_delay_note_write(&self->delay, os_now(), seconds, self->head == self->tail);
     os_signal(&self->room);
     os_unlock(&self->lock);
     storage_release(&to->copy.base);
@@ -126,19 +133,38 @@ static bool ensure_thread(cache_writer *self) {
     return self->running;
 }
 
-static bool wait_for_room(cache_writer *self, double deadline) {
+static void count(cache_writer *self, int readers, int waiting) {
+    cache_delay_update(&self->delay, os_now());
+    self->delay.readers += (unsigned)readers;
+    self->delay.waiting += (unsigned)waiting;
+}
+
+void cache_writer_enter(cache_writer *self) {
+    os_lock(&self->lock);
+    count(self, 1, 0);
+    os_unlock(&self->lock);
+}
+
+void cache_writer_leave(cache_writer *self) {
+    os_lock(&self->lock);
+    count(self, -1, 0);
+    os_unlock(&self->lock);
+}
+
+static bool wait_for_room(cache_writer *self, storage_watch *watch) {
     while (self->tail - self->head == SLOTS) {
-        if (self->full_since == 0) self->full_since = os_now();
-        deadline = fmin(deadline, self->full_since + LONGEST_BURST);
-        if (os_now() >= deadline) return false;
-        os_wait_until(&self->room, &self->lock, deadline);
+        if (storage_watch_cancelled(watch) || !cache_delay_update(&self->delay, os_now())) return false;
+        storage_watch_touch(watch);
+        count(self, 0, 1);
+        os_wait_until(&self->room, &self->lock, os_now() + POLL_SECONDS);
+        count(self, 0, -1);
     }
     return !self->stopped;
 }
 
-bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, double deadline) {
+bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, storage_watch *watch) {
     os_lock(&self->lock);
-    const bool has_room = ensure_thread(self) && wait_for_room(self, deadline);
+    const bool has_room = ensure_thread(self) && wait_for_room(self, watch);
     const uint64_t number = has_room ? self->tail++ : 0;
     os_unlock(&self->lock);
     if (!has_room) return false;

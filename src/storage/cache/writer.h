@@ -12,9 +12,13 @@ cache_writer *cache_writer_create(void);
 void cache_writer_stop(cache_writer *self);
 void cache_writer_destroy(cache_writer *self); /* accepts NULL */
 
-/* Queues a copy of a claimed block, or returns false. When the queue is full it waits until `deadline` at most, and not
- * at all once the disk has shown itself slower than the source. */
-bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, double deadline);
+/* A reader stands between these two while it fetches blocks and offers them. */
+void cache_writer_enter(cache_writer *self);
+void cache_writer_leave(cache_writer *self);
+
+/* Queues a copy of a claimed block, or returns false. It waits for room unless the disk has shown itself slower than
+ * the source. */
+bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, storage_watch *watch);
 
 /* Copies a block out of the queue, if it is there. */
 bool cache_writer_peek(cache_writer *self, const entry *of, uint64_t block, uint8_t *out);
