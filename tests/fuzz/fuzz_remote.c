@@ -92,6 +92,7 @@ static void check_reply(const input *given) {
         assert(extent.first <= extent.end && extent.end <= extent.total);
         assert(!*reply.length || strtoull(reply.length, NULL, 10) == extent.end - extent.first);
     }
+    assert(reply_quota_wait(words[0]) >= 0);
     const http_version version = reply_version(&reply, false);
     char condition[sizeof version];
     version_condition(&version, condition, sizeof condition);

@@ -4,6 +4,7 @@
 #include "kv/header.h"
 #include "storage/cache/listing.h"
 #include "storage/cache/notes.h"
+#include "storage/http/hub_address.h"
 #include "world.h"
 
 /* As docs/kv.md has them. */
@@ -140,8 +141,8 @@ static void check_note(const input *given) {
 
 /* What `cache remove` was given, and an entry's name. */
 static void check_source(const input *given) {
-    const char *source = given->words[0], *name = given->words[1], *commit = notes_commit_of(name);
-    assert(!commit || (commit[-1] == '@' && strspn(commit, "0123456789abcdef") == COMMIT_DIGITS));
+    const char *source = given->words[0], *name = given->words[1], *commit = hub_pinned_commit(name);
+    assert(!commit || (commit[-1] == '@' && strspn(commit, "0123456789abcdef") == strcspn(commit, "/")));
     assert(listing_covers(name, name) == (*name != '\0'));
     if (listing_covers(source, name)) assert(commit || text_starts_with(name, source));
 }

@@ -52,6 +52,18 @@ class User:
         assert errors.startswith("error: "), errors
         return output + errors
 
+    def in_private_mounts(self, setup, *line):
+        """From now on the command is `line`, run after a shell script in a mount namespace that ends with it."""
+        if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
+            pytest.skip("this user cannot make a mount namespace")
+        words = " ".join(map(str, line))
+        self.command = self.program("wrapper", f"""exec unshare -m sh -ec '{setup}; exec {words} "$@"' - "$@" """)
+
+    def program(self, name, script):
+        path = self.write(name, f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        return path
+
     def write(self, name, text):
         path = self.home / name
         path.parent.mkdir(parents=True, exist_ok=True)

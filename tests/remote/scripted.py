@@ -44,7 +44,7 @@ class Reply:
     body: bytes = b""
     headers: dict = field(default_factory=dict)  # one whose value is None is left out
     cut_at: int | None = None  # bytes of the body after which `then` happens; -1 is before the head
-    then: object = "reset"  # "reset", "close", "stall", or a function that gives the rest of the body
+    then: object = "reset"  # "reset", "close", "vanish" (both), "stall", or a function that gives the rest of the body
     chunked: bool = False
 
     def with_headers(self, **headers):
@@ -60,11 +60,15 @@ def redirect(location, status=302):
     return Reply(status, b"moved", {"Location": location})
 
 
+def etag_of(content):
+    return f'"{hashlib.sha1(content[-4096:]).hexdigest()}"'
+
+
 def file_reply(request, content, ranges=True, conditions=True):
     """What an honest server says."""
     if content is None:
         return Reply(404, b"not found")
-    etag = '"' + hashlib.sha1(content[-4096:]).hexdigest() + '"'
+    etag = etag_of(content)
     if conditions and request.headers.get("If-Match", etag) != etag:
         return Reply(412)
     if not (ranges and request.range):
@@ -100,7 +104,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_body(reply, reply.body[: reply.cut_at])
         if callable(reply.then):
             self.send_body(reply, reply.then())
-        elif reply.cut_at is not None and reply.cut_at < len(reply.body):
+        elif reply.then == "vanish" or (reply.cut_at is not None and reply.cut_at < len(reply.body)):
             self.break_off(reply.then)
         elif reply.chunked:
             self.wfile.write(b"0\r\n\r\n")
@@ -121,9 +125,9 @@ class Handler(BaseHTTPRequestHandler):
                 relay(self.connection, far)
 
     def send_head(self, reply):
-        self.send_response(reply.status)
+        self.send_response_only(reply.status)
         framing = {"Transfer-Encoding": "chunked"} if reply.chunked else {"Content-Length": len(reply.body)}
-        for name, value in (framing | reply.headers).items():
+        for name, value in ({"Date": self.date_time_string()} | framing | reply.headers).items():
             if value is not None:
                 self.send_header(name, value)
         self.end_headers()
@@ -136,7 +140,9 @@ class Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         if how == "stall":
             self.server.stopping.wait()
-        if how == "reset":
+        if how == "vanish":
+            self.connection.shutdown(socket.SHUT_WR)
+        if how in ("reset", "vanish"):
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.rfile.close()
             self.connection.close()
@@ -153,11 +159,11 @@ class ScriptedServer(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, certificate=None):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, certificate=None, address=("127.0.0.1", 0)):
+        super().__init__(address, Handler)
         self.files, self.requests, self.script = {}, [], self.serve
         self.lock, self.stopping = threading.Lock(), threading.Event()
-        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if certificate else 'http'}://{address[0]}:{self.server_port}"
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(*certificate)

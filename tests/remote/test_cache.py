@@ -1,6 +1,7 @@
 """The local cache as users meet it: the command and Python, with servers on loopback and a FUSE volume."""
 
 import contextlib
+import hashlib
 import json
 import os
 import random
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 import xxhash
 from remote.models import MIB, model
+from remote.scripted import Reply, etag_of
 from remote.test_hub import FIRST, SECOND, Hub, put_in_hub_cache
 from support.command import wait_for
 
@@ -60,16 +62,6 @@ def bytes_asked(server):
     return sum(request.range[1] - request.first for request in server.requests if request.first)
 
 
-def in_private_mounts(user, tmp_path, setup, *line):
-    """Makes `user` run the command after a shell script, in a mount namespace that ends with it."""
-    if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
-        pytest.skip("this user cannot make a mount namespace")
-    script = tmp_path / "wrapper"
-    script.write_text(f'#!/bin/sh\nexec unshare -m sh -ec \'{setup}; exec {" ".join(map(str, line))} "$@"\' - "$@"\n')
-    script.chmod(0o755)
-    user.command = script
-
-
 def test_the_second_start_is_local_and_the_format_is_as_documented(user, cache, server, single):
     assert not user.loads(single.digests, server.model)["warnings"]
     server.requests.clear()
@@ -82,6 +74,8 @@ def test_the_second_start_is_local_and_the_format_is_as_documented(user, cache, 
     magic, size, source, checksum = struct.unpack_from("<8sQ4072sQ", index)
     assert (magic, size, source.rstrip(b"\0").decode()) == (b"TLCACHE1", len(single.content), server.model)
     assert checksum == xxhash.xxh3_64_intdigest(index[:4088])
+    version = hashlib.sha256(f"{server.url} /model.safetensors {etag_of(single.content)} ".encode()).hexdigest()
+    assert copy.parent.name == xxhash.xxh3_128_hexdigest(f"{size}/{copy.name}/{server.model} {size} {version}".encode())
     high, low = divmod(int(copy.parent.name, 16), 1 << 64)
     blocks = [xxhash.xxh3_64_intdigest(single.content[at : at + BLOCK]) for at in range(0, size, BLOCK)]
     sums = [xxhash.xxh3_64_intdigest(struct.pack("<4Q", high, low, number, each)) for number, each in enumerate(blocks)]
@@ -248,6 +242,25 @@ def test_a_pinned_commit_loads_with_no_network(user, cache, hub, server, other, 
     assert not server.requests + other.requests
 
 
+def test_a_commit_may_be_a_sha_256(user, cache, hub, single):
+    hub.branches["main"] = commit = "a" * 64
+    hub.commits[commit] = single.files
+    user.loads(single.digests, "hf://org/repo")
+    assert paths(user.loads(single.digests, f"hf://org/repo@{commit}", HF_HUB_OFFLINE=1)) == {"cache"}
+    cache_command(user, "remove", "hf://org/repo/model.safetensors")
+    assert not list((cache / "v1/notes").iterdir())
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+def test_a_firewalls_page_is_not_kept_as_a_commits_file(user, cache, hub, server, other, single, redirected):
+    blocked = other if redirected else server
+    honest, page = blocked.script, Reply(200, b"Blocked", {"Content-Type": None if redirected else "text/html"})
+    blocked.script = lambda request: honest(request) if "/api/" in request.path else page
+    assert "in place of the file" in user.fails("hf://org/repo")
+    blocked.script = honest
+    user.loads(single.digests, "hf://org/repo")
+
+
 def test_a_branch_is_asked_about_each_time(user, cache, hub, single, sharded):
     user.loads(single.digests, "hf://org/repo")
     hub.branches["main"] = SECOND
@@ -287,11 +300,27 @@ def test_a_commit_of_the_real_hub_loads_offline(user, cache, tmp_path):
 
 
 @pytest.mark.parametrize("size", ["4k", "3m"])
-def test_a_full_disk_costs_a_warning(user, cache, server, single, tmp_path, size):
+def test_a_full_disk_costs_a_warning(user, cache, server, single, size):
     cache.mkdir()
-    in_private_mounts(user, tmp_path, f"mount -t tmpfs -o size={size} none {cache}", user.command)
+    user.in_private_mounts(f"mount -t tmpfs -o size={size} none {cache}", user.command)
     assert "no room" in user.loads(single.digests, server.model)["warnings"][0]
     assert "no room" in cache_command(user, "add", server.model, status=1)
+
+
+def test_an_unusable_folder_costs_a_warning(user, cache, server, single):
+    cache.touch()
+    assert "cannot use the cache folder" in user.loads(single.digests, server.model)["warnings"][0]
+
+
+def test_entries_are_private_unless_the_folder_is_its_groups(user, cache, server):
+    def add_with(umask):
+        subprocess.run([user.command, "cache", "add", server.model], env=user.variables, umask=umask, check=True)
+        return {path.stat().st_mode & 0o777 for path in (cache, *cache.rglob("*"))}
+
+    assert add_with(0) == {0o700, 0o600}
+    shutil.rmtree(cache / "v1")
+    cache.chmod(0o2770)
+    assert add_with(0o077) == {0o770, 0o660}
 
 
 @pytest.fixture
@@ -312,7 +341,7 @@ def pod(user, cache, tmp_path):
         setup += f"mount --bind {tmp_path}/image /mnt/image; mount -o bind,{access} {cache} /mnt/cache; "
         setup += "mount -o remount,bind,ro /; cd /"
         switch = f"setpriv --reuid {number} --regid {number} --groups 4000"
-        in_private_mounts(user, tmp_path, setup, switch, "/mnt/image/tensorlift")
+        user.in_private_mounts(setup, switch, "/mnt/image/tensorlift")
 
     return run_as
 
@@ -369,12 +398,11 @@ def test_cached_path_gives_a_whole_copy_and_mends_it_each_time(cache, server, te
 
 
 def test_cached_path_falls_back_on_the_volume_and_leaves_local_files_alone(cache, volume, export, tensorlift):
-    torch = pytest.importorskip("torch")
     folder, point = export, volume(0.2)
-    torch.save({"w": torch.arange(100_000)}, folder / "a.pth")
+    (folder / "a.pth").write_bytes(PICKLE)
     copy = tensorlift.cached_path(point / "a.pth", cache)
     assert Path(copy).is_relative_to(cache)
-    assert torch.equal(torch.load(copy)["w"], torch.arange(100_000))
+    assert Path(copy).read_bytes() == PICKLE
     assert tensorlift.cached_path(folder / "a.pth", cache) == str(folder / "a.pth")
     assert tensorlift.cached_path(point / "a.pth") == str(point / "a.pth")
     with pytest.warns(UserWarning, match="cannot cache"):

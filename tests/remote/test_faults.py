@@ -61,14 +61,12 @@ def test_passing_errors_are_tried_again(user, server, single, status):
     user.loads(single.digests, server.model)
 
 
-@pytest.mark.parametrize("as_date", [False, True])
-def test_retry_after_is_obeyed(user, server, single, as_date):
+def test_retry_after_is_obeyed(user, server, single):
     times = []
 
     def script(request):
-        times.append(time.time())
-        wait = email.utils.formatdate(times[0] + 2, usegmt=True) if as_date else 1
-        return server.serve(request) if request.number else Reply(429, headers={"Retry-After": wait})
+        times.append(time.monotonic())
+        return server.serve(request) if request.number else Reply(429, headers={"Retry-After": 1})
 
     server.script = script
     user.loads(single.digests, server.model)
@@ -76,8 +74,9 @@ def test_retry_after_is_obeyed(user, server, single, as_date):
 
 
 def test_giving_up_names_the_real_cause(user, server):
-    server.script = lambda _: Reply(429, headers={"Retry-After": 3600})
-    assert "asks for a wait of 3600 seconds" in user.fails(server.model)
+    for wait in (3600, "Mon, 01 Jan 2024 01:00:00 GMT"):
+        server.script = lambda _, wait=wait: Reply(429, headers={"Retry-After": wait, "Date": LONG_AGO})
+        assert "asks for a wait of 3600 seconds" in user.fails(server.model)
     server.script = lambda request: Reply(502) if request.first else server.serve(request)
     assert "(HTTP 502)" in user.fails(server.model, TENSORLIFT_TIMEOUT=0.5)
 

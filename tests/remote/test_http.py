@@ -1,6 +1,7 @@
 """Plain web servers that work: nginx, redirects, proxies, TLS and secrets."""
 
 import base64
+import socket
 import subprocess
 
 import pytest
@@ -178,6 +179,38 @@ def test_tls_goes_through_a_proxys_tunnel(user, nginx, other, single):
     user.loads(single.digests, url, **variables)
     assert {request.target for request in other.requests} == {nginx.secure_url.removeprefix("https://")}
     assert "the proxy refused a tunnel" in user.fails(url, **variables | {"HTTPS_PROXY": other.url})
+
+
+def test_a_proxy_that_speaks_tls_is_trusted_by_the_same_authorities(user, server, start, certificate, single):
+    proxy = start(ScriptedServer(certificate))
+    proxy.files = server.files
+    assert "cannot verify" in user.fails(server.model, http_proxy=proxy.url)
+    user.loads(single.digests, server.model, http_proxy=proxy.url, CURL_CA_BUNDLE=certificate[0])
+    assert not server.requests
+
+
+def test_a_connection_that_was_reset_while_idle_raises_no_signal_at_the_end(user, start, certificate):
+    secure, small = start(ScriptedServer(certificate)), model(size=1000)
+    secure.script = lambda request: file_reply(request, small.content).cut(None, "vanish")
+    user.loads(small.digests, f"{secure.url}/model.safetensors", CURL_CA_BUNDLE=certificate[0])
+
+
+@pytest.mark.full
+def test_a_silent_address_of_a_name_does_not_hide_the_others(user, start):
+    silent, small = start(socket.create_server(("127.0.0.1", 0), backlog=0)), model(size=1000)
+    start(socket.create_connection(silent.getsockname()))  # with its backlog full, it answers nobody else
+    live = start(ScriptedServer(address=("127.0.0.2", silent.getsockname()[1])))
+    live.files = small.under("")
+    hosts = user.write("hosts", "127.0.0.1 twofold\n127.0.0.2 twofold\n")
+    user.in_private_mounts(f"mount --bind {hosts} /etc/hosts", user.command)
+    user.loads(small.digests, f"http://twofold:{live.server_port}/model.safetensors", TENSORLIFT_TIMEOUT=8)
+
+
+@pytest.mark.parametrize("status", [301, 308])
+def test_a_name_that_has_moved_to_itself_with_a_slash_is_a_folder(user, server, single, status):
+    server.files = single.under("/folder")
+    server.script = lambda r: redirect("/folder/", status) if r.path == "/folder" else server.serve(r)
+    user.loads(single.digests, f"{server.url}/folder")
 
 
 def test_without_libcurl_a_path_loads_and_an_address_says_what_to_install(user, server, single):

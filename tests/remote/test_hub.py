@@ -51,7 +51,8 @@ class Hub:
             return self.tree(request, self.commits[commit], path)
         if path not in self.commits[commit]:
             return refusal(404, "EntryNotFound")
-        return redirect(f"{self.store.url}/{request.target.split('/', 5)[5]}?commit={commit}")
+        moved = redirect(f"{self.store.url}/{request.target.split('/', 5)[5]}?commit={commit}")
+        return moved.with_headers(X_Repo_Commit=commit, X_Linked_Size=len(self.commits[commit][path]))
 
 
 @pytest.fixture
@@ -103,6 +104,36 @@ def test_the_token_goes_to_the_hub_and_not_to_its_file_host(user, hub, other, si
     assert not any("Authorization" in request.headers for request in other.requests)
 
 
+@pytest.mark.parametrize("home", ["$PLACE/hf", "${PLACE}/hf", "$UNSET/${PLACE"])
+def test_variables_in_paths_are_expanded_and_a_blank_token_is_none(user, hub, single, home):
+    hub.token = TOKEN
+    user.write(home + "/token" if "UNSET" in home else "there/hf/token", TOKEN)
+    user.loads(single.digests, "hf://org/repo", HF_HOME=home, PLACE="there", HF_TOKEN=" \n")
+
+
+@pytest.mark.parametrize("kind", ["models", "datasets", "spaces", "kernels"])
+def test_each_kind_of_repository_has_its_own_routes(user, hub, server, kind):
+    server.script = lambda _: refusal(404, "EntryNotFound")
+    user.fails(f"hf://{kind}/org/repo@{FIRST}/a.gguf")
+    prefix = "" if kind == "models" else f"/{kind}"
+    routes = [f"/api/{kind}/org/repo/tree/{FIRST}/a.gguf", f"{prefix}/org/repo/resolve/{FIRST}/a.gguf"]
+    assert [request.path for request in server.requests[:2]] == routes
+
+
+def test_a_spent_quota_is_not_asked_again_before_it_is_renewed(user, hub, server):
+    server.script = lambda _: Reply(429, headers={"RateLimit": '"api";r=0;t=255'})
+    printed = user.fails("hf://org/repo")
+    assert "set HF_TOKEN" in printed
+    assert "wait of 255 seconds" in printed
+    assert len(server.requests) == 1
+
+
+def test_a_listing_that_repeats_a_page_is_an_error(user, hub, server):
+    server.script = lambda _: Reply(200, b"[]", {"Link": "<?cursor=1>; rel=next"})
+    assert "has no end" in user.fails(f"hf://org/repo@{FIRST}")
+    assert len(server.requests) == 2
+
+
 def test_a_listing_goes_on_whichever_link_header_names_its_next_page(user, hub, server, single):
     def script(request):
         reply = hub.serve(request)
@@ -130,6 +161,9 @@ def test_the_token_does_not_go_to_a_next_page_on_another_host(user, hub, server,
         ("hf://org/repo", refusal(403, "GatedRepo"), "Accept its terms"),
         ("hf://org/repo", Reply(401, headers={"X-Error-Message": "Invalid credentials"}), "does not accept the token"),
         ("hf://org/repo", Reply(200, b"<html>"), "does not answer as a hub does"),
+        ("hf://org/repo", refusal(429, "EgressLimitReached"), "a limit on downloads"),
+        ("hf://org/repo", Reply(403, headers={"X-Error-Message": "Access to this resource is disabled."}), "disabled"),
+        ("hf://buckets/org/name", None, "buckets cannot be read"),
         ("hf://repo", None, "hf://ORG/REPO"),
     ],
 )

@@ -15,6 +15,7 @@ from remote import servers
 
 S3SigV4Auth = pytest.importorskip("botocore.auth").S3SigV4Auth
 AWSRequest = pytest.importorskip("botocore.awsrequest").AWSRequest
+Session = pytest.importorskip("botocore.session").Session
 Credentials = pytest.importorskip("botocore.credentials").Credentials
 
 TOKEN = "session/t0ken+="
@@ -132,9 +133,7 @@ def test_a_listing_that_fails_is_not_taken_for_a_missing_key(user, bucket, serve
 
 def test_a_public_bucket_needs_no_credentials_and_no_python(user, bucket, single):
     bucket.public = True
-    marker = user.write("python", "#!/bin/sh\ntouch ran\n")
-    marker.chmod(0o755)
-    user.loads(single.digests, MODEL, TENSORLIFT_PYTHON=marker)
+    user.loads(single.digests, MODEL, TENSORLIFT_PYTHON=user.program("python", "touch ran"))
     user.loads(single.digests, MODEL, AWS_ACCESS_KEY_ID="stale", AWS_NO_SIGN_REQUEST="yes")
     assert not (user.home / "ran").exists()
 
@@ -189,6 +188,83 @@ def test_a_profile_may_put_colons_between_keys_and_values(user, bucket, server, 
     assert {request.headers["Host"] for request in server.requests} == {f"bucket.localhost:{server.server_port}"}
     assert f"Credential={ACCESS_KEY}/" in server.requests[0].headers["Authorization"]
     assert "eu-west-3" in server.requests[0].headers["Authorization"]
+
+
+def keys_named(name, token=None):
+    return f"aws_access_key_id = {name}\naws_secret_access_key = s\n" + (f"{token} = of-{name}\n" if token else "")
+
+
+PROCESS = """credential_process = echo '{"Version": 1, "AccessKeyId": "process", "SecretAccessKey": "s"}'\n"""
+
+
+@pytest.mark.parametrize(
+    ("config", "credentials", "variables"),
+    [
+        ("[default]\n" + keys_named("config", "aws_session_token"), "[default]\n" + keys_named("shared"), {}),
+        ("[default]\n" + keys_named("config") + PROCESS, "", {}),
+        ("[default]\n" + PROCESS, "[default]\n" + keys_named("shared", "aws_security_token"), {}),
+        ("[profile 'my own']\n" + keys_named("config"), "", {"AWS_PROFILE": "my own"}),
+        ('[profile "Jo\'s"]\n' + keys_named("config"), "", {"AWS_PROFILE": "Jo's"}),
+        ("", f"[DEFAULT]\n{keys_named('inherited')}[default]\n", {}),
+        ("[default]\n" + keys_named("config"), "[DEFAULT]\n" + keys_named("inherited"), {}),
+        ("", "", KEYS | {"AWS_SECURITY_TOKEN": "old", "AWS_SESSION_TOKEN": "new"}),
+    ],
+    ids=["unmixed", "process", "shared", "quoted", "apostrophe", "inherited", "not-inherited", "variables"],
+)
+def test_the_keys_are_those_that_botocore_chooses(user, bucket, server, monkeypatch, config, credentials, variables):
+    user.write("config", config)
+    user.write("credentials", credentials)
+    files = {"HOME": str(user.home), "AWS_CONFIG_FILE": "$HOME/config", "AWS_SHARED_CREDENTIALS_FILE": "~/credentials"}
+    for name, value in (files | variables).items():
+        monkeypatch.setenv(name, value)
+    theirs = Session().get_credentials()
+    user.fails(MODEL, **files, **variables)
+    assert f"Credential={theirs.access_key}/" in server.requests[0].headers["Authorization"]
+    assert server.requests[0].headers["x-amz-security-token"] == theirs.token
+
+
+def test_a_profile_whose_services_are_missing_is_an_error(user, bucket):
+    user.write(".aws/config", "[default]\nservices = mine\n[services other]\n")
+    assert "[services mine]" in user.fails(MODEL, **KEYS)
+
+
+def test_a_login_session_is_left_to_botocore(user, bucket, single):
+    user.write(".aws/config", "[default]\nlogin_session = arn:aws:iam::123456789012:user/jo\n" + keys_named("stale"))
+    user.loads(single.digests, MODEL, TENSORLIFT_PYTHON=user.program("python", answer_with_keys(900)))
+
+
+def answer_with_keys(seconds):
+    """A shell command that prints what botocore's helper would."""
+    return f"printf '\\n%s' '{json.dumps({'id': ACCESS_KEY, 'secret': SECRET_KEY, 'seconds': seconds})}'"
+
+
+def test_keys_that_still_work_outlast_a_failed_renewal(user, bucket, single):
+    user.write(".aws/config", "[default]\n" + PROCESS)
+    python = user.program("python", f"echo >>runs; [ -e gave ] && exit 1; touch gave; {answer_with_keys(0)}")
+    user.loads(single.digests, MODEL, TENSORLIFT_PYTHON=python)
+    assert len((user.home / "runs").read_text()) > 1
+
+
+@pytest.mark.parametrize(("status", "code"), [(400, "RequestTimeout"), (400, "Throttling"), (403, "SlowDown")])
+def test_a_passing_refusal_is_known_by_its_code(user, bucket, server, single, status, code):
+    server.script = lambda r: refusal(status, code, r) if r.number in (0, 3) else bucket.serve(r)
+    user.loads(single.digests, MODEL, **KEYS)
+
+
+def test_a_bucket_elsewhere_or_a_proxys_refusal_is_named_as_such(user, bucket, server):
+    server.script = lambda request: refusal(400, "IllegalLocationConstraintException", request)
+    assert "Set AWS_REGION" in user.fails(MODEL, **KEYS)
+    server.script = lambda _: Reply(407)
+    assert "the proxy wants a user" in user.fails(MODEL, http_proxy=server.url, AWS_NO_SIGN_REQUEST="yes")
+
+
+@pytest.mark.parametrize(("token", "pages"), [("same", 2), ("", 1)])
+def test_a_listing_that_does_not_move_on_is_given_up(user, bucket, server, token, pages):
+    xml = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{token}</NextContinuationToken>"
+    page = Reply(200, f"<ListBucketResult>{xml}</ListBucketResult>".encode())
+    server.script = lambda request: page if request.query else bucket.serve(request)
+    user.fails("s3://bucket/", **KEYS)
+    assert sum(bool(request.query) for request in server.requests) == pages
 
 
 def test_s3s_own_endpoint_and_authority_come_first(user, bucket, start, certificate, single):
@@ -296,7 +372,6 @@ def test_a_role_without_botocore_or_with_a_failing_process_is_explained(user, bu
     printed = user.fails(MODEL)
     assert "CredentialRetrievalError" in printed
     assert SECRET_KEY not in printed
-    bare = user.write("bare-python", f'#!/bin/sh\nexec {sys.executable} -IS "$@"\n')
-    bare.chmod(0o755)
+    bare = user.program("bare-python", f'exec {sys.executable} -IS "$@"')
     assert "not installed" in user.fails(MODEL, TENSORLIFT_PYTHON=bare)
     assert "Python cannot be run" in user.fails(MODEL, TENSORLIFT_PYTHON=user.home / "absent")

@@ -6,7 +6,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -367,7 +366,8 @@ static void test_a_holder_that_is_stuck_or_dead_blocks_nobody_for_long(void **st
 /* Returns the seconds for which a load waited. */
 static double load_with_a_pause_of(double seconds) {
     storage_file *file = open_file("s3://b/m", LARGE);
-    const double start = pretended_now = os_now();
+    const double start = os_now();
+    pretended_now = start;
     disk_resumes_at = start + seconds;
     *warning = '\0';
     assert_ok(read_range(file, 0, LARGE));
@@ -451,34 +451,6 @@ static void test_a_file_that_cannot_fit_evicts_nothing_and_nor_does_a_header(voi
     assert_int_equal(load("s3://b/small"), 0);
 }
 
-static void test_an_unusable_folder_costs_a_warning(void **state) {
-    (void)state;
-    folder = scratch_file("not-a-folder", "", 0);
-    assert_int_equal(load("s3://b/m"), SIZE);
-    assert_non_null(strstr(warning, "cannot use the cache folder"));
-}
-
-static unsigned permissions_of(const char *path) {
-    struct stat facts;
-    assert_int_equal(stat(path, &facts), 0);
-    return facts.st_mode & 0777;
-}
-
-static void test_entries_are_private_unless_the_folder_is_its_groups(void **state) {
-    const mode_t mask = umask(0);
-    load("s3://b/m");
-    assert_int_equal(permissions_of(folder), 0700);
-    assert_int_equal(permissions_of(path_of("s3://b/m", false)), 0600);
-
-    umask(077);
-    set_up(state);
-    assert_int_equal(mkdir(folder, 0700) | chmod(folder, 02770), 0);
-    load("s3://b/m");
-    assert_int_equal(permissions_of(path_of("s3://b/m", false)), 0660);
-    assert_int_equal(permissions_of(path_of("s3://b/m", true)), 0660);
-    umask(mask);
-}
-
 static void test_no_name_leads_out_of_its_entry_or_onto_the_index(void **state) {
     (void)state;
     char long_name[600] = "s3://b/";
@@ -514,9 +486,7 @@ int main(void) {
         TEST(test_insisting_keeps_every_block_or_fails),
         TEST(test_the_least_recently_used_idle_entry_goes),
         TEST(test_a_file_that_cannot_fit_evicts_nothing_and_nor_does_a_header),
-        TEST(test_an_unusable_folder_costs_a_warning),
         TEST(test_a_read_that_forgets_leaves_none_of_the_copy_in_the_page_cache),
-        TEST(test_entries_are_private_unless_the_folder_is_its_groups),
         TEST(test_no_name_leads_out_of_its_entry_or_onto_the_index),
     };
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);

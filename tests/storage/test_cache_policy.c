@@ -2,7 +2,8 @@
 
 #include "base/arithmetic.h"
 #include "storage/cache/listing.h"
-#include "storage/cache/notes.h"
+#include "storage/cache/policy.h"
+#include "storage/http/hub_address.h"
 
 #define COMMIT "0123456789abcdef0123456789abcdef01234567"
 
@@ -69,12 +70,13 @@ static void test_a_disk_that_catches_up_starts_afresh(void **state) {
 
 static void test_only_a_whole_commit_pins_an_address(void **state) {
     (void)state;
-    assert_string_equal(notes_commit_of("hf://org/repo@" COMMIT), COMMIT);
-    assert_non_null(notes_commit_of("hf://org/repo@" COMMIT "/unet/model.safetensors"));
-    assert_null(notes_commit_of("hf://org/repo@main"));
-    assert_null(notes_commit_of("hf://org/repo@" COMMIT "0"));
-    assert_null(notes_commit_of("hf://org/repo/folder@" COMMIT));
-    assert_null(notes_commit_of("https://host/repo@" COMMIT));
+    assert_string_equal(hub_pinned_commit("hf://org/repo@" COMMIT), COMMIT);
+    assert_non_null(hub_pinned_commit("hf://org/repo@" COMMIT "/unet/model.safetensors"));
+    assert_non_null(hub_pinned_commit("hf://models/org/repo@" COMMIT "0123456789abcdef01234567"));
+    assert_null(hub_pinned_commit("hf://org/repo@main"));
+    assert_null(hub_pinned_commit("hf://org/repo@" COMMIT "0"));
+    assert_null(hub_pinned_commit("hf://org/repo/folder@" COMMIT));
+    assert_null(hub_pinned_commit("https://host/repo@" COMMIT));
 }
 
 static void test_a_source_covers_what_lies_under_it_and_no_neighbour(void **state) {

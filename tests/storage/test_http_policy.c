@@ -119,6 +119,15 @@ static void test_the_next_page_is_found_in_every_spelling_of_a_link(void **state
     for (size_t i = 0; i < sizeof without / sizeof *without; i++) assert_null(reply_next_link(without[i]));
 }
 
+static void test_only_a_spent_quota_is_waited_for(void **state) {
+    (void)state;
+    assert_true(reply_quota_wait("\"api\";r=0;t=55") == 55);
+    assert_true(reply_quota_wait("\"a;r=0;t=99\"; t = 7 ; r = 0, \"b\";r=3;t=300, \"c\";r=0;t=2") == 7);
+    static const char *const none[] = {
+        "", ",;,", "\"api\";t=55", "\"api\";r=;t=55", "\"api\";r=0;t=", "\"api\";r=0;to=5"};
+    for (size_t i = 0; i < sizeof none / sizeof *none; i++) assert_true(reply_quota_wait(none[i]) == 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_range_is_taken_only_if_its_numbers_agree),
@@ -127,6 +136,7 @@ int main(void) {
         cmocka_unit_test(test_backoff_doubles_with_jitter_up_to_a_limit),
         cmocka_unit_test(test_an_address_that_never_worked_is_given_up_sooner),
         cmocka_unit_test(test_the_next_page_is_found_in_every_spelling_of_a_link),
+        cmocka_unit_test(test_only_a_spent_quota_is_waited_for),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

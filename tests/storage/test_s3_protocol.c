@@ -23,6 +23,31 @@ static void test_the_bucket_goes_in_the_host_only_where_that_can_work(void **sta
                "https://b.h/k");
 }
 
+/* The expected values are botocore's. */
+static void test_each_partition_and_variant_has_its_own_host(void **state) {
+    (void)state;
+    assert_url((aws_settings){0}, "eusc-de-east-1", "bkt", "k", "https://bkt.s3.eusc-de-east-1.amazonaws.eu/k");
+    assert_url((aws_settings){0}, "us-iso-east-1", "bkt", "k", "https://bkt.s3.us-iso-east-1.c2s.ic.gov/k");
+    assert_url((aws_settings){0}, "us-isob-east-1", "bkt", "k", "https://bkt.s3.us-isob-east-1.sc2s.sgov.gov/k");
+    assert_url((aws_settings){0}, "us-gov-west-1", "bkt", "k", "https://bkt.s3.us-gov-west-1.amazonaws.com/k");
+    assert_url((aws_settings){.fips = true}, "us-east-2", "a.b", "k", "https://s3-fips.us-east-2.amazonaws.com/a.b/k");
+    assert_url((aws_settings){.endpoint = "http://127.0.0.1:9", .addressing_style = "virtual"}, "auto", "bkt", "k",
+               "http://127.0.0.1:9/bkt/k");
+
+    tl_error error;
+    aws_settings settings;
+    static const char config[] = "[default]\nuse_fips_endpoint = true\ns3 =\n  use_dualstack_endpoint = true\n";
+    static const char *const unset[] = {"AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3",
+                                        "AWS_USE_FIPS_ENDPOINT"};
+    for (size_t i = 0; i < sizeof unset / sizeof *unset; i++) unsetenv(unset[i]);
+    setenv("AWS_CONFIG_FILE", scratch_file("config", config, strlen(config)), true);
+    setenv("AWS_SHARED_CREDENTIALS_FILE", scratch_path("none"), true);
+    setenv("AWS_REGION", "aws-global", true);
+    assert_ok(aws_settings_read(&settings, &error));
+    assert_url(settings, settings.region, "bkt", "k", "https://bkt.s3-fips.dualstack.us-east-1.amazonaws.com/k");
+    aws_settings_release(&settings);
+}
+
 /* The expected value is botocore's. */
 static void test_a_listing_is_signed_as_aws_signs_it(void **state) {
     (void)state;
@@ -62,6 +87,7 @@ static void test_a_page_gives_plain_names_below_the_prefix(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_bucket_goes_in_the_host_only_where_that_can_work),
+        cmocka_unit_test(test_each_partition_and_variant_has_its_own_host),
         cmocka_unit_test(test_a_listing_is_signed_as_aws_signs_it),
         cmocka_unit_test(test_a_page_gives_plain_names_below_the_prefix),
     };

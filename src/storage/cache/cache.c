@@ -7,12 +7,13 @@
 #include "storage/backend.h"
 #include "storage/cache/file.h"
 #include "storage/cache/notes.h"
+#include "storage/http/hub_address.h"
 
 enum { RESOLVED_AS, RESOLVED_TYPE, RESOLVED_FIELDS };
 enum { FILE_NAME, FILE_IDENTITY, FILE_SIZE, FILE_VOLUME, FILE_ACCESS, FILE_FIELDS };
 
 static bool recall(storage *store, const char *folder, const char *question, const char *location, text_list *answer) {
-    if (!folder || !*folder || !notes_commit_of(location)) return false;
+    if (!folder || !*folder || !hub_pinned_commit(location)) return false;
     shelf notes;
     const bool found = shelf_open(folder, store->settings, false, &notes, NULL) == TL_OK &&
                        notes_read(&notes, question, location, answer);
@@ -22,7 +23,7 @@ static bool recall(storage *store, const char *folder, const char *question, con
 
 static void remember(storage *store, const char *folder, const char *question, const char *location,
                      const char *const *answer, size_t count) {
-    if (!folder || !*folder || !notes_commit_of(location)) return;
+    if (!folder || !*folder || !hub_pinned_commit(location)) return;
     shelf notes;
     if (shelf_open(folder, store->settings, true, &notes, NULL) == TL_OK)
         notes_write(&notes, question, location, answer, count);

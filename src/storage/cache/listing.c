@@ -7,6 +7,7 @@
 #include "base/arena.h"
 #include "storage/cache/cache.h"
 #include "storage/cache/notes.h"
+#include "storage/http/hub_address.h"
 
 typedef struct listing {
     shelf shelf;
@@ -17,10 +18,10 @@ typedef struct listing {
 } listing;
 
 bool listing_covers(const char *source, const char *name) {
-    const char *commit = strchr(source, '@') ? NULL : notes_commit_of(name);
+    const char *commit = strchr(source, '@') ? NULL : hub_pinned_commit(name);
     const char *start = source;
     for (;; source++, name++) {
-        if (commit && name + 1 == commit) name = commit + COMMIT_DIGITS;
+        if (commit && name + 1 == commit) name = commit + strcspn(commit, "/");
         if (!*source || *source != *name) break;
     }
     return source > start && !*source && (!*name || *name == '/' || source[-1] == '/');

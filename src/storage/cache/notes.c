@@ -4,31 +4,21 @@
 #include <string.h>
 
 #include "os/sharing.h"
+#include "storage/http/hub_address.h"
 
 #define NOTES_FOLDER "notes"
 
 enum { MOST_NOTE_BYTES = 64 << 20 };
 
-const char *notes_commit_of(const char *location) {
-    const char *at = text_starts_with(location, "hf://") ? strchr(location, '@') : NULL;
-    if (!at || strspn(at + 1, "0123456789abcdef") != COMMIT_DIGITS) return NULL;
-    size_t slashes = 0;
-    for (const char *letter = location + strlen("hf://"); letter < at; letter++) slashes += *letter == '/';
-    const bool has_kind = text_starts_with(location, "hf://datasets/") || text_starts_with(location, "hf://spaces/");
-    if (slashes > 1U + has_kind) return NULL; /* it is part of a file's name */
-    const char after = at[1 + COMMIT_DIGITS];
-    return after == '/' || !after ? at + 1 : NULL;
-}
-
 /* NULL if the location is not pinned, or memory runs out. */
 static char *note_path(const shelf *in, const char *question, const char *location, cache_key *key) {
-    const char *commit = notes_commit_of(location);
+    const char *commit = hub_pinned_commit(location);
     const size_t length = strlen(location) - text_ends_with_any_case(location, "/");
     char *subject = commit ? text_format("%s %.*s", question, (int)length, location) : NULL;
     if (!subject) return NULL;
     *key = cache_key_of(subject);
     free(subject);
-    return text_format("%s/" NOTES_FOLDER "/%.*s-%s", in->path, COMMIT_DIGITS, commit, key->text);
+    return text_format("%s/" NOTES_FOLDER "/%.*s-%s", in->path, (int)strcspn(commit, "/"), commit, key->text);
 }
 
 static char *read_whole(const char *path, size_t *size) {
@@ -92,13 +82,14 @@ void notes_write(const shelf *to, const char *question, const char *location, co
     free(path);
 }
 
-void notes_forget(const shelf *from, const char *commit) {
+void notes_forget(const shelf *from, const char *location) {
+    const char *commit = location ? hub_pinned_commit(location) : "";
     char *folder = storage_join(from->path, NOTES_FOLDER);
     text_list names = {0};
     os_tenure tenure = {0};
     if (folder && !os_path_tenure(folder, &tenure) && !tenure.is_link) os_folder_list(folder, &names);
     for (size_t i = 0; i < names.count; i++) {
-        if (commit && strncmp(names.items[i], commit, COMMIT_DIGITS) != 0) continue;
+        if (strncmp(names.items[i], commit, strcspn(commit, "/")) != 0) continue;
         char *path = storage_join(folder, names.items[i]);
         if (path) os_path_remove(path);
         free(path);

@@ -5,17 +5,12 @@
 
 #include "storage/cache/shelf.h"
 
-enum { COMMIT_DIGITS = 40 };
-
-/* Where in `location` the commit stands that it is pinned to, or NULL. */
-const char *notes_commit_of(const char *location);
-
 /* A note is a list of strings that answers a `question` about a pinned location. `answer` must be empty, and stays so
  * if there is no such note. */
 bool notes_read(const shelf *from, const char *question, const char *location, text_list *answer);
 void notes_write(const shelf *to, const char *question, const char *location, const char *const *answer, size_t count);
 
-/* Removes the notes on one commit, or with NULL on all. */
-void notes_forget(const shelf *from, const char *commit);
+/* Removes the notes on the commit that `location` is pinned to, or with NULL on all. */
+void notes_forget(const shelf *from, const char *location);
 
 #endif

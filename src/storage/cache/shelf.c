@@ -8,6 +8,7 @@
 #include "base/array.h"
 #include "os/sharing.h"
 #include "storage/cache/notes.h"
+#include "storage/http/hub_address.h"
 #include "storage/lock.h"
 
 #define VERSION_FOLDER "v1"
@@ -194,12 +195,12 @@ int shelf_remove(const shelf *self, shelf_survey *survey, size_t item) {
     if (cause) return cause;
     leaving->removed = true;
 
-    const char *commit = notes_commit_of(leaving->source);
+    const char *commit = hub_pinned_commit(leaving->source);
     for (size_t i = 0; commit && i < survey->count; i++) {
-        const char *other = survey->items[i].removed ? NULL : notes_commit_of(survey->items[i].source);
-        if (other && strncmp(commit, other, COMMIT_DIGITS) == 0) return 0;
+        const char *other = survey->items[i].removed ? NULL : hub_pinned_commit(survey->items[i].source);
+        if (other && strncmp(commit, other, strcspn(commit, "/")) == 0) return 0;
     }
-    if (commit) notes_forget(self, commit);
+    if (commit) notes_forget(self, leaving->source);
     return 0;
 }
 
@@ -242,8 +243,7 @@ static tl_status evict(const shelf *self, tl_error *error) {
 tl_status shelf_make_room(const shelf *self, os_file index, uint64_t grant, storage_watch *watch, tl_error *error) {
     char *path = storage_join(self->path, ".lock");
     if (!path) return OUT_OF_MEMORY(error);
-    /* Taking turns only keeps two from both being refused the room that one could have had: it is safe to go without.
-     */
+    /* It is safe to go without a turn, which only keeps two from both being refused the room that one could have. */
     os_file turn = OS_NO_FILE;
     lock_take(&(lock_request){path, self->file_permissions, true, self->patience, watch}, &turn);
     free(path);

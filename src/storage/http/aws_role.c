@@ -82,12 +82,18 @@ static bool has_keys(const aws_role *self) {
     return field(self, "id") && field(self, "secret");
 }
 
-static tl_status renew(aws_role *self, const aws_role_request *request, tl_error *error) {
+/* Keys are renewed early, so where `may_keep` says that they still work, a failure loses nothing. */
+static tl_status renew(aws_role *self, const aws_role_request *request, bool may_keep, tl_error *error) {
     json_t *answer = ask_botocore(request);
     if (!answer) return OUT_OF_MEMORY(error);
     if (storage_watch_cancelled(request->watch)) {
         json_decref(answer);
         return FAIL(error, TL_ERROR_CANCELLED, "cancelled");
+    }
+    if (may_keep && !json_object_get(answer, "id")) {
+        json_decref(answer);
+        self->stale_at = os_now() + FAILURE_LASTS;
+        return TL_OK;
     }
     json_decref(self->answer);
     self->answer = answer;
@@ -109,7 +115,8 @@ static tl_status copy_keys(aws_role *self, const aws_role_request *request, aren
     const bool fits = self->answer && self->fingerprint == request->settings->fingerprint;
     if (request->known_only && !(fits && has_keys(self))) return TL_OK;
     const bool refused = has_keys(self) && self->fetched_at < request->newer_than;
-    if (!fits || refused || os_now() > self->stale_at) TRY(renew(self, request, error));
+    if (!fits || refused || os_now() > self->stale_at)
+        TRY(renew(self, request, fits && has_keys(self) && !refused, error));
 
     if (has_keys(self)) {
         const bool copied = copy_field(self, "id", memory, &keys->id) &&

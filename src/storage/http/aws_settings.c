@@ -15,13 +15,14 @@
  * its `group`. */
 typedef struct entry {
     const char *kind, *section, *group, *key, *value; /* `kind` is "profile" or "services" */
+    bool in_config;                                   /* else in the credentials file */
 } entry;
 
 typedef struct reader {
     aws_settings *settings;
     entry *entries;
     size_t count, capacity;
-    bool has_profile, out_of_memory;
+    bool out_of_memory;
 } reader;
 
 static const char *keep(reader *self, const char *text) {
@@ -34,12 +35,16 @@ static const char *keep(reader *self, const char *text) {
 static void read_heading(char *heading, bool is_config, entry *place) {
     heading[strcspn(heading, "]")] = '\0';
     char *name = environment_trim(heading);
-    *place = (entry){.kind = "profile", .section = name, .group = ""};
-    if (!is_config || strcmp(name, "default") == 0) return;
+    *place = (entry){.kind = "profile", .section = name, .group = "", .in_config = is_config};
+    if (!is_config || strcmp(name, "DEFAULT") == 0 || strcmp(name, "default") == 0) return;
 
     char *gap = name + strcspn(name, " \t");
-    char *rest = gap + strspn(gap, " \t\"");
-    rest[strcspn(rest, "\"")] = '\0';
+    char *rest = gap + strspn(gap, " \t");
+    if (*rest == '"' || *rest == '\'') {
+        char *closing = strchr(rest + 1, *rest);
+        if (closing) *closing = '\0';
+        rest++;
+    }
     *gap = '\0';
     place->kind = name;
     place->section = rest;
@@ -62,7 +67,7 @@ static void read_lines(reader *self, char *text, bool is_config) {
         char *delimiter = strpbrk(line, "=:");
         if (*line == '[') {
             read_heading(line + 1, is_config, &place);
-            self->has_profile |= !strcmp(place.kind, "profile") && !strcmp(place.section, self->settings->profile);
+            add_entry(self, &place); /* with no key */
         } else if (delimiter && *line != '#' && *line != ';') {
             *delimiter = '\0';
             place.key = environment_trim(line);
@@ -83,7 +88,7 @@ static void add_to_fingerprint(aws_settings *settings, const char *text) {
 static tl_status read_file(reader *self, const char *variable, const char *usual, bool is_config, tl_error *error) {
     const char *path = environment_value(variable);
     char *text;
-    TRY(environment_read(path ? path : usual, &text, error));
+    TRY(environment_read(environment_path(path ? path : usual), &text, error));
     add_to_fingerprint(self->settings, text);
     char *kept = arena_text(&self->settings->memory, text, strlen(text));
     free(text);
@@ -92,15 +97,38 @@ static tl_status read_file(reader *self, const char *variable, const char *usual
     return TL_OK;
 }
 
-/* The last that was read wins. */
-static const char *find(const reader *self, const char *kind, const char *section, const char *group, const char *key) {
-    for (size_t i = self->count; section && i--;) {
+static bool is_in(const entry *at, const char *kind, const char *section) {
+    return strcmp(at->kind, kind) == 0 && strcmp(at->section, section) == 0;
+}
+
+static bool has_section(const reader *self, const char *kind, const char *section) {
+    for (size_t i = 0; i < self->count; i++)
+        if (is_in(&self->entries[i], kind, section)) return true;
+    return false;
+}
+
+/* In one file, whose [DEFAULT] gives values to each of its other sections. */
+static const char *find_in(const reader *self, const entry *wanted) {
+    const char *own = NULL, *inherited = NULL;
+    bool exists = false;
+    for (size_t i = 0; i < self->count; i++) {
         const entry *at = &self->entries[i];
-        if (!strcmp(at->kind, kind) && !strcmp(at->section, section) && !strcmp(at->group, group) &&
-            text_equal_any_case(at->key, key))
-            return at->value;
+        if (at->in_config != wanted->in_config) continue;
+        const bool is_own = is_in(at, wanted->kind, wanted->section);
+        exists |= is_own;
+        if (!at->key || strcmp(at->group, wanted->group) != 0 || !text_equal_any_case(at->key, wanted->key)) continue;
+        if (is_own) own = at->value;
+        if (is_in(at, "profile", "DEFAULT")) inherited = at->value;
     }
-    return NULL;
+    return own ? own : exists ? inherited : NULL;
+}
+
+static const char *find(const reader *self, const char *kind, const char *section, const char *group, const char *key) {
+    if (!section) return NULL;
+    entry wanted = {.kind = kind, .section = section, .group = group, .key = key};
+    const char *value = find_in(self, &wanted);
+    wanted.in_config = true;
+    return value ? value : find_in(self, &wanted);
 }
 
 static const char *in_profile(const reader *self, const char *key) {
@@ -126,36 +154,52 @@ static const char *secret_variable(reader *self, const char *name) {
     return copy && *environment_trim(copy) ? copy : NULL;
 }
 
+static const char *in_file(const reader *self, bool in_config, const char *key) {
+    return find_in(self, &(entry){"profile", self->settings->profile, "", key, .in_config = in_config});
+}
+
+/* Keys belong together, so all come from one file. */
+static bool find_keys(const reader *self, bool in_config, aws_keys *keys) {
+    *keys = (aws_keys){in_file(self, in_config, "aws_access_key_id"), in_file(self, in_config, "aws_secret_access_key"),
+                       in_file(self, in_config, "aws_security_token")};
+    if (!keys->token) keys->token = in_file(self, in_config, "aws_session_token");
+    return keys->id;
+}
+
 /* In botocore's order. */
 static aws_source find_source(reader *self, aws_keys *keys) {
     if (environment_means_yes(environment_value("AWS_NO_SIGN_REQUEST"))) return AWS_ANONYMOUS;
     *keys = (aws_keys){secret_variable(self, "AWS_ACCESS_KEY_ID"), secret_variable(self, "AWS_SECRET_ACCESS_KEY"),
-                       secret_variable(self, "AWS_SESSION_TOKEN")};
+                       secret_variable(self, "AWS_SECURITY_TOKEN")};
+    if (!keys->token) keys->token = secret_variable(self, "AWS_SESSION_TOKEN");
     if (keys->id) return AWS_KEYS;
 
-    if (in_profile(self, "role_arn") || in_profile(self, "sso_role_name") ||
-        environment_value("AWS_WEB_IDENTITY_TOKEN_FILE"))
+    if (in_profile(self, "role_arn") || environment_value("AWS_WEB_IDENTITY_TOKEN_FILE") ||
+        in_profile(self, "sso_role_name"))
         return AWS_ROLE;
-    *keys = (aws_keys){in_profile(self, "aws_access_key_id"), in_profile(self, "aws_secret_access_key"),
-                       in_profile(self, "aws_session_token")};
-    if (keys->id) return AWS_KEYS;
-
-    const bool in_container =
-        environment_either("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI");
-    return in_container || in_profile(self, "credential_process") ? AWS_ROLE : AWS_UNKNOWN;
+    if (find_keys(self, false, keys)) return AWS_KEYS;
+    if (in_profile(self, "login_session") || in_profile(self, "credential_process")) return AWS_ROLE;
+    if (find_keys(self, true, keys)) return AWS_KEYS;
+    return environment_either("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI")
+               ? AWS_ROLE
+               : AWS_UNKNOWN;
 }
 
 bool aws_is_region(const char *text) {
-    const size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_");
+    const size_t length = strspn(text, URL_ALPHANUMERIC "-_");
     return length && length < AWS_REGION_ROOM && !text[length];
 }
 
 static tl_status check(const reader *self, tl_error *error) {
     const aws_settings *settings = self->settings;
     if (self->out_of_memory) return OUT_OF_MEMORY(error);
-    if (!self->has_profile && strcmp(settings->profile, "default") != 0)
+    if (!has_section(self, "profile", settings->profile) && strcmp(settings->profile, "default") != 0)
         return FAIL(error, TL_ERROR_ARGUMENT, "there is no AWS profile \"%s\". Check AWS_PROFILE and ~/.aws/config.",
                     settings->profile);
+    const char *services = in_profile(self, "services");
+    if (services && !has_section(self, "services", services))
+        return FAIL(error, TL_ERROR_ARGUMENT, "the AWS profile names [services %s], which ~/.aws/config lacks.",
+                    services);
     if (settings->source == AWS_KEYS && !settings->keys.secret)
         return FAIL(error, TL_ERROR_ARGUMENT,
                     "an AWS access key is set without its secret. Set AWS_SECRET_ACCESS_KEY.");
@@ -183,7 +227,11 @@ static tl_status read_settings(reader *self, tl_error *error) {
 
     settings->region = keep(self, environment_value("AWS_REGION"));
     if (!settings->region) settings->region = setting(self, "AWS_DEFAULT_REGION", "region");
-    if (!settings->region) settings->region = "us-east-1";
+    if (!settings->region || strcmp(settings->region, "aws-global") == 0) settings->region = "us-east-1";
+    settings->fips = environment_means_yes(setting(self, "AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint"));
+    const char *dual_stack = find(self, "profile", settings->profile, "s3", "use_dualstack_endpoint");
+    settings->dual_stack = environment_means_yes(
+        dual_stack ? dual_stack : setting(self, "AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"));
     settings->endpoint = find_endpoint(self);
     settings->addressing_style = find(self, "profile", settings->profile, "s3", "addressing_style");
     settings->ca_file = setting(self, "AWS_CA_BUNDLE", "ca_bundle");

@@ -24,7 +24,8 @@ typedef struct aws_settings {
     aws_keys keys;
     const char *profile, *region; /* always set */
     const char *endpoint, *addressing_style, *ca_file;
-    uint64_t fingerprint; /* of all that decides which role botocore takes */
+    bool fips, dual_stack; /* which of AWS's own endpoints */
+    uint64_t fingerprint;  /* of all that decides which role botocore takes */
     arena memory;
 } aws_settings;
 

@@ -155,7 +155,8 @@ static void judge(http_call *self, http_refusal *refusal, tl_error *error) {
     describe(self, refusal->status, error);
     refusal->body = body;
     refusal->fault = fault_of_status(refusal->status);
-    if (self->is_home && self->target->service->explain) self->target->service->explain(self->target, refusal, error);
+    const bool from_service = self->is_home && refusal->status != 407; /* which is a proxy's */
+    if (from_service && self->target->service->explain) self->target->service->explain(self->target, refusal, error);
     refusal->body = NULL;
     self->wait.fault = is_redirect(refusal) ? FAULT_FINAL : refusal->fault;
 }
@@ -256,6 +257,10 @@ tl_status call_read_exactly(http_call *self, void *out, size_t size, size_t *don
                 connection_origin(self->connection));
 }
 
+void call_skip_byte(http_call *self) {
+    (void)call_read(self, NULL, 2, &(size_t){0}, NULL);
+}
+
 tl_status call_finish(http_call *self, tl_error *error) {
     size_t surplus;
     (void)call_read(self, NULL, 1, &surplus, NULL); /* a break after the last byte loses nothing */
@@ -273,9 +278,7 @@ static tl_status read_text(http_call *self, builder *text, tl_error *error) {
         TRY(call_read(self, bytes, sizeof bytes, &done, error));
         builder_add(text, bytes, done);
         if (text->failed) return OUT_OF_MEMORY(error);
-        if (text->size > MOST_TEXT_BYTES)
-            return FAIL(error, TL_ERROR_IO, "%s sends a listing without end. Check the endpoint.",
-                        connection_origin(self->connection));
+        if (text->size > MOST_TEXT_BYTES) return call_endless_listing(error);
     }
     return TL_OK;
 }

@@ -9,7 +9,7 @@
 
 typedef struct http_target http_target;
 
-/* A reply that is neither what was asked for nor a redirect. */
+/* A reply that is not what was asked for: an error or a redirect. */
 typedef struct http_refusal {
     int status;
     const http_connection *reply;
@@ -32,6 +32,9 @@ typedef struct http_service {
 
     /* May reword a refusal from that origin, which `error` already describes in general terms. May be left out. */
     void (*explain)(http_target *target, http_refusal *refusal, tl_error *error);
+
+    /* May refuse the first reply with a file's bytes, from any origin. `size` may be UNKNOWN_SIZE. May be left out. */
+    tl_status (*vet)(http_target *target, const http_connection *reply, uint64_t size, tl_error *error);
 
     void (*destroy)(http_target *target);
 
@@ -80,6 +83,9 @@ tl_status call_read(http_call *self, void *out, size_t size, size_t *done, tl_er
 /* Like call_read, for bytes that were promised. */
 tl_status call_read_exactly(http_call *self, void *out, size_t size, size_t *done, tl_error *error);
 
+/* Reads a reply of one unwanted byte to its end, which keeps the socket. */
+void call_skip_byte(http_call *self);
+
 /* After the last promised byte: sees the body end there, which also keeps the socket for the next request. */
 tl_status call_finish(http_call *self, tl_error *error);
 
@@ -91,5 +97,11 @@ void call_end(http_call *self);
 
 /* Fetches a whole listing or the like, for the caller to free. The reply's headers last until call_end. */
 tl_status call_fetch_text(http_call *self, char **text, tl_error *error);
+
+/* For a listing that repeats a page, or has more than these. */
+enum { MOST_PAGES = 10000 };
+static inline tl_status call_endless_listing(tl_error *error) {
+    return FAIL(error, TL_ERROR_IO, "its listing has no end. Name a file, or a shard index.");
+}
 
 #endif

@@ -15,9 +15,19 @@ tl_status http_client_create(double timeout, http_client **created, tl_error *er
     return TL_OK;
 }
 
+static void *close_idle(void *argument) {
+    http_client *self = argument;
+    while (self->idle_count) connection_destroy(self->idle[--self->idle_count]);
+    return NULL;
+}
+
 void http_client_destroy(http_client *self) {
     if (!self) return;
-    for (size_t i = 0; i < self->idle_count; i++) connection_destroy(self->idle[i]);
+    /* Ending TLS writes to the socket, which in older libcurls can raise SIGPIPE. Our threads take no signals. */
+    os_thread closer;
+    if (self->idle_count && os_thread_start(&closer, "tl-http", close_idle, self, NULL) == TL_OK)
+        os_thread_join(closer);
+    close_idle(self);
     aws_role_destroy(&self->role);
     os_mutex_destroy(&self->lock);
     free(self);

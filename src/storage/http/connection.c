@@ -153,6 +153,7 @@ static tl_status set_headers(http_connection *self, const text_list *headers, tl
 /* libcurl reads the proxy variables itself, but leaves those for certificates to the program. */
 static bool set_route(http_connection *self, const http_request *request) {
     self->without_bundle = false;
+    if (environment_ca_file()) (void)SET(PROXY_CAINFO, environment_ca_file()); /* not every libcurl has TLS proxies */
     if (!url_is_https(request->url)) {
         const char *proxy = environment_overlooked_proxy();
         return !proxy || SET(PROXY, proxy);
@@ -161,15 +162,16 @@ static bool set_route(http_connection *self, const http_request *request) {
     const char *folder = environment_value("SSL_CERT_DIR");
     const bool has_folder = folder && SET(CAPATH, folder); /* not every TLS library has folders */
 
-    /* OpenSSL 3.0 spends 100 ms on a system's bundle for each connection, but takes from a folder only what it needs.
-     */
+    /* For each connection OpenSSL 3.0 spends 100 ms on a system's bundle, but takes from a folder what it needs. */
     self->without_bundle = !*request->needs_bundle && (has_folder || !file);
     if (self->without_bundle) return SET(CAINFO, (const char *)NULL);
     return !file || SET(CAINFO, file);
 }
 
-static bool set_options(http_connection *self, const http_request *request) {
+static bool set_options(http_connection *self, const http_request *request, const http_wait *wait) {
     self->curl->easy_reset(self->easy);
+    /* libcurl shares this time among a name's addresses. Left at five minutes, a silent one would hide the rest. */
+    if (!SET(CONNECTTIMEOUT_MS, (long)ceil(fmin(wait->stall_limit, 300) * 1000))) return false;
     /* Servers limit each connection, so HTTP/2's sharing of one would only cost time. */
     return SET(URL, request->url) && SET(HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1) &&
            SET(PATH_AS_IS, (long)request->literal_path) && SET(HTTPHEADER, self->request_headers) &&
@@ -183,6 +185,13 @@ static bool was_distrusted(const http_connection *self) {
     enum { WRONG_NAME = 51, NOT_VERIFIED = 60 }; /* libcurl 7.62 merged the two, and moved their names */
     const int result = (int)self->result;
     return result == WRONG_NAME || result == NOT_VERIFIED || result == CURLE_SSL_CACERT_BADFILE;
+}
+
+static tl_status explain_silence(const http_connection *self, http_wait *wait, tl_error *error) {
+    wait->fault = FAULT_PASSING;
+    return FAIL(error, TL_ERROR_TIMEOUT,
+                "%s stopped answering. Check the network and the server, or raise TENSORLIFT_TIMEOUT.",
+                self->origin.text);
 }
 
 /* libcurl's own detail can quote a URL or a proxy with its password, so it is shown only where it is known not to. */
@@ -214,6 +223,7 @@ static tl_status explain_failure(const http_connection *self, http_wait *wait, t
     case CURLE_URL_MALFORMAT:
     case CURLE_UNSUPPORTED_PROTOCOL:
         return FAIL(error, TL_ERROR_IO, "cannot speak HTTP with %s (%s). Check the address.", origin, summary);
+    case CURLE_OPERATION_TIMEDOUT: return explain_silence(self, wait, error);
     case CURLE_OUT_OF_MEMORY: return OUT_OF_MEMORY(error);
     case CURLE_SSL_CONNECT_ERROR:
         wait->fault = FAULT_PASSING;
@@ -246,10 +256,7 @@ static tl_status pump(http_connection *self, http_wait *wait, tl_error *error) {
         if (self->arrivals != before) {
             heard_at = os_now();
         } else if (os_now() - heard_at > wait->stall_limit) {
-            wait->fault = FAULT_PASSING;
-            return FAIL(error, TL_ERROR_TIMEOUT,
-                        "%s stopped answering. Check the network and the server, or raise TENSORLIFT_TIMEOUT.",
-                        self->origin.text);
+            return explain_silence(self, wait, error);
         } else if (self->running) {
             self->curl->multi_wait(self->multi, NULL, 0, (int)(HTTP_POLL_SECONDS * 1000), NULL);
         }
@@ -268,7 +275,7 @@ static tl_status send_request(http_connection *self, const http_request *request
     wait->fault = FAULT_FINAL;
 
     TRY(set_headers(self, request->headers, error));
-    if (!set_options(self, request) || self->curl->multi_add_handle(self->multi, self->easy) != CURLM_OK)
+    if (!set_options(self, request, wait) || self->curl->multi_add_handle(self->multi, self->easy) != CURLM_OK)
         return FAIL(error, TL_ERROR_UNSUPPORTED, "this libcurl cannot make a request to %s", self->origin.text);
     self->running = true;
     TRY(pump(self, wait, error));
@@ -339,7 +346,8 @@ http_reply connection_reply(const http_connection *self) {
 }
 
 double connection_retry_after(const http_connection *self) {
-    double seconds;
+    double seconds = self->status == 429 ? reply_quota_wait(connection_header(self, "RateLimit")) : 0;
+    if (seconds > 0) return seconds;
     const char *end = text_read_decimal(connection_header(self, "Retry-After"), &seconds);
     if (end && !*end) return seconds;
     const double now = date_in(self, "Date"); /* the server's clock, which may differ from ours */

@@ -65,7 +65,7 @@ tl_status edition_confirm(const http_edition *self, http_call *call, tl_error *e
     http_extent extent;
     const tl_status status = edition_request(self, call, 0, 1, &extent, error);
     const bool gave_up = status != TL_OK && call->wait.fault != FAULT_FINAL;
-    if (status == TL_OK) (void)call_read(call, NULL, 2, &(size_t){0}, NULL); /* to its end, which keeps the socket */
+    if (status == TL_OK) call_skip_byte(call);
     call_end(call);
     call->wait.fault = FAULT_FINAL;
     return status == TL_ERROR_CHANGED || gave_up ? status : TL_OK;

@@ -7,6 +7,7 @@
 #include "os/file.h"
 #include "os/path.h"
 #include "os/system.h"
+#include "storage/http/url.h"
 
 enum { MOST_FILE_BYTES = 16 << 20 };
 
@@ -25,10 +26,31 @@ bool environment_means_yes(const char *text) {
                     text_equal_any_case(text, "true"));
 }
 
-char *environment_path(const char *path, const char *suffix) {
-    if (path[0] != '~' || (path[1] && !os_is_separator(path[1]))) return text_format("%s%s", path, suffix);
-    const char *home = os_home_folder();
-    return text_format("%s%s%s", home ? home : "", path + 1, suffix);
+/* Adds the value of the $NAME or ${NAME} at `text` and returns its length; 0 if it is none, or is not set. */
+static size_t add_variable(builder *out, const char *text) {
+    if (*text != '$') return 0;
+    const size_t braces = text[1] == '{', length = strspn(text + 1 + braces, URL_ALPHANUMERIC "_");
+    char name[128];
+    if (!length || length >= sizeof name || (braces && text[2 + length] != '}')) return 0;
+    text_print(name, sizeof name, "%.*s", (int)length, text + 1 + braces);
+    const char *value = os_variable(name);
+    if (value) builder_print(out, "%s", value);
+    return value ? 1 + length + 2 * braces : 0;
+}
+
+char *environment_path(const char *path) {
+    builder out = {0};
+    if (path[0] == '~' && (!path[1] || os_is_separator(path[1]))) {
+        const char *home = os_home_folder();
+        builder_print(&out, "%s", home ? home : "");
+        path++;
+    }
+    while (*path) {
+        const size_t taken = add_variable(&out, path);
+        if (!taken) builder_add(&out, path, 1);
+        path += taken ? taken : 1;
+    }
+    return builder_finish(&out);
 }
 
 char *environment_trim(char *text) {
@@ -51,11 +73,10 @@ static void add_file(builder *out, const char *path) {
     os_file_close(file);
 }
 
-tl_status environment_read(const char *path, char **text, tl_error *error) {
-    char *whole = environment_path(path, "");
-    builder content = {.failed = !whole};
-    if (whole) add_file(&content, whole);
-    free(whole);
+tl_status environment_read(char *path, char **text, tl_error *error) {
+    builder content = {.failed = !path};
+    if (path) add_file(&content, path);
+    free(path);
     *text = builder_finish(&content);
     if (!*text) return OUT_OF_MEMORY(error);
     if (text_starts_with(*text, "\xEF\xBB\xBF")) memset(*text, ' ', 3); /* the byte order mark of Windows' editors */

@@ -11,11 +11,13 @@ const char *environment_either(const char *name, const char *other_name);
 /* Whether `text`, which may be NULL, is 1, on, yes or true. */
 bool environment_means_yes(const char *text);
 
-/* `path` with a leading "~" expanded, then `suffix`. The caller frees it; NULL when memory runs out. */
-char *environment_path(const char *path, const char *suffix);
+/* `path` with a leading "~" and each $NAME expanded, as botocore and the hub's client do. The caller frees it; NULL
+ * when memory runs out. */
+char *environment_path(const char *path);
 
-/* Reads a file of settings without the white space around its text. One that cannot be read counts as empty. */
-tl_status environment_read(const char *path, char **text, tl_error *error);
+/* Reads a file of settings without the white space around its text. One that cannot be read counts as empty. It takes
+ * `path`, which is NULL if memory ran out. */
+tl_status environment_read(char *path, char **text, tl_error *error);
 
 /* Cuts white space from both ends, in place. */
 char *environment_trim(char *text);

@@ -1,6 +1,5 @@
 /* hf://: what the user's hub cache holds is used in place, and the rest comes from the hub. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "os/file.h"
 #include "storage/backend.h"
@@ -18,13 +17,12 @@ typedef struct pinned {
 /* As the hub's own client does, it falls back on the commit that a branch was last seen at. */
 static tl_status recall_commit(pinned *self, tl_status failure, tl_error *error) {
     if (!storage_is_out_of_reach(failure)) return failure;
-    char *path = hub_reference_path(&self->address), *hash = NULL;
-    tl_status status = path ? environment_read(path, &hash, error) : OUT_OF_MEMORY(error);
-    if (status == TL_OK && !hub_is_commit(hash)) status = failure;
-    if (status == TL_OK) memcpy(self->commit.hash, hash, sizeof self->commit.hash);
+    char *hash;
+    TRY(environment_read(hub_reference_path(&self->address), &hash, error));
+    const bool is_known = hub_is_commit(hash);
+    if (is_known) text_print(self->commit.hash, sizeof self->commit.hash, "%s", hash);
     free(hash);
-    free(path);
-    return status;
+    return is_known ? TL_OK : failure;
 }
 
 /* Call unpin even if this fails. */

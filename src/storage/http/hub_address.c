@@ -3,15 +3,44 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/arithmetic.h"
 #include "base/text.h"
 #include "storage/http/environment.h"
 #include "storage/http/url.h"
 
-#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._"
+#define NAME_CHARACTERS URL_ALPHANUMERIC "-._"
+
+static const struct kind {
+    const char *name, *written, *prefix;
+} KINDS[] = {{"datasets", "datasets/", "datasets/"},
+             {"spaces", "spaces/", "spaces/"},
+             {"kernels", "kernels/", "kernels/"},
+             {"models", "models/", ""},
+             {"models", "", ""}};
+
+/* Moves `text` past it. */
+static const struct kind *take_kind(const char **text) {
+    const struct kind *kind = KINDS;
+    while (!text_starts_with(*text, kind->written)) kind++;
+    *text += strlen(kind->written);
+    return kind;
+}
+
+static bool is_commit(const char *text, size_t length) {
+    return (length == 40 || length == 64) && strspn(text, "0123456789abcdef") == length;
+}
 
 bool hub_is_commit(const char *revision) {
-    return strspn(revision, "0123456789abcdef") == 40 && !revision[40];
+    return is_commit(revision, strlen(revision));
+}
+
+const char *hub_pinned_commit(const char *location) {
+    if (!text_starts_with(location, "hf://")) return NULL;
+    const char *text = location + strlen("hf://");
+    take_kind(&text);
+    text += strspn(text, NAME_CHARACTERS);
+    text += *text == '/';
+    text += strspn(text, NAME_CHARACTERS);
+    return *text == '@' && is_commit(text + 1, strcspn(text + 1, "/")) ? text + 1 : NULL;
 }
 
 /* Whether every part of a path is a name: not empty, "." or "..". */
@@ -48,25 +77,16 @@ static const char *take_revision(hub_address *address, const char **text) {
     return revision;
 }
 
-static const char *const kinds[][2] = {{"datasets", "datasets/"}, {"spaces", "spaces/"}, {"models", "models/"}};
-
 static bool is_kind(const char *name) {
-    for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        if (strcmp(name, kinds[i][0]) == 0) return true;
+    for (const struct kind *kind = KINDS; *kind->written; kind++)
+        if (strcmp(name, kind->name) == 0) return true;
     return false;
 }
 
 tl_status hub_address_parse(const char *location, hub_address *address, tl_error *error) {
     const char *text = location + strlen("hf://");
-    *address = (hub_address){.kind = "models", .prefix = ""};
-    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        if (!text_starts_with(text, kinds[i][1])) continue;
-        text += strlen(kinds[i][1]);
-        address->kind = kinds[i][0];
-        if (strcmp(address->kind, "models") != 0) address->prefix = kinds[i][1];
-        break;
-    }
-
+    const struct kind *kind = take_kind(&text);
+    *address = (hub_address){.kind = kind->name, .prefix = kind->prefix};
     address->owner = take(address, &text, strspn(text, NAME_CHARACTERS));
     text += *text == '/';
     address->repository = take(address, &text, strspn(text, NAME_CHARACTERS));
@@ -74,6 +94,8 @@ tl_status hub_address_parse(const char *location, hub_address *address, tl_error
     const bool well_formed = !*text || *text++ == '/';
     address->path = take(address, &text, strlen(text) - text_ends_with_any_case(text, "/"));
     if (!address->owner || !address->repository || !address->revision || !address->path) return OUT_OF_MEMORY(error);
+    if (strcmp(address->owner, "buckets") == 0)
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "the hub's buckets cannot be read. Name a repository.");
 
     /* No owner is named like a kind, and with its commit such an address would be written as another's. */
     if (well_formed && !is_kind(address->owner) && stays_below(address->owner) && stays_below(address->repository) &&
@@ -96,14 +118,15 @@ char *hub_address_text(const hub_address *address) {
 
 char *hub_home_path(const char *name) {
     const char *home = environment_value("HF_HOME"), *caches = environment_value("XDG_CACHE_HOME");
-    char suffix[64];
-    text_print(suffix, sizeof suffix, "%s/%s", home ? "" : "/huggingface", name);
-    return environment_path(home ? home : caches ? caches : "~/.cache", suffix);
+    char *folder = environment_path(home ? home : caches ? caches : "~/.cache");
+    char *path = folder ? text_format("%s%s/%s", folder, home ? "" : "/huggingface", name) : NULL;
+    free(folder);
+    return path;
 }
 
 static char *cache_path(const hub_address *address, const char *folder, const char *path) {
     const char *chosen = environment_either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
-    char *root = chosen ? environment_path(chosen, "") : hub_home_path("hub");
+    char *root = chosen ? environment_path(chosen) : hub_home_path("hub");
     if (!root) return NULL;
     char *whole = text_format("%s/%s--%s--%s/%s/%s%s%s", root, address->kind, address->owner, address->repository,
                               folder, address->revision, *path ? "/" : "", path);

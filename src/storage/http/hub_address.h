@@ -1,4 +1,4 @@
-/* hf://[datasets/|spaces/]org/repo[@revision][/path], and where the hub's own client keeps such a thing. */
+/* hf://[datasets/|spaces/|kernels/]org/repo[@revision][/path], and where the hub's own client keeps such a thing. */
 #ifndef TL_STORAGE_HTTP_HUB_ADDRESS_H
 #define TL_STORAGE_HTTP_HUB_ADDRESS_H
 
@@ -7,8 +7,8 @@
 
 /* Plain text, all of it fit to go into a path on this machine. */
 typedef struct hub_address {
-    const char *kind;   /* "models", "datasets" or "spaces" */
-    const char *prefix; /* how addresses and URLs show that: "", "datasets/" or "spaces/" */
+    const char *kind;   /* "models", "datasets", "spaces" or "kernels" */
+    const char *prefix; /* how addresses and URLs show that: "" for models, else with a slash */
     const char *owner, *repository;
     const char *revision; /* "main" if none was named */
     const char *path;     /* with no slash at either end; "" for the top */
@@ -19,8 +19,13 @@ typedef struct hub_address {
 tl_status hub_address_parse(const char *location, hub_address *address, tl_error *error);
 void hub_address_release(hub_address *address);
 
-/* Whether a revision is a whole commit hash. */
+enum { HUB_COMMIT_ROOM = 65 };
+
+/* Whether a revision is a whole commit hash: SHA-1 or SHA-256. */
 bool hub_is_commit(const char *revision);
+
+/* Where the commit stands that any location is pinned to, or NULL. It ends at a slash, or with the location. */
+const char *hub_pinned_commit(const char *location);
 
 /* Each of these is the caller's to free, or NULL when memory runs out. */
 char *hub_address_text(const hub_address *address);

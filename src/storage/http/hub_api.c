@@ -9,12 +9,11 @@
 #include "storage/http/object.h"
 #include "storage/http/url.h"
 
-enum { MOST_PAGES = 10000 };
-
 typedef struct hub_target {
     http_target target;
     char *url;
-    char *authorization; /* a header line, or NULL */
+    char *authorization;          /* a header line, or NULL */
+    _Atomic uint64_t linked_size; /* of the file, as a redirect to it said; or 0 */
 } hub_target;
 
 static char *hub_locate(http_target *target) {
@@ -29,26 +28,48 @@ static tl_status hub_authorize(http_target *target, const char *url, text_list *
 }
 
 static void hub_explain(http_target *target, http_refusal *refusal, tl_error *error) {
-    (void)target;
+    const char *linked_size = connection_header(refusal->reply, "X-Linked-Size");
+    if (*linked_size) ((hub_target *)target)->linked_size = strtoull(linked_size, NULL, 10);
+
     const char *code = connection_header(refusal->reply, "X-Error-Code");
     const char *origin = connection_origin(refusal->reply);
     const char *about_token =
         refusal->authorized ? "check that the token in use may read it" : "set HF_TOKEN, or run `hf auth login`";
-    const bool bad_token =
-        text_starts_with(connection_header(refusal->reply, "X-Error-Message"), "Invalid credentials");
-    if (strcmp(code, "GatedRepo") == 0)
+    const char *remark = connection_header(refusal->reply, "X-Error-Message");
+    const bool is_spent = strcmp(code, "EgressLimitReached") == 0;
+    if (is_spent) refusal->fault = FAULT_FINAL;
+
+    if (is_spent)
+        error_set(error, TL_ERROR_PERMISSION, "a limit on downloads has been reached. See the account's page at %s.",
+                  origin);
+    else if (text_starts_with(remark, "Access to this resource is disabled"))
+        error_set(error, TL_ERROR_PERMISSION, "the repository has been disabled. See its page at %s.", origin);
+    else if (refusal->status == 429 && !refusal->authorized)
+        error_set(error, TL_ERROR_IO, "%s limits anonymous requests (HTTP 429). Try again later, or %s.", origin,
+                  about_token);
+    else if (strcmp(code, "GatedRepo") == 0)
         error_set(error, TL_ERROR_PERMISSION, "the repository is gated. Accept its terms on its page at %s, and %s.",
                   origin, about_token);
     else if (strcmp(code, "RevisionNotFound") == 0)
         error_set(error, TL_ERROR_NOT_FOUND, "the repository has no such branch, tag or commit. Check its spelling.");
     else if (strcmp(code, "EntryNotFound") == 0)
         error_set(error, TL_ERROR_NOT_FOUND, "the repository has no such file at that revision. Check its spelling.");
-    else if (refusal->status == 401 && refusal->authorized && bad_token)
+    else if (refusal->status == 401 && refusal->authorized && text_starts_with(remark, "Invalid credentials"))
         error_set(error, TL_ERROR_PERMISSION, "%s does not accept the token. Correct HF_TOKEN, or run `hf auth login`.",
                   origin);
     else if (strcmp(code, "RepoNotFound") == 0 || refusal->status == 401) /* it does not tell strangers which */
         error_set(error, TL_ERROR_NOT_FOUND, "%s has no such repository. Check its spelling; if it is private, %s.",
                   origin, about_token);
+}
+
+/* Whatever is taken for a commit's file is believed for ever, so a page from a firewall must not be. */
+static tl_status hub_vet(http_target *target, const http_connection *reply, uint64_t size, tl_error *error) {
+    const uint64_t expected = ((hub_target *)target)->linked_size;
+    const bool is_page = text_starts_with_any_case(connection_header(reply, "Content-Type"), "text/html") &&
+                         !*connection_header(reply, "X-Repo-Commit");
+    if (expected && size != UNKNOWN_SIZE ? size == expected : !is_page) return TL_OK;
+    return FAIL(error, TL_ERROR_IO, "%s sent something else in place of the file. Check any proxy or firewall.",
+                connection_origin(reply));
 }
 
 static void hub_destroy(http_target *target) {
@@ -62,6 +83,7 @@ static const http_service hub_service = {
     .locate = hub_locate,
     .authorize = hub_authorize,
     .explain = hub_explain,
+    .vet = hub_vet,
     .destroy = hub_destroy,
     .whole_versions = true,
     .immutable = true,
@@ -74,15 +96,12 @@ static const char *endpoint(void) {
 
 static tl_status read_token(char **token, tl_error *error) {
     const char *given = environment_either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
-    if (given) {
+    if (given && given[strspn(given, " \t\r\n")]) {
         *token = text_copy(given);
         return *token ? TL_OK : OUT_OF_MEMORY(error);
     }
     const char *chosen = environment_value("HF_TOKEN_PATH");
-    char *path = chosen ? environment_path(chosen, "") : hub_home_path("token");
-    const tl_status status = path ? environment_read(path, token, error) : OUT_OF_MEMORY(error);
-    free(path);
-    return status;
+    return environment_read(chosen ? environment_path(chosen) : hub_home_path("token"), token, error);
 }
 
 static tl_status set_up(hub_target *self, tl_error *error) {
@@ -146,6 +165,7 @@ static tl_status find_next_page(const http_call *call, char **next, tl_error *er
     *next = reference ? url_resolve(call->url, reference) : NULL;
     free(reference);
     if (!*next) return OUT_OF_MEMORY(error);
+    if (strcmp(*next, call->url) == 0) return call_endless_listing(error);
     if (url_split(*next).valid && (url_is_https(*next) || !url_is_https(call->url))) return TL_OK;
     return FAIL(error, TL_ERROR_PERMISSION, "its listing goes on at an unverified address. Check HF_ENDPOINT.");
 }
@@ -179,7 +199,7 @@ tl_status hub_find_commit(http_client *client, const hub_address *address, stora
     tl_status status = fetch_json(client, &url, watch, &facts, error);
     const char *hash = json_string_value(json_object_get(facts, "sha"));
     if (hash && hub_is_commit(hash))
-        memcpy(commit->hash, hash, sizeof commit->hash);
+        text_print(commit->hash, sizeof commit->hash, "%s", hash);
     else if (status == TL_OK)
         status = no_hub(error);
     json_decref(facts);
@@ -207,7 +227,7 @@ tl_status hub_list_tree(http_client *client, const hub_address *folder, storage_
     tl_status status = TL_OK;
     for (size_t pages = 0; status == TL_OK && (url || !pages); pages++) {
         json_t *page = NULL;
-        status = pages < MOST_PAGES ? fetch_json(client, &url, watch, &page, error) : no_hub(error);
+        status = pages < MOST_PAGES ? fetch_json(client, &url, watch, &page, error) : call_endless_listing(error);
         if (status == TL_OK) status = add_entries(page, names, error);
         json_decref(page);
     }

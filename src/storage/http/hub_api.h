@@ -6,7 +6,7 @@
 #include "storage/http/hub_address.h"
 
 typedef struct hub_commit {
-    char hash[41];
+    char hash[HUB_COMMIT_ROOM];
 } hub_commit;
 
 tl_status hub_find_commit(http_client *client, const hub_address *address, storage_watch *watch, hub_commit *commit,

@@ -153,6 +153,8 @@ static tl_status learn(object *self, http_call *call, http_extent *extent, tl_er
     call->wait.fault = FAULT_FINAL;
     if (reply.status != 416) TRY(reply_extent(&reply, extent, error));
     if (extent->first) return FAIL(error, TL_ERROR_IO, "the server sent another range than it was asked for.");
+    if (self->target->service->vet)
+        TRY(self->target->service->vet(self->target, call->connection, extent->total, error));
 
     self->edition =
         (http_edition){.version = reply_version(&reply, self->target->service->immutable), .size = extent->total};
@@ -231,6 +233,6 @@ tl_status object_open(http_target *target, const char *name, storage_watch *watc
 
 tl_status object_probe(http_call *call, tl_error *error) {
     TRY(call_send(call, "Range: bytes=0-0", "", error));
-    (void)call_read(call, NULL, 2, &(size_t){0}, NULL); /* to its end, which keeps the socket */
+    call_skip_byte(call);
     return TL_OK;
 }

@@ -1,5 +1,6 @@
 #include "storage/http/reply.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -90,13 +91,18 @@ static const char *parameter_end(const char *at) {
     return at;
 }
 
+/* Where a parameter's value starts, if it has that name; else NULL. */
+static const char *value_of(const char *parameter, const char *name) {
+    const char *at = parameter + strspn(parameter, " \t");
+    if (!text_starts_with_any_case(at, name)) return NULL;
+    at += strlen(name);
+    at += strspn(at, " \t");
+    return *at == '=' ? at + 1 + strspn(at + 1, " \t") : NULL;
+}
+
 /* As in rel=next, or rel="last next". */
 static bool says_next(const char *parameter, const char *end) {
-    const char *at = parameter + strspn(parameter, " \t");
-    if (!text_starts_with_any_case(at, "rel")) return false;
-    at += 3 + strspn(at + 3, " \t");
-    if (*at != '=') return false;
-    for (at++; at < end; at++) {
+    for (const char *at = value_of(parameter, "rel"); at && at < end; at++) {
         const size_t length = strcspn(at, " \t\";,");
         if (length == 4 && text_starts_with_any_case(at, "next")) return true;
         at += length;
@@ -114,4 +120,24 @@ const char *reply_next_link(const char *links) {
         }
     }
     return NULL;
+}
+
+static void read_parameter(const char *parameter, const char *name, double *number) {
+    const char *value = value_of(parameter, name);
+    double read;
+    if (value && text_read_decimal(value, &read)) *number = read;
+}
+
+/* As in "api";r=0;t=55, of which there may be several. */
+double reply_quota_wait(const char *limits) {
+    double longest = 0;
+    for (const char *at = limits; *at; at += *at == ',') {
+        double remaining = 1, seconds = 0;
+        for (at = parameter_end(at); *at == ';'; at = parameter_end(at + 1)) {
+            read_parameter(at + 1, "r", &remaining);
+            read_parameter(at + 1, "t", &seconds);
+        }
+        if (remaining == 0) longest = fmax(longest, seconds);
+    }
+    return longest;
 }

@@ -44,4 +44,7 @@ void version_condition(const http_version *version, char *out, size_t capacity);
 /* In a Link header (RFC 8288), the address whose relation is "next", which ends at a '>'; or NULL. */
 const char *reply_next_link(const char *links);
 
+/* From a RateLimit header, as the hub sends in place of Retry-After: seconds until a spent quota is renewed, or 0. */
+double reply_quota_wait(const char *limits);
+
 #endif

@@ -8,8 +8,6 @@
 #include "storage/http/s3_protocol.h"
 #include "storage/http/url.h"
 
-enum { MOST_PAGES = 10000 };
-
 typedef struct s3_target {
     http_target target;
     aws_settings settings;
@@ -87,9 +85,24 @@ static bool could_get_better_keys(s3_target *self, const http_refusal *refusal, 
     const aws_source source = self->settings.source;
     if (source == AWS_KEYS || source == AWS_ANONYMOUS) return false;
     const bool denied = refusal->status == 401 || refusal->status == 403;
-    if (refusal->authorized ? strcmp(code, "ExpiredToken") != 0 : !denied || self->refused_at != 0) return false;
+    const bool expired = strcmp(code, "ExpiredToken") == 0 || strcmp(code, "TokenRefreshRequired") == 0;
+    if (refusal->authorized ? !expired : !denied || self->refused_at != 0) return false;
     self->refused_at = refusal->sent_at;
     return true;
+}
+
+/* Some stores give these a status of 400 or 403. botocore goes by the code too. */
+static http_fault fault_of_code(const char *code, http_fault by_status) {
+    static const char *const busy[] = {"SlowDown",
+                                       "Throttling",
+                                       "RequestThrottled",
+                                       "RequestLimitExceeded",
+                                       "TooManyRequests",
+                                       "BandwidthLimitExceeded",
+                                       "PriorRequestNotComplete"};
+    for (size_t i = 0; i < COUNT_OF(busy); i++)
+        if (text_starts_with(code, busy[i])) return FAULT_BUSY;
+    return text_starts_with(code, "RequestTimeout") ? FAULT_PASSING : by_status;
 }
 
 static void s3_explain(http_target *target, http_refusal *refusal, tl_error *error) {
@@ -106,6 +119,8 @@ static void s3_explain(http_target *target, http_refusal *refusal, tl_error *err
         {"InvalidToken", TL_ERROR_PERMISSION, "the session token is not valid. Check AWS_SESSION_TOKEN"},
         {"RequestTimeTooSkewed", TL_ERROR_PERMISSION, "this machine's clock is far from the server's. Set it"},
         {"InvalidObjectState", TL_ERROR_PERMISSION, "the object is archived. Restore it first"},
+        {"PermanentRedirect", TL_ERROR_ARGUMENT, "the bucket is in another region. Set AWS_REGION"},
+        {"IllegalLocationConstraintException", TL_ERROR_ARGUMENT, "the bucket is in another region. Set AWS_REGION"},
         {"AccessDenied", TL_ERROR_PERMISSION,
          "access is denied, or the key is missing. Check its spelling, and that the credentials allow s3:GetObject, "
          "and for a folder s3:ListBucket"},
@@ -113,8 +128,13 @@ static void s3_explain(http_target *target, http_refusal *refusal, tl_error *err
     s3_target *self = (s3_target *)target;
     char code[64];
     s3_read_word(refusal->body, "Code", code, sizeof code);
+    refusal->fault = fault_of_code(code, refusal->fault);
+    if (refusal->fault != FAULT_FINAL) {
+        error_set(error, TL_ERROR_IO, "%s is busy or failing (HTTP %d%s%s). Try again later.",
+                  connection_origin(refusal->reply), refusal->status, *code ? ", " : "", code);
+        return;
+    }
     refusal->mended = learn_region(self, refusal) || could_get_better_keys(self, refusal, code);
-    if (strcmp(code, "RequestTimeout") == 0) refusal->fault = FAULT_PASSING;
 
     const char *origin = connection_origin(refusal->reply);
     if (!refusal->authorized && error->code == TL_ERROR_PERMISSION) {
@@ -148,7 +168,7 @@ static const http_service s3_service = {
 
 static tl_status set_up(s3_target *self, const char *location, tl_error *error) {
     const char *bucket = location + strlen("s3://");
-    const size_t length = strspn(bucket, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._");
+    const size_t length = strspn(bucket, URL_ALPHANUMERIC "-._");
     if (!length || *bucket == '.' || (bucket[length] && bucket[length] != '/'))
         return FAIL(
             error, TL_ERROR_ARGUMENT,
@@ -192,7 +212,7 @@ static tl_status list_page(s3_target *self, const char *prefix, char **token, st
     }
     builder_print(&query, "delimiter=%%2F&list-type=2&prefix=");
     url_encode(&query, prefix, "");
-    free(*token);
+    char *previous = *token;
     *token = NULL;
 
     http_call call = {.target = &self->target};
@@ -203,6 +223,8 @@ static tl_status list_page(s3_target *self, const char *prefix, char **token, st
     self->query = NULL;
     call_end(&call);
     if (status == TL_OK) status = s3_read_page(page, prefix, names, token, error);
+    if (status == TL_OK && previous && *token && strcmp(previous, *token) == 0) status = call_endless_listing(error);
+    free(previous);
     free(page);
     builder_release(&query);
     return status;
@@ -214,9 +236,8 @@ static tl_status list_folder(s3_target *self, bool first_name_is_enough, storage
     char *prefix = text_format("%s%s", self->key, needs_slash ? "/" : ""), *token = NULL;
     tl_status status = prefix ? TL_OK : OUT_OF_MEMORY(error);
     for (size_t pages = 0; status == TL_OK && (!pages || token) && !(first_name_is_enough && names->count); pages++)
-        status = pages < MOST_PAGES
-                     ? list_page(self, prefix, &token, watch, names, error)
-                     : FAIL(error, TL_ERROR_IO, "its listing has no end. Name a file, or a shard index.");
+        status =
+            pages < MOST_PAGES ? list_page(self, prefix, &token, watch, names, error) : call_endless_listing(error);
     free(token);
     free(prefix);
     return status;

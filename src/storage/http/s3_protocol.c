@@ -9,11 +9,26 @@
 
 #define EMPTY_BODY_DIGEST "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 
+static bool is_ip_address(const char *endpoint) {
+    const url_parts parts = url_split(endpoint);
+    return *parts.host == '[' || parts.host + strspn(parts.host, URL_DIGITS ".:") == parts.path;
+}
+
 /* AWS wants the bucket in the host's name, unless a dot would put that outside its certificate. Others rarely can. */
 static bool goes_in_host(const aws_settings *settings, const char *bucket) {
     const char *style = settings->addressing_style ? settings->addressing_style : "auto";
-    const bool is_label = !bucket[strspn(bucket, "abcdefghijklmnopqrstuvwxyz0123456789-")];
-    return is_label && (settings->endpoint ? strcmp(style, "virtual") == 0 : strcmp(style, "path") != 0);
+    if (bucket[strspn(bucket, "abcdefghijklmnopqrstuvwxyz0123456789-")]) return false;
+    if (!settings->endpoint) return strcmp(style, "path") != 0;
+    return strcmp(style, "virtual") == 0 && !is_ip_address(settings->endpoint);
+}
+
+static const char *domain_of(const char *region) {
+    static const char *const partitions[][2] = {{"cn-", "amazonaws.com.cn"},    {"eusc-", "amazonaws.eu"},
+                                                {"us-iso-", "c2s.ic.gov"},      {"us-isob-", "sc2s.sgov.gov"},
+                                                {"us-isof-", "csp.hci.ic.gov"}, {"eu-isoe-", "cloud.adc-e.uk"}};
+    for (size_t i = 0; i < COUNT_OF(partitions); i++)
+        if (text_starts_with(region, partitions[i][0])) return partitions[i][1];
+    return "amazonaws.com";
 }
 
 void s3_add_url(builder *out, const aws_settings *settings, const char *region, const char *bucket, const char *key) {
@@ -25,7 +40,8 @@ void s3_add_url(builder *out, const aws_settings *settings, const char *region, 
         const char *host = url_split(endpoint).host;
         builder_add(out, host, strlen(host) - text_ends_with_any_case(host, "/"));
     } else {
-        builder_print(out, "s3.%s.amazonaws.com%s", region, text_starts_with(region, "cn-") ? ".cn" : "");
+        builder_print(out, "s3%s%s.%s.%s", settings->fips ? "-fips" : "", settings->dual_stack ? ".dualstack" : "",
+                      region, domain_of(region));
     }
     if (!in_host) builder_print(out, "/%s", bucket);
     if (in_host || *key) builder_add(out, "/", 1);
@@ -104,7 +120,7 @@ static const char *find_element(const char *xml, const char *element) {
 
 void s3_read_word(const char *xml, const char *element, char *out, size_t capacity) {
     const char *text = find_element(xml, element);
-    const size_t length = text ? strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-.") : 0;
+    const size_t length = text ? strspn(text, URL_ALPHANUMERIC "-.") : 0;
     *out = '\0';
     if (length && length < capacity && text[length] == '<') text_print(out, capacity, "%.*s", (int)length, text);
 }
@@ -165,7 +181,7 @@ tl_status s3_read_page(const char *xml, const char *prefix, text_list *names, ch
 
     if (!strstr(xml, "<IsTruncated>true<")) return TL_OK;
     const char *next = find_element(xml, "NextContinuationToken");
-    if (!next)
+    if (!next || *next == '<')
         return FAIL(error, TL_ERROR_UNSUPPORTED, "the server cuts its listing short. Name a file, or a shard index.");
     *token = unescaped(next);
     return *token ? TL_OK : OUT_OF_MEMORY(error);

@@ -6,9 +6,6 @@
 #include "base/arithmetic.h"
 #include "base/text.h"
 
-#define DIGITS "0123456789"
-#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-
 bool url_is_https(const char *url) {
     return text_starts_with_any_case(url, "https://");
 }
@@ -29,7 +26,7 @@ static bool is_plausible_host(const char *host, const char *end) {
     const char *port = find_port(host, end);
     for (const char *at = host; at < port; at++)
         if ((uint8_t)*at <= ' ' || *at == '\\' || *at == 0x7F) return false;
-    return port > host && end - host < 270 && (port == end || port + 1 + strspn(port + 1, DIGITS) == end);
+    return port > host && end - host < 270 && (port == end || port + 1 + strspn(port + 1, URL_DIGITS) == end);
 }
 
 static const char *after_last_at(const char *from, const char *end) {
@@ -105,7 +102,7 @@ char *url_for_request(const char *url) {
 
 static char *made_absolute(const char *base, const char *reference) {
     const url_parts parts = url_split(base);
-    if (reference[strspn(reference, LETTERS DIGITS "+-.")] == ':') return text_copy(reference);
+    if (reference[strspn(reference, URL_ALPHANUMERIC "+-.")] == ':') return text_copy(reference);
 
     const char *end = parts.query;
     if (text_starts_with(reference, "//"))
@@ -131,7 +128,7 @@ char *url_resolve(const char *base, const char *reference) {
 
 void url_encode(builder *out, const char *text, const char *keep) {
     for (; *text; text++) {
-        if (strchr(LETTERS DIGITS "-._~", *text) || strchr(keep, *text))
+        if (strchr(URL_ALPHANUMERIC "-._~", *text) || strchr(keep, *text))
             builder_add(out, text, 1);
         else
             builder_print(out, "%%%02X", (uint8_t)*text);
@@ -143,7 +140,7 @@ char *url_decode(const char *text, size_t size) {
     for (size_t at = 0; at < size; at++) {
         char digits[3] = "";
         if (text[at] == '%' && size - at > 2) memcpy(digits, text + at + 1, 2);
-        const uint8_t byte = strspn(digits, DIGITS "abcdefABCDEF") == 2 ? (uint8_t)strtoul(digits, NULL, 16) : 0;
+        const uint8_t byte = strspn(digits, URL_DIGITS "abcdefABCDEF") == 2 ? (uint8_t)strtoul(digits, NULL, 16) : 0;
         builder_add(&out, byte ? (const void *)&byte : text + at, 1);
         if (byte) at += 2;
     }

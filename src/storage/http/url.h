@@ -4,6 +4,9 @@
 
 #include "base/builder.h"
 
+#define URL_DIGITS "0123456789"
+#define URL_ALPHANUMERIC URL_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
 /* Where the parts of a URL start; each ends where the next does, and may be empty.
  *   https://  user:password@  host:port  /path  ?query  #fragment */
 typedef struct url_parts {

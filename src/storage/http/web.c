@@ -37,7 +37,7 @@ static void web_explain(http_target *target, http_refusal *refusal, tl_error *er
     web_target *self = (web_target *)target;
     const url_parts parts = url_split(self->url);
     const int status = refusal->status;
-    if (status == 301 && leads_to_folder(self->url, refusal)) self->is_folder = true;
+    if ((status == 301 || status == 308) && leads_to_folder(self->url, refusal)) self->is_folder = true;
     if (parts.query != parts.fragment && (status == 400 || status == 401 || status == 403 || status == 410))
         error_set(error, TL_ERROR_PERMISSION,
                   "%s denies access (HTTP %d). If this is a signed address it has probably expired: get one that "
