@@ -29,7 +29,7 @@ def chunk_keys(
     tokens: Sequence[int],
     chunk: int,
     *,
-    adapter: str | bytes | None = None,
+    root: str | bytes | None = None,
     salt: str | bytes | None = None,
     media: Iterable[Media] = (),
     known: Sequence[bytes] = (),
@@ -37,14 +37,14 @@ def chunk_keys(
     """A key for each whole `chunk` tokens.
 
     Args:
-        adapter: Stands for the weights of the LoRA in use. A name is not enough, since it can be given to other ones.
+        root: Stands for the weights that the namespace does not cover, such as those of the LoRA in use.
         salt: Keeps apart users who must not learn of each other's prompts.
         media: Each changes the keys from its first token's chunk on, so the text before it is still shared.
         known: The keys of an earlier call for the same request, which are not computed again.
     """
     keys = list(known[: len(tokens) // chunk])
     media = sorted(media, key=lambda item: item.start)
-    key = keys[-1] if keys else digest("tensorlift chunk 1", adapter, salt)
+    key = keys[-1] if keys else digest("tensorlift chunk 1", root, salt)
     pack = struct.Struct(f"<{chunk}q").pack
     for start in range(len(keys) * chunk, len(tokens) - chunk + 1, chunk):
         within = (field for item in media if start - item.length < item.start < start + chunk for field in item)

@@ -15,6 +15,8 @@ from ._kv_weights import fingerprint_tensors
 
 # These put an image's features in the place of its tokens, and keep no state of it outside the attention cache.
 _MULTIMODAL = ("gemma3", "llava", "llava_next", "mistral3")
+# Moshi leaves its window to the cache's layers, and ProphetNet continues a cache by one token at most.
+_UNUSUAL = ("moshi", "prophetnet")
 _ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 _SAMPLES = 16
 _PROBE_TOKENS = 3
@@ -58,7 +60,10 @@ def _why_not(model: Any) -> str | None:
     kinds = {type(layer) for layer in DynamicCache(config=text).layers} - {DynamicLayer, DynamicSlidingWindowLayer}
     if kinds or getattr(model, "_is_stateful", False):
         return "it is recurrent or hybrid, or keeps more than each token's keys and values"
-    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+    if config.model_type in _UNUSUAL:
+        return "it uses its cache in a way of its own"
+    encodes = any(getattr(module, "is_decoder", None) is False for module in model.modules())  # as BERT's kin can
+    if encodes or getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
         return "its tokens attend to later ones"
     if any(f'"{kind}"' in json.dumps(getattr(text, "rope_parameters", None)) for kind in ("dynamic", "longrope")):
         return "its rotary embedding depends on the length of the whole prompt"
@@ -96,7 +101,7 @@ def _state(tensor: torch.Tensor) -> State:
 class Identity:
     """Stands for a model's configuration, weights and active adapters. It reads the weights again when they change."""
 
-    def __init__(self, model: Any, weights: str | bytes | None) -> None:
+    def __init__(self, model: Any, weights: str | None) -> None:
         self._model, self._given = model, weights
         self._known: tuple[object, bytes] = None, b""
 
@@ -132,8 +137,8 @@ def _glance(tensors: list[torch.Tensor]) -> object:
             _torch.dtype_of("a weight", tensor)
         except ValueError as error:
             raise ValueError(
-                "the model's weights are offloaded, streamed or wrapped, and cannot be fingerprinted. Give weights=, "
-                "a name that changes whenever they do."
+                "the model's weights are offloaded, streamed or wrapped, and cannot be fingerprinted. Give "
+                "weights_id=, a name that changes whenever they do."
             ) from error
         if count := tensor.numel():
             # By position in memory, which needs no copy whatever the strides.

@@ -28,15 +28,10 @@ class _Rate:
 
 
 class Payoff:
-    """Calls `say` with a sentence each time storage becomes the slower of the two.
+    """Calls `say` with a sentence each time storage becomes the slower of the two. With `skip`, it is then avoided."""
 
-    Args:
-        skip: Whether `should_load` then refuses.
-        setting: How the user turns `skip` on, for that sentence.
-    """
-
-    def __init__(self, say: Callable[[str], object], *, skip: bool = False, setting: str = "skip_if_slower") -> None:
-        self._say, self._skip, self._setting = say, skip, setting
+    def __init__(self, say: Callable[[str], object], *, skip: bool = False) -> None:
+        self._say, self._skip = say, skip
         self._loading, self._computing = _Rate(), _Rate()
         self._refused = 0
         self.slower = False
@@ -64,7 +59,7 @@ class Payoff:
         loading, computing = self._loading.tokens_a_second, self._computing.tokens_a_second
         was, self.slower = self.slower, loading * (1 if self.slower else _MARGIN) < computing
         if self.slower and not was:
-            way_out = f"Use faster storage or a RAM tier, or set {self._setting}."
+            way_out = "Use faster storage or a RAM tier, or set skip_if_slower."
             self._say(
                 f"the KV store is slower than recomputing: it loads {loading:,.0f} tokens a second, and the model "
                 f"computes {computing:,.0f}. {'Prompts are recomputed until it recovers.' if self._skip else way_out}"

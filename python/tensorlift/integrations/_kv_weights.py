@@ -15,7 +15,9 @@ from .._engine import engine
 from ._kv_keys import digest
 
 _SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
-_CONFIGS = ("config.json", "adapter_config.json", "params.json")
+# What says how the weights are read and used: quantisation, processors, which shards count, and the model's own code.
+_CONFIGS = ("config.json", "params.json", ".index.json", ".py")
+_OTHER_CONFIGS = ("generation_config.json", "tokenizer_config.json")
 _THREADS = 16
 _SEGMENT_BYTES = 8 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -32,11 +34,18 @@ def fingerprint_files(source: str | os.PathLike[str], memo: str | os.PathLike[st
     source = Path(source)
     if not source.is_dir():
         return _remembered(source, memo)
-    files = sorted(file for file in source.iterdir() if file.suffix in _SUFFIXES and file.is_file())
-    if not files:
+    files = _files_in(source)
+    if not any(file.suffix in _SUFFIXES for file in files):
         raise FileNotFoundError(f"{str(source)!r} holds no weights. Name the folder that the model is loaded from.")
-    files += [source / name for name in _CONFIGS if (source / name).is_file()]
     return digest(*(field for file in files for field in (file.name, _remembered(file, memo))))
+
+
+def change_times(source: str | os.PathLike[str]) -> list[int]:
+    """In nanoseconds since 1970: of what `fingerprint_files` reads, and of the links that lead there."""
+    source = Path(source).absolute()
+    links = [folder for folder in source.parents if folder.is_symlink()]
+    paths = [source, *(_files_in(source) if source.is_dir() else ())]
+    return [status.st_ctime_ns for status in [*map(Path.lstat, links + paths), *map(Path.stat, paths)]]
 
 
 def fingerprint_tensors(tensors: Sequence[Any]) -> list[bytes]:
@@ -54,6 +63,11 @@ def fingerprint_tensors(tensors: Sequence[Any]) -> list[bytes]:
     places = [each.place(current, each.device_of(tensor)) for each, tensor in zip(frameworks, tensors, strict=True)]
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(of, tensors, frameworks, places))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    named = (file for file in folder.iterdir() if file.name.endswith(_SUFFIXES + _CONFIGS))
+    return sorted(file for file in named if file.name not in _OTHER_CONFIGS and file.is_file())
 
 
 def _hash(file: Path, offsets: Iterable[int], size: int) -> bytes:

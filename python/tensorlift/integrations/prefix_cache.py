@@ -31,8 +31,8 @@ class PrefixCache:
     Args:
         model: A decoder of transformers 5, with or without PEFT adapters. One that cannot be cached is refused.
         folders: Where the state is kept. Models may share them.
-        chunk: Tokens in an entry. By default 256, or fewer where that would be over 32 MiB.
-        weights: A name that changes whenever the weights do, for a model that does not hold them all in plain tensors.
+        chunk_tokens: Tokens in an entry. By default 256, or fewer where that would be over 32 MiB.
+        weights_id: A name that changes whenever the weights do, for a model that does not hold them in plain tensors.
         skip_if_slower: Recompute while that is measured to be faster than loading. Otherwise it is only a warning.
         options: For `KVStore`: capacity=, ram= and so on.
     """
@@ -42,19 +42,19 @@ class PrefixCache:
         model: Any,
         folders: Path | Iterable[Path],
         *,
-        chunk: int | None = None,
-        weights: str | bytes | None = None,
+        chunk_tokens: int | None = None,
+        weights_id: str | None = None,
         skip_if_slower: bool = False,
         **options: Any,
     ) -> None:
-        if chunk is not None and (not isinstance(chunk, int) or chunk < 1):
-            raise ValueError(f"chunk is {chunk!r}. Give a number of tokens, such as 256.")
+        if chunk_tokens is not None and (not isinstance(chunk_tokens, int) or chunk_tokens < 1):
+            raise ValueError(f"chunk_tokens is {chunk_tokens!r}. Give a number of tokens, such as 256.")
         _kv_model.check(model)
-        self._model, self._chunk = model, chunk
-        self._identity = _kv_model.Identity(model, weights)
+        self._model, self._chunk = model, chunk_tokens
+        self._identity = _kv_model.Identity(model, weights_id)
         self._identity.now()
         self._probed = (model.device, model.dtype), _kv_model.probe(model)
-        self._payoff = Payoff(warn, skip=skip_if_slower, setting="skip_if_slower=True")
+        self._payoff = Payoff(warn, skip=skip_if_slower)
         self._puts: list[KVJob] = []
         self._warned: set[str] = set()
         self.store = KVStore(folders, namespace=f"transformers {transformers.__version__}", **options)
@@ -101,7 +101,7 @@ class PrefixCache:
         states = self._states()
         chunk = self._chunk or _chunk_for(states)
         model = digest(self._identity.now(), repr([state[:3] for each in states for state in each]))
-        keys = chunk_keys(request.tokens, chunk, adapter=model, salt=salt, media=request.media)
+        keys = chunk_keys(request.tokens, chunk, root=model, salt=salt, media=request.media)
         cache, stored = self._restore(request, keys, chunk, states)
 
         restored = cache.get_seq_length()

@@ -20,6 +20,8 @@ from ._kv_keys import digest
 from ._kv_settings import checked
 from ._kv_weights import fingerprint_files
 
+__all__ = ["TensorliftStore"]
+
 _log = logging.getLogger("ucm.tensorlift")  # under UCM's logger, for its handler and level
 
 # UCM adds many more, which are for its own stores.
@@ -35,11 +37,9 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "weights": (str,),
     "min_free": (str, int),
     "ram": (str, int),
-    "queue": (str, int),
     "trust_gds": (bool,),
     "share": (bool,),
 }
-_PASSED_ON = ("min_free", "queue", "share")
 _MISSES = {"absent", "damaged", "foreign", "vanished"}
 _REST_SECONDS = 10
 
@@ -61,7 +61,7 @@ class TensorliftStore(UcmKVStoreBaseV1):  # type: ignore[misc]
         self._last_shard = config["block_size"] // config["shard_size"] - 1 if config.get("shard_size") else 0
         self._lookup_seconds = given.get("lookup_timeout_ms", 1000) / 1000
         self._resting_until = -math.inf
-        self.store = KVStore(_folders(given), namespace=_namespace(given), **_options(given, self._device))
+        self._store = KVStore(_folders(given), namespace=_namespace(given), **_options(given, self._device))
 
     def cc_store(self) -> int:
         """There is no C++ object behind this store, and so none for UCM's sparse attention to call."""
@@ -80,19 +80,19 @@ class TensorliftStore(UcmKVStoreBaseV1):  # type: ignore[misc]
         """A hint, which comes to the scheduler's store: that has no way to fill the workers' RAM."""
 
     def load(self, block_ids: Sequence[bytes], shard_index: Sequence[int], dst_tensor: Sequence[Any]) -> Task:
-        return _Task("load", self.store.get(self._keys(block_ids, shard_index), [[list(row)] for row in dst_tensor]))
+        return _Task("load", self._store.get(self._keys(block_ids, shard_index), [[list(row)] for row in dst_tensor]))
 
     def dump(self, block_ids: Sequence[bytes], shard_index: Sequence[int], src_tensor: Sequence[Any]) -> Task:
-        return _Task("dump", self.store.put(self._keys(block_ids, shard_index), [[list(row)] for row in src_tensor]))
+        return _Task("dump", self._store.put(self._keys(block_ids, shard_index), [[list(row)] for row in src_tensor]))
 
     def load_data(self, block_ids: Sequence[bytes], shard_index: Sequence[int], dst_addr: Any) -> Task:
-        return _Task("load", self.store.get(self._keys(block_ids, shard_index), self._blocks(dst_addr)))
+        return _Task("load", self._store.get(self._keys(block_ids, shard_index), self._blocks(dst_addr)))
 
     def dump_data(
         self, block_ids: Sequence[bytes], shard_index: Sequence[int], src_addr: Any, prerequisite_handle: int = 0
     ) -> Task:
         """The put follows the current stream, on which UCM has just recorded that event."""
-        return _Task("dump", self.store.put(self._keys(block_ids, shard_index), self._blocks(src_addr)))
+        return _Task("dump", self._store.put(self._keys(block_ids, shard_index), self._blocks(src_addr)))
 
     def check(self, task: _Task) -> bool:
         return task.job.done()
@@ -106,7 +106,7 @@ class TensorliftStore(UcmKVStoreBaseV1):  # type: ignore[misc]
         message = f"Tensorlift could not {task.verb} all of {len(results)} blocks: {counted}."
         if _MISSES.issuperset(causes):
             raise StoreNotFoundError(message)
-        message = f"{message} {self.store.stats()['last_error']}".strip()
+        message = f"{message} {self._store.stats()['last_error']}".strip()
         _log.warning("%s", message)  # UCM is silent about a dump that fails in this way
         raise StoreUnhealthyError(message)
 
@@ -114,7 +114,7 @@ class TensorliftStore(UcmKVStoreBaseV1):  # type: ignore[misc]
         """UCM's scheduler waits for the answer, so storage that gives none is not asked again for a while."""
         if time.monotonic() < self._resting_until:
             return [False] * len(block_ids)
-        job = self.store.start_lookup(block_ids, prefix=prefix, timeout=self._lookup_seconds)
+        job = self._store.start_lookup(block_ids, prefix=prefix, timeout=self._lookup_seconds)
         found = job.wait()
         if "timeout" in job.results():
             _log.warning(
@@ -153,8 +153,14 @@ def _device(config: Mapping[str, Any], index: int) -> torch.device | None:
     """Where bare addresses point. Under SGLang, which alone sets `tensor_size`, they are the host's."""
     if index < 0:
         return None
-    on_gpu = "tensor_size_list" in config and torch.cuda.is_available()
-    return torch.device("cuda", index) if on_gpu else torch.device("cpu")
+    if "tensor_size_list" not in config:
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", index)
+    if torch.accelerator.is_available():
+        kind = torch.accelerator.current_accelerator()
+        raise ValueError(f"TensorliftStore cannot reach memory on {kind}, only on CUDA and ROCm. Use a store of UCM's.")
+    return torch.device("cpu")
 
 
 def _folders(given: Mapping[str, Any]) -> list[str]:
@@ -169,11 +175,13 @@ def _namespace(given: Mapping[str, Any]) -> bytes:
     """UCM's IDs cover the layout, the ranks and the model's name, but not its weights."""
     memo = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorlift-fingerprints")
     weights = fingerprint_files(given["weights"], memo) if "weights" in given else None
+    if not (weights or given.get("namespace")):
+        _log.warning("Tensorlift would not notice new weights under this model's name. Set weights or namespace.")
     return digest("ucm 1", given.get("namespace"), weights)
 
 
 def _options(given: Mapping[str, Any], device: torch.device | None) -> dict[str, Any]:
-    options = {name: given[name] for name in _PASSED_ON if name in given}
+    options = {name: given[name] for name in ("min_free", "share") if name in given}
     if given.get("posix_capacity_gb"):
         options["capacity"] = int(given["posix_capacity_gb"] * 2**30)
     if given.get("timeout_ms"):

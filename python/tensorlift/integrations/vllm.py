@@ -1,5 +1,6 @@
 """vLLM's `--load-format tensorlift`: its default loader, with the engine in place of its safetensors reader."""
 
+import collections
 import contextlib
 import copy
 import re
@@ -12,8 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.model_loader import default_loader, register_model_loader, weight_utils
 from vllm.platforms import current_platform
 
+from .._distributed import exchange
 from .._distributed.agreement import agree
-from .._distributed.exchange import Exchange
 from .._distributed.team import Team
 from .._read import Request
 from .._read_ahead import Reader
@@ -21,6 +22,8 @@ from .._torch import resolve
 from . import _choice
 from ._host import Host
 from ._queue import WINDOW_BYTES, Queue
+
+__all__: list[str] = []  # vLLM finds it by its entry point
 
 Weights: TypeAlias = Generator[tuple[str, torch.Tensor], None, None]
 
@@ -97,12 +100,27 @@ def _alone(
 def _together(
     team: Team, readers: list[Reader], names_in: Callable[[Reader], list[str]], device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """In the order of arrival. vLLM's layers cut their own shards, so they must get whole tensors."""
+    """In vLLM's own order too: some models pair a weight with its scale only if no other module's comes between."""
     for reader in readers:
-        requests = [Request(name, device) for name in names_in(reader)]
-        with contextlib.closing(Exchange(team, reader.checkpoint, requests, "pt", None).arrivals()) as arrivals:
-            for at, tensor in arrivals:
-                yield requests[at].name, tensor
+        wanted = set(names_in(reader))
+        for window in _windows(reader):
+            requests = [Request(name, device) for name in window if name in wanted]
+            tensors = collections.deque(exchange.read(team, reader.checkpoint, requests))
+            for request in requests:
+                yield request.name, tensors.popleft()
+
+
+def _windows(reader: Reader) -> Iterator[list[str]]:
+    """All of a file's names, so that ranks which want different experts still agree."""
+    window: list[str] = []
+    size = 0
+    for name, entry in sorted(reader.checkpoint.tensors.items()):
+        if window and size + entry.bytes > WINDOW_BYTES:
+            yield window
+            window, size = [], 0
+        window.append(name)
+        size += entry.bytes
+    yield window
 
 
 def _device() -> str:

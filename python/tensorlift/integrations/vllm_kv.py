@@ -1,5 +1,6 @@
 """vLLM's `TensorliftConnector`: attention state kept in a `KVStore`. docs/serving.md describes it."""
 
+import contextlib
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from .._kv import KVStore
-from ._vllm_kv import chunks, log, metrics, model, settings
+from ._vllm_kv import chunks, identity, layers, log, metrics, settings, updates
 from ._vllm_kv.keys import KeyMaker
 from ._vllm_kv.messages import Orders, Outcomes, Rank
 from ._vllm_kv.scheduler import Scheduler
 from ._vllm_kv.worker import Ended, Worker
+
+__all__ = ["TensorliftConnector"]
 
 base.KVConnectorMetadata.register(Orders)
 base.KVConnectorWorkerMetadata.register(Outcomes)
@@ -29,14 +32,13 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = settings.parse(self._kv_transfer_config.kv_connector_extra_config)
-        model.check(vllm_config, kv_cache_config)
+        layers.check(vllm_config, kv_cache_config)
         self._kv_transfer_config.kv_load_failure_policy = "recompute"  # by default a miss would fail its request
-        self._opened: KVStore | Scheduler | None = None
+        self._opened = contextlib.ExitStack()
         self._ended = Ended()
 
     def shutdown(self) -> None:
-        if self._opened:
-            self._opened.close()
+        self._opened.close()
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
         if self.role == base.KVConnectorRole.SCHEDULER:
@@ -55,9 +57,9 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         cache, given = self._kv_cache_config, self._settings
-        groups = model.pages(cache, kv_caches)
-        namespace = model.namespace(self._vllm_config, cache, given, groups)
-        store = self._opened = KVStore(
+        groups = layers.pages(cache, kv_caches)
+        namespace = identity.namespace(self._vllm_config, cache, given, groups)
+        store = KVStore(
             namespace=namespace,
             ram=given.ram,
             io=given.io,
@@ -65,10 +67,12 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
             trust_gds=given.trust_gds,
             **given.for_any_store(),
         )
+        self._opened.callback(store.close)
         shard, replica = divmod(get_tensor_model_parallel_rank(), cache.kv_tp_replicas)
         sizes = [groups[number].page_bytes if number in groups else 0 for number in range(len(cache.kv_cache_groups))]
         self._rank = Rank(namespace, shard, sizes)
         self._worker = Worker(store, groups, shard, writes=replica == 0)
+        self._opened.callback(updates.watch(self._worker.replace_weights).restore)
         self._meter = metrics.Meter([store])
 
     def get_handshake_metadata(self) -> Rank:
@@ -94,27 +98,28 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
         return self._ended.failed_pages
 
     def build_connector_worker_meta(self) -> Outcomes | None:
-        return Outcomes(self._ended.outcomes) if self._ended.outcomes else None
+        return self._ended.outcomes or None
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Rank]) -> None:
         config, role = self._vllm_config, self._kv_transfer_config
-        groups, ranks = model.groups(self._kv_cache_config), list(metadata.values())
+        groups, ranks = layers.groups(self._kv_cache_config), list(metadata.values())
         page_bytes = [max(sizes) for sizes in zip(*(rank.page_bytes for rank in ranks), strict=True)]
         tokens = chunks.choose_tokens(groups, page_bytes, self._settings.chunk_tokens)
-        scheduler = self._opened = Scheduler(
+        self._scheduler = Scheduler(
             self._settings,
             self._kv_cache_manager,
             groups,
             ranks,
             tokens,
-            KeyMaker(tokens, partial(model.adapter_fingerprint, config), model.media_hashed(config)),
+            KeyMaker(tokens, partial(identity.adapter_fingerprint, config), identity.media_hashed(config)),
             loads=role.is_kv_consumer,
             saves=role.is_kv_producer,
+            whole_media=config.model_config.is_mm_prefix_lm,
         )
-        self._scheduler = scheduler
-        self._meter = metrics.Meter(scheduler.lookups.stores.values())
+        self._opened.callback(self._scheduler.close)
+        self._meter = metrics.Meter(self._scheduler.lookups.stores.values())
         log.info("Tensorlift keeps attention state in %r, in chunks of %d tokens.", self._settings.folders, tokens)
 
     def on_new_request(self, request: Any) -> None:
@@ -133,7 +138,7 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
 
     def update_connector_output(self, connector_output: Any) -> None:
         if outcomes := connector_output.kv_connector_worker_meta:
-            self._scheduler.hear(outcomes.items)
+            self._scheduler.hear(outcomes)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.remove(request)
@@ -149,6 +154,5 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
         return bool(self._scheduler.saves)
 
     def reset_cache(self) -> bool:
-        log.info("vLLM has reset its caches, so until it restarts Tensorlift loads only what is saved from now on.")
         self._scheduler.start_afresh()
         return True

@@ -12,9 +12,11 @@ import json, sys, vllm
 
 def inspect(worker):
     import hashlib, tensorlift
+    from vllm.model_executor.model_loader import get_model_loader
     weights = worker.get_model().state_dict()
     digests = {name: hashlib.sha256(each.contiguous().numpy()).hexdigest() for name, each in weights.items()}
-    return digests, tensorlift.stats()["bytes"]
+    read, loader = tensorlift.stats()["bytes"], get_model_loader(worker.load_config)
+    return digests, read, [name for name, _ in loader.get_all_weights(worker.model_config, worker.get_model())]
 
 if __name__ == "__main__":
     settings = {"dtype": "float32", "max_model_len": 64, "enforce_eager": True, "skip_tokenizer_init": True}
@@ -33,7 +35,10 @@ def test_two_ranks_read_the_model_once_and_hold_what_the_default_loader_gives_th
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 3, "num_attention_heads": 8}
-    LlamaForCausalLM(LlamaConfig(vocab_size=8192, **sizes)).save_pretrained(folder, max_shard_size="30MB")
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=8192, **sizes))
+    for layer in model.model.layers:  # a file is in the order of its dtypes, and vLLM reads in that of the names
+        layer.input_layernorm.half()
+    model.save_pretrained(folder, max_shard_size="30MB")
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     (tmp_path / "generate.py").write_text(SCRIPT)
     environment = vllm.environment(tmp_path) | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -43,8 +48,8 @@ def test_two_ranks_read_the_model_once_and_hold_what_the_default_loader_gives_th
         subprocess.run(line, env=environment, check=True, timeout=1800)
         return json.loads((tmp_path / "answer").read_text())
 
-    tokens, weights, read = generate("tensorlift")
+    tokens, weights, read, order = generate("tensorlift")
     assert 0.99 * size < sum(read) < 1.05 * size
     assert max(read) < 0.6 * size
     assert weights[0] != weights[1]
-    assert generate("auto") == [tokens, weights, [0, 0]]
+    assert generate("auto") == [tokens, weights, [0, 0], order]

@@ -10,7 +10,7 @@ import torch
 from tensorlift.integrations import _kv_weights
 from tensorlift.integrations._kv_keys import Media, chunk_keys, digest
 from tensorlift.integrations._kv_payoff import Payoff
-from tensorlift.integrations._kv_weights import fingerprint_files, fingerprint_tensors
+from tensorlift.integrations._kv_weights import change_times, fingerprint_files, fingerprint_tensors
 
 TOKENS = list(range(18))
 
@@ -26,7 +26,7 @@ def test_key_stands_for_its_whole_prefix():
 
 
 def test_adapters_and_salts_share_nothing():
-    settings = [{}, {"adapter": "a"}, {"adapter": "b"}, {"salt": "a"}, {"salt": ""}, {"adapter": "a", "salt": "a"}]
+    settings = [{}, {"root": "a"}, {"root": "b"}, {"salt": "a"}, {"salt": ""}, {"root": "a", "salt": "a"}]
     assert len({key for each in settings for key in chunk_keys(TOKENS, 4, **each)}) == 4 * len(settings)
     assert len({digest("ab", "c"), digest("a", "bc"), digest(None), digest("None"), digest(1), digest("1")}) == 6
 
@@ -63,8 +63,26 @@ def test_equal_weights_have_one_fingerprint_wherever_they_are(model, tmp_path):
     other = shutil.copytree(model, tmp_path / "other", copy_function=shutil.copyfile)
     (other / "README.md").write_text("no weights")
     assert fingerprint_files(other, tmp_path / "memo") == fingerprint_files(model)
-    (other / "config.json").write_text('{"rope_theta": 1}')
-    assert fingerprint_files(other) != fingerprint_files(model)
+    (other / "generation_config.json").write_text('{"temperature": 1}')
+    assert fingerprint_files(other) == fingerprint_files(model)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "hf_quant_config.json", "preprocessor_config.json", "model.safetensors.index.json", "a.py"]
+)
+def test_files_that_say_how_the_weights_are_used_count_too(model, name):
+    before = fingerprint_files(model)
+    (model / name).write_text("[]")
+    assert fingerprint_files(model) != before
+    assert (model / name).stat().st_ctime_ns in change_times(model)
+
+
+def test_link_that_is_turned_to_another_release_is_a_change(model, tmp_path):
+    link, before = tmp_path / "current", max(change_times(model))
+    while not link.exists() or link.lstat().st_ctime_ns <= before:
+        link.unlink(missing_ok=True)
+        link.symlink_to(tmp_path)
+    assert max(change_times(link / "model")) > before
 
 
 def test_one_changed_byte_is_noticed_though_size_and_mtime_stay(model, tmp_path, monkeypatch):

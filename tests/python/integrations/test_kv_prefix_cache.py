@@ -55,7 +55,7 @@ def cached(tmp_path):
     """Gives a model a cache, and returns a function that checks one call and tells how many tokens were restored."""
 
     def attach(model, **options):
-        cache = stack.enter_context(PrefixCache(model, tmp_path / "kv", **{"chunk": 8} | options))
+        cache = stack.enter_context(PrefixCache(model, tmp_path / "kv", **{"chunk_tokens": 8} | options))
 
         def restored(tokens, salt=None, **arguments):
             before, outputs = cache.restored_tokens, []
@@ -117,12 +117,61 @@ def test_gpt2_continues_in_a_new_process_from_what_another_stored(cached, python
     python(script, tmp_path / "kv", text, timeout=600)
     model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     inputs = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")(text + "So", return_tensors="pt")
-    assert cached(model, chunk=None)(inputs.input_ids, attention_mask=inputs.attention_mask) == 256
+    assert cached(model, chunk_tokens=None)(inputs.input_ids, attention_mask=inputs.attention_mask) == 256
 
 
 def test_equal_weights_share_entries_and_others_do_not(cached):
     models = [tiny(), tiny(), tiny(seed=1), tiny(rms_norm_eps=0.1), tiny().double()]
     assert [cached(model)(prompt(20)) for model in models] == [0, 16, 0, 0, 0]
+
+
+SMALL = SIZES | {"hidden_size": 64, "head_dim": 16, "num_hidden_layers": 4, "num_key_value_heads": 4, "rotary_dim": 8}
+SMALL |= {"moe_intermediate_size": 16, "ffn_dim": 64, "sliding_window": 6, "attention_chunk_size": 12}
+SMALL |= {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "num_kv_shared_layers": 0,
+    "vocab_size_per_layer_input": 128,
+}
+SMALL |= dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 16)
+
+
+def shrunk(kind):
+    """None where these sizes do not make a small model that can generate."""
+    try:
+        usual = transformers.AutoConfig.for_model(kind)
+        sizes = {name: value for name, value in SMALL.items() if name in vars(usual) or name in usual.attribute_map}
+        config = transformers.AutoConfig.for_model(kind, **sizes)
+        with torch.device("meta"):
+            if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > 2e7:
+                return None
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        model.generate(prompt(40), max_new_tokens=2, use_cache=True)
+    except Exception:
+        return None
+    return model
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+def test_every_causal_model_of_transformers_is_refused_or_gives_the_same_logits(cached):
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    served = 0
+    for model in filter(None, map(shrunk, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
+        print(model.config.model_type)
+        try:
+            restored = cached(model)
+        except ValueError as error:
+            if "cannot have a prefix cache" not in str(error):
+                raise
+            continue
+        restored(prompt(40), use_cache=True)
+        assert restored(torch.cat([prompt(40)[:, :20], prompt(15, 1)], 1), use_cache=True) == 16
+        restored.cache.close()
+        served += 1
+    assert served > 80
 
 
 def test_weights_that_change_under_the_cache_are_noticed(cached):
@@ -142,9 +191,9 @@ def test_weights_that_change_under_the_cache_are_noticed(cached):
 
 def test_weights_that_cannot_be_read_need_a_name(cached):
     model = pytest.importorskip("accelerate").cpu_offload(tiny(), execution_device="cpu")
-    with pytest.raises(ValueError, match="weights="):
+    with pytest.raises(ValueError, match="weights_id="):
         cached(model)
-    assert [cached(model, weights=name)(prompt(20)) for name in ("one", "one", "two")] == [0, 16, 0]
+    assert [cached(model, weights_id=name)(prompt(20)) for name in ("one", "one", "two")] == [0, 16, 0]
 
 
 def test_damaged_chunk_is_recomputed_and_stored_again(cached, tmp_path):
@@ -245,6 +294,8 @@ def test_call_that_cannot_be_served_runs_without_the_cache_and_says_so(cached, a
         (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "recurrent or hybrid"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "length"),
         (lambda: tiny("gemma3_text", use_bidirectional_attention=True), "later ones"),
+        (lambda: tiny("bert"), "later ones"),
+        (lambda: tiny("moshi", ffn_dim=64), "way of its own"),
         (lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(d_model=8, d_ff=8)), "encoder"),
     ],
 )

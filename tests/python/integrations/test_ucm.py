@@ -44,14 +44,17 @@ def create(ucm, tmp_path, monkeypatch):
         config = {"storage_backends": [str(tmp_path / "store")], "unique_id": "x", "block_size": 20480 * shards}
         if device:
             config |= {"device_id": 0, "shard_size": 20480, "tensor_size_list": SIZES}
-        with mock.patch("torch.cuda.is_available", return_value=device == "cuda"):
+        with (
+            mock.patch("torch.cuda.is_available", return_value=device == "cuda"),
+            mock.patch("torch.accelerator.is_available", return_value=device != "cpu"),
+        ):
             factory = ucm.store.factory_v1.UcmConnectorFactoryV1
             stores.append(factory.create_connector("TensorliftStore", config | settings, "tensorlift.integrations.ucm"))
         return stores[-1]
 
     yield create_store
     for store in stores:
-        store.store.close()
+        store._store.close()
 
 
 def blocks(device="cpu", count=4):
@@ -185,7 +188,7 @@ def test_a_dead_mount_costs_the_scheduler_one_timeout(create, volume, tmp_path):
     try:
         dump(worker)  # only now: the kernel would answer for a dead mount about entries that a scan has seen
         assert [scheduler.lookup_on_prefix(IDS) for _ in range(3)] == [-1] * 3
-        assert scheduler.store.stats()["lookups"]["jobs"] == 1
+        assert scheduler._store.stats()["lookups"]["jobs"] == 1
     finally:
         (tmp_path / "store/.stall").unlink()
 
@@ -197,6 +200,12 @@ def test_a_dead_mount_costs_the_scheduler_one_timeout(create, volume, tmp_path):
 def test_a_wrong_setting_is_named(create, settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         create(**settings)
+
+
+def test_memory_on_an_accelerator_that_is_no_gpu_is_refused(create, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: "npu")
+    with pytest.raises(ValueError, match="cannot reach memory on npu"):
+        create("npu")
 
 
 def test_addresses_that_do_not_match_the_sizes_are_refused(create):

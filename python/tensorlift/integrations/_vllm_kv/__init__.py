@@ -1,4 +1,4 @@
-"""The parts of the vLLM KV connector. Only `model` and `metrics` import vLLM."""
+"""The parts of the vLLM KV connector. Only `identity`, `layers`, `metrics` and `updates` import vLLM."""
 
 import logging
 

@@ -41,9 +41,17 @@ def choose_tokens(groups: Sequence[Group], page_bytes: Sequence[int], wanted: in
 
 
 def longest_hit(
-    groups: Sequence[Group], stored: Sequence[Container[int]], computed: int, most: int, chunk_tokens: int
+    groups: Sequence[Group],
+    stored: Sequence[Container[int]],
+    computed: int,
+    most: int,
+    chunk_tokens: int,
+    unbroken: Sequence[range] = (),
 ) -> int:
-    """How many chunks, up to `most`, can be had from `computed` tokens and each group's stored entries; or 0."""
+    """How many chunks, up to `most`, can be had from `computed` tokens and each group's stored entries; or 0.
+
+    The hit does not end within any of the `unbroken` runs of tokens.
+    """
     chunks = most
     while chunks * chunk_tokens > computed:
         gaps = [
@@ -52,7 +60,8 @@ def longest_hit(
             for chunk in group.needed(computed, chunks, chunk_tokens)
             if chunk not in present
         ]
+        gaps += [run.start // chunk_tokens for run in unbroken if run.start < chunks * chunk_tokens < run.stop]
         if not gaps:
             return chunks
-        chunks = min(gaps)  # every hit that ends between there and here needs that entry too
+        chunks = min(gaps)  # every hit that ends between there and here has the same fault
     return 0

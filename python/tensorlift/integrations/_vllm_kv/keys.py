@@ -27,7 +27,7 @@ class Keys:
             self._keys = chunk_keys(
                 request.all_token_ids[: count * self._chunk_tokens],
                 self._chunk_tokens,
-                adapter=digest(self._root, adapter),
+                root=digest(self._root, adapter),
                 salt=request.cache_salt,
                 media=[Media(m.mm_position.offset, m.mm_position.length, m.identifier) for m in request.mm_features],
                 known=self._keys,
@@ -46,13 +46,16 @@ class KeyMaker:
         self._root = b""
         self._thread = ThreadPoolExecutor(1, "tensorlift-adapters")
         self._checks: dict[tuple[int, str, bool], Future[bytes | None]] = {}
-        self._adapters: dict[int, bytes | None] = {}  # the thread's own
+        self._adapters: dict[int, bytes | None] = {}  # by number; None stays
 
     def keys(self, request: Any) -> Keys | None:
         """None for a request whose state does not follow from what a key covers."""
         if request.prompt_embeds is not None or request.resumable or (request.mm_features and not self._media_hashed):
             return None
         lora = request.lora_request
+        if lora and lora.load_inplace:
+            self._adapters[lora.lora_int_id] = None
+            return None
         adapter = lora and self._check((lora.lora_int_id, lora.lora_path, lora.is_3d_lora_weight))
         return Keys(request, self._root, self._chunk_tokens, adapter)
 

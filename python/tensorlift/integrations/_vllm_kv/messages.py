@@ -42,6 +42,7 @@ class Load(NamedTuple):
 
 @dataclass
 class Orders:
+    era: int = 0  # counts the times that the weights may have changed
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     cancel: list[int] = field(default_factory=list)
@@ -59,7 +60,11 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Outcomes:
-    items: list[Outcome]
+    items: list[Outcome] = field(default_factory=list)
+    void_era: int = -1  # of orders that a rank refused, since its weights have been replaced
+
+    def __bool__(self) -> bool:
+        return bool(self.items) or self.void_era >= 0
 
     def aggregate(self, other: Outcomes) -> Outcomes:
-        return Outcomes(self.items + other.items)
+        return Outcomes(self.items + other.items, max(self.void_era, other.void_era))

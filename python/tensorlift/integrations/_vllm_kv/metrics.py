@@ -18,7 +18,6 @@ _COUNTERS = {
     "seconds": ("Time from start to end, summed over the jobs.", ["operation"]),
     "busy_seconds": ("Time during which any job was under way.", ["operation"]),
     "ram_hits": ("Entries that a get found in RAM.", []),
-    "evicted_entries": ("Entries removed to make room.", []),
     "evicted_bytes": ("Bytes removed to make room.", []),
     "dropped_saves": ("Saves given up before they began, for want of free pages or of storage that answers.", []),
 }
@@ -56,16 +55,15 @@ class Meter:
         stored = 0
         for store in self._stores:
             stats: Any = store.stats()
-            now.update({name: stats[name] for name in ("ram_hits", "evicted_entries", "evicted_bytes")})
+            now.update({name: stats[name] for name in ("ram_hits", "evicted_bytes")})
             for operation in ("put", "get", "lookup"):
                 counts = stats[operation + "s"]
                 now.update({f"entries {operation} {result}": count for result, count in counts.pop("results").items()})
                 now.update({f"{name} {operation}": counts[name] for name in counts.keys() & _COUNTERS})
             stored = stats[_GAUGE]
         grown, self._before = now - self._before, now
-        return (
-            Stats({**grown, **({_GAUGE: stored} if grown.keys() & {"jobs put", "jobs get"} else {})}) if grown else None
-        )
+        gauge = {_GAUGE: stored} if grown.keys() & {"jobs put", "jobs get"} else {}  # the scheduler's is not kept up
+        return Stats({**grown, **gauge}) if grown else None
 
 
 class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]

@@ -12,7 +12,7 @@ from . import log
 from .chunks import Group, longest_hit
 from .keys import KeyMaker, Keys
 from .lookups import Lookup, Lookups
-from .messages import Entry, Load, Orders, Outcome, Rank, Save
+from .messages import Entry, Load, Orders, Outcome, Outcomes, Rank, Save
 from .saves import Held, Saves
 from .settings import Settings
 
@@ -34,7 +34,7 @@ class _Request:
 
 
 class Scheduler:
-    """`manager` is vLLM's KVCacheManager."""
+    """`manager` is vLLM's KVCacheManager. With `whole_media`, an image's tokens attend to its later ones."""
 
     def __init__(
         self,
@@ -47,9 +47,11 @@ class Scheduler:
         *,
         loads: bool,
         saves: bool,
+        whole_media: bool,
     ) -> None:
         self._settings, self._manager, self._groups, self._ranks = settings, manager, groups, len(ranks)
         self._chunk_tokens, self._key_maker, self._may_load, self._may_save = chunk_tokens, key_maker, loads, saves
+        self._whole_media = whole_media
         self.lookups = Lookups(settings, groups, ranks)
         self.saves = Saves(manager.block_pool, max(max(rank.page_bytes) for rank in ranks))
         self._payoff = Payoff(partial(log.warning, "Tensorlift: %s"), skip=settings.skip_if_slower)
@@ -60,8 +62,13 @@ class Scheduler:
         self._loading: dict[str, int] = {}
         self._saving: set[int] = set()
         self._step_ended = 0.0
+        self._era = 0
 
     def add(self, request: Any) -> None:
+        if (lora := request.lora_request) and lora.load_inplace:  # it replaces the adapter under those that run
+            for name, state in list(self._requests.items()):
+                if (theirs := state.request.lora_request) and theirs.lora_int_id == lora.lora_int_id:
+                    del self._requests[name]
         if keys := self._key_maker.keys(request):
             self._begin(request, keys)
 
@@ -79,7 +86,8 @@ class Scheduler:
         lookup = self._look_up(state)
         if lookup is None or not lookup.done:
             return None if time.monotonic() - state.since < self._settings.lookup_timeout else 0
-        chunks = longest_hit(self._groups, lookup.stored, computed, state.most, self._chunk_tokens)
+        unbroken = self._unbroken(request)
+        chunks = longest_hit(self._groups, lookup.stored, computed, state.most, self._chunk_tokens, unbroken)
         if not self._gains(chunks, computed):
             return 0
         if state.worth_loading is None:
@@ -102,7 +110,7 @@ class Scheduler:
             for group, chunk, key, pages in plan
         ]
         number = self._loading[request.request_id] = self._expect(partial(self._loaded, state, tokens, borrowed))
-        divisible = [group.window for group in self._groups] == [None]
+        divisible = [group.window for group in self._groups] == [None] and not self._unbroken(request)
         self._orders.loads.append(Load(number, request.request_id, entries, divisible, possible))
 
     def orders(self, scheduled: dict[str, int], preempted: Iterable[str]) -> Orders:
@@ -124,10 +132,13 @@ class Scheduler:
         if max(scheduled.values(), default=0) >= self._chunk_tokens:
             self._orders.echo = self._expect(partial(self._stepped, sum(scheduled.values()), time.monotonic()))
         orders, self._orders = self._orders, Orders()
+        orders.era = self._era
         return orders
 
-    def hear(self, outcomes: Iterable[Outcome]) -> None:
-        for outcome in outcomes:
+    def hear(self, outcomes: Outcomes) -> None:
+        if outcomes.void_era == self._era:
+            self.start_afresh()
+        for outcome in outcomes.items:
             finish, heard = self._awaited[outcome.number]
             heard.append(outcome)
             if len(heard) == self._ranks:
@@ -136,6 +147,8 @@ class Scheduler:
 
     def start_afresh(self) -> None:
         """The weights may have changed, so nothing that is stored or under way is used again."""
+        log.info("vLLM's weights may have changed, so Tensorlift loads only what it saves from now on.")
+        self._era += 1
         self._key_maker.start_afresh()
         self._requests.clear()
         self.saves.drop_waiting()
@@ -161,6 +174,11 @@ class Scheduler:
     def _gains(self, chunks: int, computed: int) -> bool:
         """Reading a whole entry for a few of its tokens is slower than computing them."""
         return 2 * (chunks * self._chunk_tokens - computed) >= self._chunk_tokens
+
+    def _unbroken(self, request: Any) -> list[range]:
+        """vLLM computes an image in one step only if it begins before that image."""
+        places = (feature.mm_position for feature in request.mm_features if self._whole_media)
+        return [range(place.offset, place.offset + place.length) for place in places]
 
     def _places(
         self, state: _Request, tables: Sequence[Sequence[Any]], chunks: int

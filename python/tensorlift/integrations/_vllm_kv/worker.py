@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..._kv import KVStore
 from ..._kv_job import KVJob
 from . import log
-from .messages import Entry, Load, Orders, Outcome, stored_key
+from .messages import Entry, Load, Orders, Outcome, Outcomes, stored_key
 from .pages import GroupPages
 
 _COMPLAIN_EVERY_SECONDS = 60
@@ -24,7 +24,7 @@ class _Running(NamedTuple):
 class Ended:
     """What vLLM has yet to be told."""
 
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: Outcomes = field(default_factory=Outcomes)
     loaded_requests: set[str] = field(default_factory=set)  # with or without success
     failed_requests: set[str] = field(default_factory=set)
     failed_pages: set[int] = field(default_factory=set)
@@ -39,9 +39,16 @@ class Worker:
         self._echoes: list[Outcome] = []
         self._busy_seconds = 0.0
         self._complained = -math.inf
+        self._era, self._void_era = 0, -1
+
+    def replace_weights(self) -> None:
+        """Nothing is loaded or saved from now on, until the scheduler has made new keys."""
+        self._void_era = self._era
 
     def start_loads(self, orders: Orders) -> None:
-        for load in orders.loads:
+        self._era = orders.era
+        for ordered in orders.loads:
+            load = ordered._replace(possible=False) if self._void else ordered
             by_group = ([entry for entry in load.entries if entry.group == group] for group in self._groups)
             jobs = [(self._get(entries), entries) for entries in by_group if entries and load.possible]
             self._running[load.number] = _Running(jobs, load)
@@ -54,11 +61,11 @@ class Worker:
     def start_saves(self, orders: Orders) -> None:
         """Call it once the step's work is on the stream."""
         for number, entry, parent in orders.saves:
-            mine = self._writes and entry.group in self._groups
+            mine = self._writes and not self._void and entry.group in self._groups
             self._running[number] = _Running([(self._put(entry, parent), [entry])] if mine else [], None)
 
     def poll(self) -> Ended:
-        ended, self._echoes = Ended(self._echoes), []
+        ended, self._echoes = Ended(Outcomes(self._echoes, self._era if self._void else -1)), []
         done = {number: each for number, each in self._running.items() if all(job.done() for job, _ in each.jobs)}
         seconds = self._share_of_time(sum(each.load is not None for each in done.values()))
         for number, (jobs, load) in done.items():
@@ -72,8 +79,12 @@ class Worker:
                 missed = missed if load.possible else load.entries
                 self._end_load(load, missed, ended)
             first_miss = min((entry.chunk for entry in missed), default=None)
-            ended.outcomes.append(Outcome(number, first_miss, "timeout" in causes, seconds))
+            ended.outcomes.items.append(Outcome(number, first_miss, "timeout" in causes, seconds))
         return ended
+
+    @property
+    def _void(self) -> bool:
+        return self._era <= self._void_era
 
     def _get(self, entries: Sequence[Entry]) -> KVJob:
         keys = [stored_key(entry.key, entry.group, self._shard) for entry in entries]

@@ -1,6 +1,7 @@
 """Real vLLM engines on the CPU, with tiny random models."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -59,12 +60,11 @@ class Remote:
             assert self._connection.poll(120), "vLLM does not shut down"
 
 
-@pytest.fixture(scope="session")
-def server(build, tmp_path_factory):
-    """The folder of its socket and its log."""
-    folder = tmp_path_factory.mktemp("vllm")
+@contextlib.contextmanager
+def serving(build, folder, runner):
     environment = vllm.environment(folder) | {"VLLM_CACHE_ROOT": str(build / "vllm-cache"), "OMP_NUM_THREADS": "1"}
     environment["TORCH_COMPILE_DISABLE"] = "1"  # the sampler would spend a minute on it
+    environment |= {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"} if runner == 2 else {}
     del environment["VLLM_CPU_KVCACHE_SPACE"]
     line = [vllm.python(build), "-u", Path(__file__).with_name("engines.py"), folder / "socket"]
     with (
@@ -80,16 +80,26 @@ def server(build, tmp_path_factory):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.fixture(scope="session")
+def server(build, tmp_path_factory):
+    """For a version of the model runner, the folder of its socket and its log."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda runner: stack.enter_context(serving(build, tmp_path_factory.mktemp("vllm"), runner))
+        )
+
+
 @pytest.fixture
 def logged(server):
     """What vLLM has logged since the test began."""
-    start = (server / "log").stat().st_size
-    return lambda: (server / "log").read_bytes()[start:].decode()
+    log = server(1) / "log"
+    start = log.stat().st_size
+    return lambda: log.read_bytes()[start:].decode()
 
 
 @pytest.fixture(scope="session")
 def unstarted(server):
-    return lambda: contextlib.closing(Remote(str(server / "socket")))
+    return lambda runner=1: contextlib.closing(Remote(str(server(runner) / "socket")))
 
 
 @pytest.fixture(scope="session")
@@ -97,10 +107,10 @@ def start(unstarted):
     """Opens an engine, which has the connector if it gets a folder."""
 
     @contextlib.contextmanager
-    def started(model, folder=None, settings=(), environment=(), transfer=(), **options):
+    def started(model, folder=None, settings=(), environment=(), transfer=(), runner=1, **options):
         # Lookups get long enough for the slowest machine, so that hits are certain.
         settings = folder and {"folders": str(folder), "chunk_tokens": 64, "lookup_timeout": 60, **dict(settings)}
-        with unstarted() as engine:
+        with unstarted(runner) as engine:
             engine.start(str(model), settings, dict(environment), dict(transfer), **OPTIONS | options)
             yield engine
 
@@ -119,3 +129,26 @@ def make_model(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def llama(make_model):
+    return make_model("llama")
+
+
+@pytest.fixture(scope="session")
+def plain(start, llama):
+    """Answers without the connector."""
+    with start(llama, enable_prefix_caching=False, num_gpu_blocks_override=200) as engine:
+        yield lambda prompt, count=8: engine.generate([prompt], count)[0]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapping steps"])
+def engine(request, start, llama, folder):
+    with start(llama, folder, async_scheduling=request.param) as engine:
+        yield engine

@@ -11,13 +11,23 @@ import sys
 import traceback
 from collections import Counter
 from multiprocessing.connection import Listener
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
-import vllm
+import triton.backends
+
+# vLLM runs the V2 runner on a CPU only where Triton has a back end for that. The interpreter does as well.
+with mock.patch.dict(
+    triton.backends.backends, {"cpu": SimpleNamespace(driver=None)} if "TRITON_INTERPRET" in os.environ else {}
+):
+    import vllm.triton_utils
+
 from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.engine.utils import _apply_dp_identity_suffix
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -25,7 +35,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 IMPORTED_ONCE = ["entrypoints.llm", "v1.engine.core", "model_executor.models.llama"]
 
 
-def as_on_a_gpu(options):
+def as_on_a_gpu(options, replica):
     """The CPU's platform spawns processes, overrules these options, and skips a run that pipelines need."""
     platform = type(current_platform)
     adjust = platform.check_and_update_config
@@ -35,22 +45,33 @@ def as_on_a_gpu(options):
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         config.scheduler_config.async_scheduling = options.get("async_scheduling", False)
         config.cache_config.enable_prefix_caching |= options.get("enable_prefix_caching", False)
+        if replica is not None:
+            _apply_dp_identity_suffix(config, replica)
         if config.parallel_config.pipeline_parallel_size > 1:
             CPUWorker._should_warm_up_model = lambda _: True
             CPUModelRunner.warming_up_model = CPUModelRunner.profile_run
 
     platform.check_and_update_config = staticmethod(adjust_less)
+    platform.is_sleep_mode_available = lambda _: True
 
 
 class Engine:
     llm = None
 
-    def start(self, model, settings, environment, transfer, **options):
+    def start(self, model, settings, environment, transfer, replica=None, combined=False, whole_media=False, **options):
         os.environ.update(environment)
-        as_on_a_gpu(options)
+        as_on_a_gpu(options, replica)
+        if whole_media:  # no attention back end for the CPU has it, so only the connector is told
+            connector = importlib.import_module("tensorlift.integrations.vllm_kv")
+            scheduler = connector.Scheduler
+            connector.Scheduler = lambda *args, **kwargs: scheduler(*args, **kwargs | {"whole_media": True})
         if settings is not None:
             transfer = {"kv_connector": "TensorliftConnector", "kv_role": "kv_both"} | transfer
-            options["kv_transfer_config"] = KVTransferConfig(kv_connector_extra_config=settings, **transfer)
+            transfer["kv_connector_extra_config"] = settings
+            if combined:
+                inner = {"connectors": [transfer]}
+                transfer = transfer | {"kv_connector": "MultiConnector", "kv_connector_extra_config": inner}
+            options["kv_transfer_config"] = KVTransferConfig(**transfer)
         self.llm = vllm.LLM(model, **options)
         if options.get("async_scheduling"):
             assert self.llm.llm_engine.engine_core.engine_core.batch_queue is not None
@@ -76,6 +97,23 @@ class Engine:
 
     def reset_for_new_weights(self):
         return self.llm.reset_prefix_cache(reset_connector=True)
+
+    def reload_weights(self, folder):
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+    def replace_adapter_after_a_step(self, prompt, old, new, way):
+        engine, sampling = self.llm.llm_engine, vllm.SamplingParams(max_tokens=1)
+        engine.add_request("running", {"prompt_token_ids": prompt}, sampling, lora_request=LoRARequest("a", 1, old))
+        (request,) = engine.engine_core.engine_core.scheduler.requests.values()
+        while not request.num_computed_tokens:
+            engine.step()
+        replacement = LoRARequest("a", 1, new, load_inplace=True)
+        if way == "call":
+            engine.add_lora(replacement)
+        else:
+            engine.add_request("replacing", {"prompt_token_ids": prompt[:9]}, sampling, lora_request=replacement)
+        while engine.has_unfinished_requests():
+            engine.step()
 
     def abort_while_loading(self, prompt):
         engine = self.llm.llm_engine

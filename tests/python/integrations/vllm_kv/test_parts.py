@@ -130,7 +130,7 @@ def test_a_damaged_entrys_pages_are_cleared_and_reported(tmp_path, device, divis
         ended = carry_out(worker, loads=[Load(2, "request", wanted, divisible, True)])
     assert torch.equal(by_page(layers), expected)
     assert (ended.failed_pages, ended.failed_requests) == (({3}, set()) if divisible else (set(), {"request"}))
-    assert ended.outcomes[0].first_miss == 1
+    assert ended.outcomes.items[0].first_miss == 1
 
 
 def test_ranks_with_the_same_bytes_store_them_once(tmp_path):
@@ -175,8 +175,20 @@ def test_the_hit_is_the_longest_for_which_every_token_that_is_read_is_held(data,
     assert longest_hit(groups, stored, computed, 8, 8) == max(hits, default=0)
 
 
+def test_a_hit_stops_before_runs_of_tokens_that_it_would_cut():
+    def hit(*unbroken):
+        return longest_hit([Group(2)], [range(8)], 0, 4, 8, unbroken)
+
+    assert [hit(range(24, 32)), hit(range(32, 40)), hit(range(30, 33)), hit(range(9, 26), range(26, 40))] == [
+        4,
+        4,
+        3,
+        1,
+    ]
+
+
 def request(lora=None, **fields):
-    lora = lora and SimpleNamespace(lora_int_id=lora[0], lora_path=lora[1], is_3d_lora_weight=False)
+    lora = lora and SimpleNamespace(lora_int_id=lora[0], lora_path=lora[1], is_3d_lora_weight=False, load_inplace=False)
     usual = {"all_token_ids": [1, 2], "prompt_embeds": None, "resumable": False, "mm_features": [], "cache_salt": None}
     return SimpleNamespace(lora_request=lora, **usual | fields)
 

@@ -1,11 +1,11 @@
-"""What vLLM's configuration says: whether its state can be stored, and all that changes that state's bytes."""
+"""All that changes the bytes of vLLM's state: the weights, the adapters, the configuration and the hardware."""
 
 import json
 import os
 import platform
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import filelock
 import huggingface_hub
@@ -13,17 +13,13 @@ import torch
 import vllm
 from vllm import envs
 from vllm.platforms import current_platform
-from vllm.v1 import kv_cache_interface as specs
 
 from .._kv_keys import digest
-from .._kv_weights import fingerprint_files
+from .._kv_weights import change_times, fingerprint_files
 from . import log
-from .chunks import Group
 from .pages import GroupPages
 from .settings import Settings
 
-# Exactly these: a subclass keeps something else than one state for each token.
-_SPECS = (specs.FullAttentionSpec, specs.MLAAttentionSpec, specs.SlidingWindowSpec)
 _FILE_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "tensorlift")
 _MODEL_FIELDS = (
     "dtype",
@@ -32,64 +28,10 @@ _MODEL_FIELDS = (
     "max_model_len",
     "disable_sliding_window",
     "model_impl",
+    "model_class_overrides",
+    "code_revision",
 )
 _MEDIA_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
-
-
-def check(config: Any, cache: Any) -> None:
-    model, parallel = config.model_config, config.parallel_config
-    # vLLM turns prefix caching off for its plain CPU kernel, which continues a prompt inexactly.
-    inexact = current_platform.is_cpu() and model.use_mla and not config.cache_config.enable_prefix_caching
-    unsupported = {
-        "MLA on a CPU without prefix caching": inexact,
-        "a model that does not generate token by token": model.runner_type != "generate" or model.is_diffusion,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        "the external launcher": parallel.distributed_executor_backend == "external_launcher",
-        "weights that are updated while serving": config.weight_transfer_config is not None,
-        "a model without a KV cache": not cache.kv_cache_groups,
-    }
-    for what, present in unsupported.items():
-        if present:
-            _refuse(what)
-    for group in cache.kv_cache_groups:
-        for spec in specs.iter_layer_specs(group.kv_cache_spec):
-            kind = f"layers whose cache is a {type(spec).__name__}"
-            if type(spec) is specs.ChunkedLocalAttentionSpec:
-                _refuse(kind, "Pass --disable-hybrid-kv-cache-manager.")
-            if type(spec) not in _SPECS:
-                _refuse(kind)
-            if getattr(spec, "non_causal", False) or spec.tokens_per_state != 1:
-                _refuse(f"{kind} that is not causal, or is compressed")
-        if group.host_resident or not group.enable_kv_transfer:
-            _refuse("a cache that vLLM keeps from connectors")
-
-
-def _refuse(what: str, way_out: str = "Run without the connector.") -> NoReturn:
-    raise ValueError(f"Tensorlift's KV connector does not support {what}. {way_out}")
-
-
-def groups(cache: Any) -> list[Group]:
-    """From the scheduler's configuration, in which each group has one spec."""
-
-    def window(spec: Any) -> int | None:
-        sliding = isinstance(spec, specs.SlidingWindowSpec)
-        return max(1, spec.sliding_window - 1 + spec.extra_retained_tokens) if sliding else None
-
-    return [Group(group.kv_cache_spec.block_size, window(group.kv_cache_spec)) for group in cache.kv_cache_groups]
-
-
-def pages(cache: Any, tensors: dict[str, torch.Tensor]) -> dict[int, GroupPages]:
-    """Of each group that has a layer on this rank."""
-    found = {}
-    for number, group in enumerate(cache.kv_cache_groups):
-        spec = group.kv_cache_spec
-        own = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
-        layers = {
-            name: (tensors[name], own[name].unpadded_page_size_bytes) for name in group.layer_names if name in own
-        }
-        if layers:
-            found[number] = GroupPages(layers, cache.num_blocks)
-    return found
 
 
 def media_hashed(config: Any) -> bool:
@@ -98,7 +40,7 @@ def media_hashed(config: Any) -> bool:
 
 
 def namespace(config: Any, cache: Any, settings: Settings, found: dict[int, GroupPages]) -> bytes:
-    model, media, draft = config.model_config, config.model_config.multimodal_config, config.speculative_config
+    model, media = config.model_config, config.model_config.multimodal_config
     layers = config.compilation_config.static_forward_context
     facts = {
         "vllm": vllm.__version__,
@@ -106,7 +48,7 @@ def namespace(config: Any, cache: Any, settings: Settings, found: dict[int, Grou
         "model": [getattr(model, name) for name in _MODEL_FIELDS],
         "media": media and [media.compute_hash(), *(getattr(media, name) for name in _MEDIA_FIELDS)],
         "adapters": config.lora_config and config.lora_config.compute_hash(),
-        "draft": draft and draft.use_eagle() and [draft.method, draft.model],  # it cannot change what is generated
+        "draft": _draft(config.speculative_config),
         "shards": [config.parallel_config.tensor_parallel_size, cache.kv_tp_replicas],
         "dtype": [config.cache_config.cache_dtype, config.cache_config.kv_cache_dtype_skip_layers],
         "layout": [cache.kv_cache_layout, {number: group.layout for number, group in found.items()}],
@@ -115,10 +57,17 @@ def namespace(config: Any, cache: Any, settings: Settings, found: dict[int, Grou
             {each.get_attn_backend().get_name() for each in layers.values() if hasattr(each, "kv_cache")}
         ),
         "attention": config.attention_config.compute_hash(),
+        "plug-ins": config.additional_config,
         "hardware": _hardware(),
     }
     text = json.dumps(_canonical(facts), default=repr)
     return digest("vllm 1", settings.namespace, settings.weights_id or _weights(config), text)
+
+
+def _draft(draft: Any) -> list[str] | None:
+    """If it has layers in the cache. Its name will do, since its state cannot change what is generated."""
+    cached = draft and (draft.use_eagle() or draft.uses_draft_model())
+    return [draft.method, draft.model, draft.revision] if cached else None
 
 
 def _canonical(value: Any) -> Any:
@@ -146,10 +95,7 @@ def _weights(config: Any) -> bytes:
     local = os.path.exists(model.model)
     try:
         folder = model.model if local else _snapshot(model.model, model.revision, load.download_dir)
-        processors = [file.read_bytes() for file in sorted(Path(folder).glob("*processor_config.json"))]
-        found = digest(
-            _fingerprint(folder), load.load_format in ("auto", "tensorlift") or load.load_format, *processors
-        )
+        found = digest(_fingerprint(folder), load.load_format in ("auto", "tensorlift") or load.load_format)
     except (OSError, ValueError) as error:
         raise ValueError(f"Tensorlift cannot read the weights of {model.model!r} ({error}). {way_out}") from error
     if local and _changed_since_start(config, folder):
@@ -184,7 +130,5 @@ def _fingerprint(folder: str) -> bytes:
 
 def _changed_since_start(config: Any, source: str) -> bool:
     """If so, the files that are there now may not be those that vLLM loaded."""
-    path = Path(source)
-    files = [file for file in path.iterdir() if file.suffix in (".safetensors", ".bin", ".pt")] if path.is_dir() else []
-    times = [status.st_ctime_ns for file in [path, *files] for status in (file.lstat(), file.stat())]
-    return any(int(config.instance_id) < changed <= time.time_ns() for changed in times)
+    started = int(config.instance_id.partition("_")[0])  # a replica under Ray has its rank after the time
+    return any(started < changed <= time.time_ns() for changed in change_times(source))

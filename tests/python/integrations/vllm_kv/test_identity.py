@@ -1,0 +1,160 @@
+"""State is found again by the weights, adapters, images and salts that made it, and by no others."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.kv import entries
+from support.prompts import assert_same, by_transformers, cached, new_prompt
+from support.vllm import SEPARATE_PROCESSES
+
+pytestmark = pytest.mark.full
+
+
+def test_salts_keep_users_apart(engine, plain):
+    prompt = new_prompt()
+    expected = plain(prompt)
+    salts = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a"}]
+    assert [cached(engine, prompt, expected, **salt) for salt in salts] == [0, 0, 0, 256]
+
+
+def test_state_outlives_a_restart_and_a_move_but_not_new_weights(start, make_model, tmp_path):
+    prompt, model, store = new_prompt(), make_model("llama", tmp_path / "model"), tmp_path / "store"
+    expected = by_transformers(model, prompt)
+    with start(model, store, environment=SEPARATE_PROCESSES) as engine:
+        assert cached(engine, prompt, expected) == 0
+    with start(shutil.copytree(model, tmp_path / "moved"), store, num_gpu_blocks_override=50) as engine:
+        assert cached(engine, prompt, expected) == 256
+        assert engine.reset_for_new_weights()
+        assert [cached(engine, prompt, expected) for _ in range(2)] == [0, 256]
+    file = model / "model.safetensors"
+    old = file.stat()
+    file.write_bytes((make_model("llama", seed=1) / file.name).read_bytes())
+    os.utime(file, ns=(old.st_atime_ns, old.st_mtime_ns))
+    with start(model, store) as engine:
+        assert cached(engine, prompt, by_transformers(model, prompt)) == 0
+
+
+def test_weights_that_are_reloaded_in_place_neither_use_nor_spoil_the_old_state(start, llama, make_model, tmp_path):
+    (old, new), other = (new_prompt(), new_prompt()), make_model("llama", seed=1)
+    with start(llama, tmp_path) as engine:
+        cached(engine, old, by_transformers(llama, old))
+        engine.reload_weights(str(other))
+        for answer, prompt in zip(engine.generate([new[:100], old]), [new[:100], old], strict=True):
+            assert_same(answer, by_transformers(other, prompt))
+        engine.forget()
+        assert [cached(engine, new, by_transformers(other, new)) for _ in range(2)] == [0, 256]
+    with start(llama, tmp_path) as engine:
+        assert [cached(engine, prompt, by_transformers(llama, prompt)) for prompt in (old, new)] == [256, 0]
+
+
+def test_a_data_parallel_replica_under_ray_shares_the_state(start, llama, plain, tmp_path):
+    prompt = new_prompt()
+    for rank, hit in enumerate([0, 256]):
+        with start(llama, tmp_path, replica=rank) as engine:
+            assert cached(engine, prompt, plain(prompt)) == hit
+
+
+def test_weights_that_cannot_be_read_need_a_name(start, llama, tmp_path):
+    with pytest.raises(RuntimeError, match='Set "weights_id"'), start(llama, tmp_path, load_format="dummy"):
+        pass
+    with start(llama, tmp_path, {"weights_id": "random"}, load_format="dummy") as engine:
+        prompt = new_prompt()
+        (expected,) = engine.generate([prompt])
+        engine.forget()
+        assert cached(engine, prompt, expected) == 256
+
+
+LORA = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}
+
+
+def write_adapter(folder, seed):
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(seed)
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    weights = {name.format("A"): torch.randn(8, 128) / 4, name.format("B"): torch.randn(64, 8) / 4}
+    save_file(weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}))
+    return folder
+
+
+def test_adapters_are_told_apart_by_their_weights(start, llama, tmp_path):
+    prompt, store = new_prompt(), tmp_path / "store"
+    first, second = (str(write_adapter(tmp_path / str(seed), seed)) for seed in range(2))
+
+    def hits(engine, *lora):
+        (answer,) = engine.generate([prompt], lora=lora or None)
+        engine.forget()
+        return answer[2]
+
+    with start(llama, store, **LORA) as engine:
+        loras = [(), ("a", 1, first), ("b", 2, second), ("a", 1, first), ("other name", 3, second)]
+        assert [hits(engine, *lora) for lora in loras] == [0, 0, 0, 256, 256]
+        write_adapter(Path(first), seed=2)  # vLLM still holds the old one
+        assert [hits(engine, "a", 1, first) for _ in range(2)] == [0, 0]
+    with start(llama, store, **LORA) as engine:
+        assert [hits(engine, *lora) for lora in [("a", 1, first), ("b", 2, second)]] == [0, 256]
+
+
+@pytest.mark.parametrize("way", ["call", "request"])
+def test_a_request_whose_adapter_is_replaced_under_it_saves_no_more(start, llama, tmp_path, way):
+    first, second = (str(write_adapter(tmp_path / str(seed), seed)) for seed in range(2))
+    with start(llama, tmp_path / "store", **LORA) as engine:
+        engine.replace_adapter_after_a_step(new_prompt(1000), first, second, way)
+        engine.forget()
+    assert len(entries(tmp_path / "store")) == 200 // 64
+
+
+@pytest.fixture(scope="module")
+def llava(tmp_path_factory, llama):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("llava")
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=32, patch_size=8, **vision),
+        text_config=transformers.AutoConfig.from_pretrained(llama),
+        image_token_index=511,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors").items()
+    as_published = {re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", k): v for k, v in weights}
+    save_file(as_published, folder / "renamed", {"format": "pt"})
+    (folder / "renamed").replace(folder / "model.safetensors")
+    words = {f"w{number}": number for number in range(511)} | {"<image>": 511}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")),
+        extra_special_tokens={"image_token": "<image>"},
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    transformers.LlavaProcessor(images, tokenizer, 8, "default", num_additional_image_tokens=1).save_pretrained(folder)
+    return folder
+
+
+def test_images_are_told_apart_and_the_text_before_them_is_shared(start, llava, tmp_path):
+    prompt = [*new_prompt(150), 511, *new_prompt(150)]
+    black, white = ({"image": torch.full((32, 32, 3), shade, dtype=torch.uint8).numpy()} for shade in (0, 255))
+    with start(llava, tmp_path, skip_tokenizer_init=False) as engine:
+        answers = []
+        for image in (black, white):
+            answers += engine.generate([prompt], multi_modal_data=image)
+            engine.forget()
+        assert [answer[2] for answer in answers] == [0, 128]
+        assert answers[0][1] != pytest.approx(answers[1][1], abs=1e-3)
+        assert cached(engine, prompt, answers[0], multi_modal_data=black) == 256
+        assert cached(engine, prompt, answers[1], multi_modal_data=white) == 256
+
+
+def test_a_hit_never_ends_within_an_image_whose_tokens_attend_to_later_ones(start, llava, tmp_path):
+    prompt, image = [*new_prompt(120), 511, *new_prompt(20)], {"image": torch.ones(32, 32, 3).byte().numpy()}
+    with start(llava, tmp_path, skip_tokenizer_init=False, whole_media=True) as engine:
+        (expected,) = engine.generate([prompt], multi_modal_data=image)
+        engine.forget()
+        assert len(entries(tmp_path)) == 2
+        assert cached(engine, prompt, expected, multi_modal_data=image) == 64
