@@ -6,6 +6,8 @@ import subprocess
 import sys
 from typing import NoReturn
 
+__all__ = ["main"]
+
 
 def _become(command: str, arguments: list[str]) -> NoReturn:
     if sys.platform == "win32":

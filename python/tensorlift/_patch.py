@@ -9,13 +9,13 @@ from typing import Any
 
 from .integrations._host import Host
 
-# The module whose import means that a host is about to load weights, and the integration that then takes over.
+# The module whose import means that a host is about to load weights, that host, and the module that then takes over.
 _INTEGRATIONS = {
-    "safetensors": "safetensors",
-    "transformers.modeling_utils": "transformers",
-    "diffusers.models.modeling_utils": "diffusers",
-    "diffusers.loaders.single_file_model": "diffusers",
-    "comfy.sd": "comfyui",
+    "safetensors": ("safetensors", "_patch_safetensors"),
+    "transformers.modeling_utils": ("transformers", "_patch_transformers"),
+    "diffusers.models.modeling_utils": ("diffusers", "_patch_diffusers"),
+    "diffusers.loaders.single_file_model": ("diffusers", "_patch_diffusers"),
+    "comfy.sd": ("comfyui", "comfyui"),
 }
 
 _patched: dict[str, Host] = {}
@@ -46,8 +46,9 @@ def _apply(module: ModuleType) -> None:
     name = module.__name__
     if name in _patched:  # reloaded, or imported afresh
         _patched.pop(name).restore()
-    host = _patched[name] = Host(_INTEGRATIONS[name])
-    importlib.import_module(f"{__package__}.integrations.{host.name}").install(host, module)
+    host, integration = _INTEGRATIONS[name]
+    _patched[name] = Host(host)
+    importlib.import_module(f"{__package__}.integrations.{integration}").install(_patched[name], module)
 
 
 class _Watcher:

@@ -168,7 +168,7 @@ def assorted_file(request, tmp_path):
 def map_file(path):
     """What diffusers gets from the file during `from_pretrained`, once all else has been let go of."""
     from tensorlift._read_ahead import Reader
-    from tensorlift.integrations.diffusers import _map, _Scope
+    from tensorlift.integrations._patch_diffusers import _map, _Scope
 
     tensors = _map(Reader(str(path)), _Scope({}, only_renames=True))
     gc.collect()
