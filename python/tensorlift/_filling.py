@@ -83,11 +83,15 @@ def _compute_buffers(model: torch.nn.Module, weights: list[Weight]) -> dict[int,
     A transformers model can compute them again. The model is left as it was.
     """
     lacking: dict[torch.nn.Module, list[Slot]] = {}
-    for weight in weights:
-        slot = weight.slots[0]
-        if not weight.entry and slot.tensor.is_meta and not slot.persistent:
+    computed = {}
+    for slot in (weight.slots[0] for weight in weights if not weight.entry and weight.slots[0].tensor.is_meta):
+        if slot.attribute == "num_batches_tracked":  # as BatchNorm's own loading has it
+            computed[id(slot.tensor)] = torch.zeros_like(slot.tensor, device="cpu")
+        elif not slot.persistent:
             lacking.setdefault(slot.module, []).append(slot)
-    return {key: value for slots in lacking.values() for key, value in _initialise(model, slots).items()}
+    for slots in lacking.values():
+        computed |= _initialise(model, slots)
+    return computed
 
 
 def _initialise(model: torch.nn.Module, slots: list[Slot]) -> dict[int, torch.Tensor]:
@@ -139,13 +143,11 @@ def _request(weight: Weight, entry: Entry, home: torch.device) -> Request:
     tensor = weight.slots[0].tensor
     if tensor.device == home and not weight.untied:
         return Request(entry.name, into=tensor)
-    dtypes, plain = _torch.dtypes(), tensor.is_contiguous() and not _dtensors.is_sharded(tensor)
-    if plain and tensor.dtype == dtypes[entry.dtype]:
+    plain = tensor.is_contiguous() and not _dtensors.is_sharded(tensor)
+    if plain and tensor.dtype == _torch.dtypes()[entry.dtype]:
         return Request(entry.name, home)
-    if plain and entry.dtype in _dtypes.CONVERTIBLE:
-        for name in _dtypes.CONVERTIBLE:
-            if tensor.dtype == dtypes[name]:
-                return Request(entry.name, home, name)
+    if plain and entry.dtype in _dtypes.CONVERTIBLE and tensor.dtype in _torch.CONVERTIBLE:
+        return Request(entry.name, home, _torch.CONVERTIBLE[tensor.dtype])
     # This alone is allocated before the reads start.
     return Request(entry.name, into=torch.empty_like(tensor, device=home))
 
@@ -165,9 +167,7 @@ def _install(weight: Weight, values: torch.Tensor) -> None:
         vars(replacement).update(vars(first))
     for slot in weight.slots:
         if weight.untied or not torch._has_compatible_shallow_copy_type(slot.tensor, values) or slot.tensor.is_meta:
-            # Not setattr: under init_empty_weights that would send it back to the meta device.
-            table = slot.module._parameters if slot.attribute in slot.module._parameters else slot.module._buffers
-            table[slot.attribute] = replacement  # type: ignore[assignment]
+            slot.put(replacement)
         else:
             slot.tensor.data = values  # as Module.to does, so that an optimiser still holds the right object
             slot.tensor.grad = None if slot.tensor.grad is None else slot.tensor.grad.to(values.device)

@@ -52,7 +52,7 @@ def load(
         The tensors by name, in file order. One of a type that the framework lacks is a `Quantized`.
     """
     slices = slices or {}
-    with opened(source, group, io, cache, variant) as (checkpoint, read, _):
+    with opened(source, group, io, cache, variant, progress) as (checkpoint, read, _):
         converted = None if dtype is None else _dtypes.conversion(dtype)
         tensors = checkpoint.tensors
         for name in slices.keys() - tensors.keys():
@@ -67,7 +67,7 @@ def load(
             )
             for name in stored.values()
         ]
-        return dict(zip(stored, read(checkpoint, requests, framework, io=io, progress=progress), strict=True))
+        return dict(zip(stored, read(requests, framework), strict=True))
 
 
 def metadata(source: Path, *, cache: Path | None = None, variant: str | None = None) -> dict[str, Any]:

@@ -43,11 +43,13 @@ def load_into(
     """
     from . import _dtensors, _filling, _matching  # they import torch
     from ._distributed.ties import match_together
+    from ._recipes.stored import refuse_unscaled
 
-    with opened(source, group, io, cache, variant) as (checkpoint, read, team):
+    with opened(source, group, io, cache, variant, progress) as (checkpoint, read, team):
         _dtensors.reshard(model)
         stored = checkpoint.renamed(checkpoint.tensors, rename)
         matcher = functools.partial(_matching.match, model, checkpoint, stored, strict)
         match = match_together(team, checkpoint, matcher) if team else matcher()
-        _filling.fill(model, match.weights, device, functools.partial(read, checkpoint, io=io, progress=progress))
+        refuse_unscaled(checkpoint, (each.entry for each in match.weights if each.entry), match.taken_as_stored())
+        _filling.fill(model, match.weights, device, read)
     return Mismatch(match.missing, match.unexpected)

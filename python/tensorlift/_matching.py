@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,16 @@ class Slot(NamedTuple):
     def persistent(self) -> bool:
         return self.attribute not in self.module._non_persistent_buffers_set
 
+    @property
+    def is_parameter(self) -> bool:
+        return self.attribute in self.module._parameters
+
+    def put(self, tensor: torch.Tensor) -> "Slot":
+        """Not setattr: under init_empty_weights that would send a parameter back to the meta device."""
+        table: dict[str, Any] = self.module._parameters if self.is_parameter else self.module._buffers
+        table[self.attribute] = tensor
+        return self._replace(tensor=tensor)
+
 
 class Weight(NamedTuple):
     """Slots that share their values, and the stored tensor that has them, if any."""
@@ -46,6 +56,13 @@ class Match(NamedTuple):
     weights: list[Weight]
     missing: list[str]
     unexpected: list[str]
+
+    def taken_as_stored(self) -> set[str]:
+        """The checkpoint's own names of the tensors that the model holds in their stored type."""
+        dtypes = _torch.dtypes()
+        return {
+            entry.name for slots, entry, _ in self.weights if entry and slots[0].tensor.dtype == dtypes[entry.dtype]
+        }
 
 
 class Strictness(NamedTuple):
@@ -84,7 +101,7 @@ def match(
     missing, unexpected = that_matter(model, missing, [name for name in offered if name not in slots])
     Strictness(strict, strict).check(missing, unexpected)
     if shape_of is None:
-        _refuse_quantised(entries, slots, unexpected)
+        _refuse_quantised(entries, slots)
     for name in entries:
         if not slots[name].tensor.is_meta:
             _torch.dtype_of(name, _dtensors.local(slots[name].tensor))
@@ -173,26 +190,19 @@ def _tied_groups(model: torch.nn.Module, slots: dict[str, Slot]) -> list[list[Sl
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    if tensor.is_meta or _dtensors.is_sharded(tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
+    if tensor.is_meta or _torch.is_wrapper(tensor) or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _refuse_quantised(entries: dict[str, Entry], slots: dict[str, Slot], unexpected: list[str]) -> None:
-    scales = [name for name in unexpected if "scale" in name]
+def _refuse_quantised(entries: dict[str, Entry], slots: dict[str, Slot]) -> None:
     for name, entry in entries.items():
         tensor = slots[name].tensor
         shape = shape_in(_torch, entry.dtype, entry.shape)
-        cast = shape is None or tensor.dtype != _torch.dtypes()[entry.dtype]
-        if shape is None or (cast and entry.dtype == "F4"):
+        if shape is None or (entry.dtype == "F4" and tensor.dtype != _torch.dtypes()["F4"]):
             raise Error(
                 f"{name!r} is quantised as {entry.dtype}, and the model holds it as {tensor.dtype}. "
                 "Use an unquantised checkpoint, tensorlift.stream, or take the blocks from tensorlift.load."
-            )
-        if cast and scales and entry.dtype.startswith("F8"):
-            raise Error(
-                f"{name!r} is {entry.dtype}, and would be wrong as {tensor.dtype} without its scale: the model has no "
-                f"place for {listed(scales)}. Build the model with the layers that the checkpoint was made for."
             )
 
 

@@ -65,10 +65,10 @@ class Streamer:
     @staticmethod
     def of(model: Any) -> "Streamer":
         """The streamer of a model, of one that wraps it, or of a pipeline."""
-        parts = model.modules() if hasattr(model, "modules") else getattr(model, "components", {}).values()
-        for part in parts:
-            if hasattr(part, "modules") and part in _members:
-                return _members[part][0]
+        parts = [model] if hasattr(model, "modules") else getattr(model, "components", {}).values()
+        for module in (module for part in parts if hasattr(part, "modules") for module in part.modules()):
+            if module in _members:
+                return _members[module][0]
         raise ValueError(f"this {type(model).__name__} is not streamed. Pass it to tensorlift.stream first.")
 
     def add(
@@ -92,8 +92,7 @@ class Streamer:
     def _add(self, model: Model, checkpoint: Checkpoint, recipes: "list[Recipe]", name: str) -> Model:
         from ._streaming.model import StreamedModel
 
-        budget = self.stats()["budget"]["vram"]
-        _members[model] = self, StreamedModel(self._session, model, checkpoint, recipes, name, budget)
+        _members[model] = self, StreamedModel(self._session, model, checkpoint, recipes, name)
         return model
 
     def _member(self, model: "torch.nn.Module") -> "StreamedModel":

@@ -13,6 +13,8 @@ _DTYPES = {name: getattr(torch, theirs) for name, theirs in _dtypes.FRAMEWORK_NA
 _SMALL_FLOATS = {dtype for name, dtype in _DTYPES.items() if name.startswith(("F4", "F8"))}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
+CONVERTIBLE = {_DTYPES[name]: name for name in _dtypes.CONVERTIBLE}
+
 _NO_ROOM_BYTES = 32 << 20
 
 # The engine's API for each type of device that it reaches by itself. ROCm builds call their devices "cuda".
@@ -116,9 +118,16 @@ def dtype_of(name: str, tensor: torch.Tensor) -> str | None:
         raise ValueError(f"{name!r} is on the meta device, and has no values. Load or initialise it first.")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ValueError(f"{name!r} is sparse or nested, and a checkpoint holds dense tensors. Make it dense first.")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper(tensor):
         raise ValueError(f"{name!r} is a {type(tensor).__name__}, whose memory is not its values. Use a plain tensor.")
+    if (tensor.is_cpu or tensor.is_cuda) and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"{name!r} has had its memory freed, as FSDP does between uses. Gather or allocate it first.")
     return _NAMES.get(tensor.dtype)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it works out its values by itself, as a DTensor or a streamed weight does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def is_packed(tensor: torch.Tensor) -> bool:

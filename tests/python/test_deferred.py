@@ -7,7 +7,6 @@ from support.tensors import assert_same
 
 import tensorlift
 from tensorlift._checkpoint import Checkpoint
-from tensorlift._read import Request, read
 from tensorlift._recipes import deferred, expansion
 
 BLOCKS = random_blocks("Q4_K", (12, 256), largest=100)
@@ -23,9 +22,9 @@ def checkpoint(tmp_path):
 def made(checkpoint, convert, device="cpu"):
     model = torch.nn.Module()
     model.weight = torch.nn.Parameter(convert(**deferred.state_dict(checkpoint, None)))
-    ((_, ingredients, make),) = deferred.take_recipes(model, checkpoint)
-    data = [each.data for each in read(checkpoint, [Request(i.entry.name, device, i.dtype) for i in ingredients])]
-    result = make(*data) if make else data[0]
+    (recipe,) = deferred.take_recipes(model, checkpoint)
+    with torch.autocast(device, torch.bfloat16), torch.inference_mode():
+        result = recipe.made(checkpoint, device)
     assert (model.weight.is_meta, model.weight.shape, model.weight.dtype) == (True, result.shape, result.dtype)
     return result
 
@@ -44,6 +43,10 @@ def made(checkpoint, convert, device="cpu"):
         lambda q, h, v: torch.cat([q, h]).bfloat16(),
         lambda q, h, v: (v - 1).bfloat16(),
         lambda q, h, v: v[3:5],
+        lambda q, h, v: torch.cat([h, h]),
+        lambda q, h, v: ((q * 2).normal_(), torch.empty_like(q).uniform_().log_(), q)[-1],
+        lambda q, h, v: (copy := v.clone(), setattr(copy, "data", h * 2))[0],
+        lambda q, h, v: h * torch.empty(12, 1, dtype=h.dtype).copy_(v[:, None]),
         lambda q, h, v: q[torch.tensor([3, 1])],
         lambda q, h, v: q if torch.all(v == 0) or v[0].item() != VALUES["v"][0] else h,
     ],
@@ -71,6 +74,19 @@ def test_a_fused_matrix_crosses_the_link_once(checkpoint, device):
         assert [block["bytes"] for block in streamer.stats()["blocks"]] == [12 * 256 * 4]
 
 
-def test_a_change_in_place_is_refused(checkpoint):
-    with pytest.raises(tensorlift.Error, match="changes a weight in place"):
-        made(checkpoint, lambda q, h, v: v.mul_(2))
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda q, h, v: v.mul_(2),
+        lambda q, h, v: (q[1].zero_(), q.half())[1],
+        lambda q, h, v: (q.T, q.data.zero_())[0],
+        lambda q, h, v: torch.neg(v, out=v.clone()) + 1,
+        lambda q, h, v: (setattr(v, "data", torch.ones(12)), v)[1],
+        lambda q, h, v: h if v.neg_()[0] > 0 else q,
+        lambda q, h, v: h.t_(),
+        lambda q, h, v: torch.randn_like(v),
+    ],
+)
+def test_a_change_that_cannot_be_repeated_is_refused(checkpoint, convert):
+    with pytest.raises(tensorlift.Error, match="the model's loader changes"):
+        made(checkpoint, convert)

@@ -173,6 +173,10 @@ def test_quantised_values_are_never_cast_without_their_scales(write, tmp_path):
     scaled = write({"weight": noise((2, 4), torch.float8_e4m3fn), "weight_scale": torch.ones(1)})
     with pytest.raises(tensorlift.Error, match="weight_scale"):
         tensorlift.load_into(model, scaled, strict=False)
+    with pytest.raises(tensorlift.Error, match="weight_scale"):
+        tensorlift.load_into(model, scaled, rename=lambda name: name if name == "weight" else None)
+    with pytest.raises(tensorlift.Error, match="SCB"):
+        tensorlift.load_into(model, write({"weight": noise((2, 4), torch.int8), "SCB": torch.ones(2)}), strict=False)
     with pytest.raises(tensorlift.Error, match="F6_E2M3"):
         tensorlift.load_into(model, write_raw(tmp_path / "six", {"weight": ("F6_E2M3", [2, 4], bytes(6))}))
 
@@ -193,6 +197,21 @@ def test_model_that_would_keep_a_meta_tensor_is_refused(write, weights, spoil, a
     with pytest.raises(tensorlift.Error, match=words):
         tensorlift.load_into(model, write(weights), **arguments)
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_a_meta_model_starts_counting_batches_that_the_checkpoint_did_not(write, weights, device):
+    model = on_meta(Net)
+    tensorlift.load_into(model, write({k: v for k, v in weights.items() if "batches" not in k}), device=device)
+    assert_same(model.state_dict(), weights, device)
+
+
+def test_a_tensor_whose_memory_was_freed_is_neither_filled_nor_saved(write, device, tmp_path):
+    model = nn.ParameterDict({"w": torch.ones(4096, device=device)[1024:]})
+    model.w.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="'w' has had its memory freed"):
+        tensorlift.load_into(model, write({"w": torch.ones(3072)}))
+    with pytest.raises(ValueError, match="'w' has had its memory freed"):
+        tensorlift.save({"w": model.w}, tmp_path / "saved")
 
 
 def test_autograd_notices_that_saved_weights_have_changed(write, device):

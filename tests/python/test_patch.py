@@ -60,30 +60,36 @@ def test_transformers_and_diffusers_are_patched_when_they_are_imported_later(tmp
     assert "does not know" not in python(script, tmp_path, timeout=600).stderr
 
 
-@pytest.mark.parametrize(
-    ("host", "module", "version"),
-    [
+def test_an_unknown_version_is_named_once_and_left_alone(tmp_path, python):
+    unknown = [
         ("safetensors", "__init__.py", "9.0.0"),
         ("transformers", "modeling_utils.py", "6.0.0"),
         ("transformers", "modeling_utils.py", "5.20.0"),  # in range, but without the functions
         ("diffusers", "models/modeling_utils.py", "0.99.0.dev0"),
-    ],
-)
-def test_an_unknown_version_is_named_once_and_left_alone(tmp_path, python, host, module, version):
-    (tmp_path / host / module).parent.mkdir(parents=True)
-    (tmp_path / host / module).touch()
-    (tmp_path / host / "__init__.py").write_text(f"__version__ = {version!r}")
+    ]
+    arguments = []
+    for host, module, version in unknown:
+        package = tmp_path / version / host
+        (package / module).parent.mkdir(parents=True)
+        (package / module).touch()
+        (package / "__init__.py").write_text(f"__version__ = {version!r}")
+        name = f"{host}.{module}".removesuffix(".py").removesuffix(".__init__").replace("/", ".")
+        arguments += [package.parent, name]
     script = """
-        import importlib, sys, warnings, tensorlift
-        warnings.simplefilter("always")
-        sys.path.insert(0, sys.argv[1])
-        for _ in range(2):
-            tensorlift.patch()
-            importlib.import_module(sys.argv[2])
-            tensorlift.unpatch()
+        import importlib, os, sys, warnings, tensorlift, torch  # once, for a child for each host
+        for folder, name in zip(sys.argv[1::2], sys.argv[2::2]):
+            if os.fork() == 0:
+                warnings.simplefilter("always")
+                sys.path.insert(0, folder)
+                for _ in range(2):
+                    tensorlift.patch()
+                    importlib.import_module(name)
+                    tensorlift.unpatch()
+                os._exit(0)
+            assert os.wait()[1] == 0
     """
-    name = f"{host}.{module}".removesuffix(".py").removesuffix(".__init__").replace("/", ".")
-    assert python(script, tmp_path, name).stderr.count(f"does not know {host} {version}") == 1
+    said = python(script, *arguments).stderr
+    assert [said.count(f"does not know {host} {version}") for host, _, version in unknown] == [1] * 4
 
 
 def test_the_hook_patches_a_python_that_lacks_the_package_and_reports_at_exit(file, python):
@@ -98,7 +104,7 @@ def test_the_report_gives_the_reason_for_keeping_the_hosts_loader(file, python):
 
 
 def test_the_hook_is_silent_unless_there_is_something_to_report(file, python):
-    assert python(LOAD, file, env=hooked()).stderr == ""
+    assert python(LOAD, file, env=hooked(TENSORLIFT_STATS="off")).stderr == ""
     assert python("pass", env=hooked(TENSORLIFT_STATS="1")).stderr == ""
 
 

@@ -8,7 +8,6 @@ from torch import nn
 
 import tensorlift
 from tensorlift._checkpoint import Checkpoint
-from tensorlift._read import Request, read
 from tensorlift._recipes.matched import recipes
 
 FP8 = torch.float8_e4m3fn
@@ -26,10 +25,8 @@ def cooked(model, path, rename=None, strict=True):
     """Carries out each recipe as a streamer does, and gives the values by the name of each slot."""
     values = {}
     with Checkpoint(path) as checkpoint:
-        for slots, ingredients, make in recipes(model, checkpoint, rename, strict):
-            data = read(checkpoint, [Request(each.entry.name, dtype=each.dtype) for each in ingredients])
-            result = make(*(each.data for each in data)) if make else data[0]
-            values.update({slot.name: result for slot in slots})
+        for recipe in recipes(model, checkpoint, rename, strict):
+            values |= dict.fromkeys((slot.name for slot in recipe.slots), recipe.made(checkpoint, "cpu"))
     return values
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -12,8 +13,11 @@ import pytest
 import torch
 from safetensors.torch import save_model
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorlift
+from tensorlift._streaming import session
 
 WIDTH = 128
 BLOCK = 2 * 4 * WIDTH * WIDTH * 4  # the matrices of one block, in bytes
@@ -56,11 +60,6 @@ class Model(nn.Module):
             x = self.blocks[index](x)
         x = x @ self.mix + self.blocks[1].up.weight.T[:, :WIDTH].sum(0) + positions + self.shift
         return self.head(x.transpose(0, 1))
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -201,6 +200,7 @@ def test_a_removed_model_is_a_meta_model_again(pair, tokens, tmp_path, device):
     tensorlift.Streamer.of(model).close()
     assert model.mix.is_meta
     assert type(model.blocks[0]) is Block
+    assert all(parameter.requires_grad for parameter in model.parameters())
     with pytest.raises(tensorlift.Error, match="removed"):
         weight.sum()
     tensorlift.load_into(model, tmp_path / "0.safetensors", device=device)
@@ -232,6 +232,9 @@ def test_weights_can_be_inspected_read_and_copied_outside_a_call(pair, tokens, d
         lambda model: setattr(model.mix, "data", torch.zeros(WIDTH, WIDTH)),
         lambda model: torch.neg(model.mix, out=model.mix),
         lambda model: model.mix.data_ptr(),
+        lambda model: nn.init.normal_(model.mix),
+        lambda model: torch._foreach_zero_([model.mix, model.head.weight]),
+        lambda model: nn.functional.relu(model.mix, inplace=True),
     ],
 )
 def test_changing_a_streamed_weight_is_refused_and_changes_nothing(pair, tokens, change):
@@ -248,6 +251,100 @@ def test_a_module_that_writes_to_its_weights_is_an_error_and_leaves_no_trace(pai
         model(tokens)
     hook.remove()
     assert torch.equal(model(tokens), resident(tokens))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_a_weight_that_is_expanded_at_each_use_is_an_error_too(write, device, mode):
+    stored = {"weight": torch.ones(4, 4).to(torch.float8_e4m3fn)}
+    model = tensorlift.stream(nn.Linear(4, 4, bias=False), write(stored), device=device)
+    x = torch.ones(4, device=device)
+    with mode():
+        model.weight[0].zero_()
+        with pytest.raises(tensorlift.Error, match="changed its weights"):
+            model(x)
+        assert model(x).tolist() == [4] * 4
+        model.register_forward_pre_hook(lambda module, _: module.weight.mul_(2) is None or None)
+        with pytest.raises(tensorlift.Error, match="changed its weights"):
+            model(x)
+
+
+def test_small_buffers_in_another_dtype_keep_what_is_written_to_them(write, device):
+    resident, x = nn.BatchNorm1d(3), torch.randn(5, 3, dtype=torch.float64, device=device)
+    model = tensorlift.stream(nn.BatchNorm1d(3).double(), write(resident.state_dict()), device=device)
+    for each in (model, resident.to(x)) * 2:
+        each(x)
+    assert torch.equal(model.running_mean, resident.running_mean)
+
+
+def test_recurrent_layers_are_loaded_since_they_keep_their_weights(pair, device):
+    resident, model = pair(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LSTM(WIDTH, WIDTH)))
+    x = torch.randn(3, WIDTH, device=device)
+    for _ in range(2):
+        assert torch.equal(model(x)[0], resident(x)[0])
+    assert [block["name"] for block in report(model)["blocks"]] == ["0"]
+
+
+def test_autocast_is_exact_and_keeps_no_cast_of_a_weight(pair, tokens, device):
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if operation is torch.ops.aten._to_copy.default and result.dim() == 2:
+                casts.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    (resident, model), casts = pair(), []
+    with torch.autocast(device):
+        with Casts():
+            result = model(tokens)
+            result[..., :WIDTH] @ model.mix
+        assert len(casts) > 24
+        assert all(cast.expired() for cast in casts)
+        assert torch.equal(result, resident(tokens))
+
+
+def test_a_weight_that_a_parent_read_is_released_on_the_stream_that_read_it(pair, monkeypatch):
+    _, model = pair()
+    current, released = [0], []
+    monkeypatch.setattr(session, "current_stream", lambda _: current[0])
+    release = session.Hold.release
+    monkeypatch.setattr(session.Hold, "release", lambda hold, stream: (released.append(stream), release(hold, 0)))
+    for current[0], weight in ((1, model.mix), (1, model.mix), (2, model.mix), (3, model.head.weight)):
+        weight.sum()
+    assert released == [1, 2]
+    tensorlift.Streamer.of(model).close()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_cuda_graph_is_refused_even_while_every_weight_is_on_the_gpu(write):
+    model = tensorlift.stream(nn.Linear(8, 8), write(nn.Linear(8, 8).state_dict()), device="cuda")
+    x = torch.ones(8, device="cuda")
+    wanted = model(x)
+    with pytest.raises(tensorlift.Error, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model(x)
+    assert torch.equal(model(x), wanted)
+
+
+def test_parametrized_layers_run_and_can_be_copied(pair, device):
+    layer = lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))  # noqa: E731
+    resident, model = pair(lambda: nn.Sequential(layer(), layer()))
+    x = torch.randn(3, WIDTH, device=device)
+    assert torch.equal(model(x), resident(x))
+    assert torch.equal(copy.deepcopy(model)(x), resident(x))
+
+
+def test_a_pickle_holds_an_ordinary_model_that_needs_no_tensorlift(pair, device):
+    resident, model = pair(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)))
+    pickled, x = pickle.dumps(model), torch.randn(3, WIDTH, device=device)
+    assert b"tensorlift" not in pickled
+    assert torch.equal(pickle.loads(pickled).double()(x.double()), resident.double()(x.double()))
+
+
+def test_parts_that_were_added_to_a_streamed_model_can_be_loaded(pair, write):
+    _, model = pair()
+    model.adapter = nn.Linear(2, 2, bias=False)
+    tensorlift.load_into(model, write({"adapter.weight": torch.eye(2)}), strict=False)
+    assert torch.equal(model.adapter.weight, torch.eye(2))
 
 
 def test_a_module_may_replace_a_streamed_buffer(pair):

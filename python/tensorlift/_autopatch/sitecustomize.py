@@ -30,6 +30,7 @@ def _patch() -> None:
     try:
         _import_tensorlift()
         from tensorlift import patch
+        from tensorlift.integrations._host import is_on
         from tensorlift.integrations._report import print_report
 
         patch()
@@ -39,7 +40,7 @@ def _patch() -> None:
         advice = "Install tensorlift there to speed it up."
         print("tensorlift: left", sys.executable, "alone (" + str(error) + ").", advice, file=sys.stderr)
         return
-    if os.environ.get("TENSORLIFT_STATS", "") not in ("", "0"):
+    if is_on("TENSORLIFT_STATS"):
         atexit.register(print_report)
 
 

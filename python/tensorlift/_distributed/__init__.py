@@ -1,13 +1,12 @@
 """What `group=` changes in `load` and `load_into`. Without a group, it imports no framework."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _read
 from .._checkpoint import Checkpoint
-from .._types import Group, Path
+from .._types import Group, Path, Progress
 
 if TYPE_CHECKING:
     from .team import Team
@@ -16,20 +15,31 @@ if TYPE_CHECKING:
 class Opened(NamedTuple):
     checkpoint: Checkpoint
     read: Callable[..., list[Any]]
-    """`_read.read`, or what takes its place in a team."""
+    """Takes requests and a framework, as `_read.read` does. In a team every rank calls it, with its own requests."""
     team: "Team | None"
 
 
 @contextlib.contextmanager
-def opened(source: Path, group: Group, io: str | None, cache: Path | None, variant: str | None) -> Iterator[Opened]:
+def opened(
+    source: Path, group: Group, io: str | None, cache: Path | None, variant: str | None, progress: Progress
+) -> Iterator[Opened]:
     """In a group, every rank has the same checkpoint, and an exception inside the block is raised on all of them."""
+
+    def read_alone(requests: Sequence[_read.Request], framework: str = "pt") -> list[Any]:
+        return _read.read(checkpoint, requests, framework, io=io, progress=progress)
+
+    def read_together(requests: Sequence[_read.Request], framework: str = "pt") -> list[Any]:
+        results = dict(Exchange(team, checkpoint, requests, framework, io).arrivals(progress))
+        return [results[at] for at in range(len(requests))]
+
     if group is None:
         with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
-            yield Opened(checkpoint, _read.read, None)
+            yield Opened(checkpoint, read_alone, None)
         return
-    from . import agreement, exchange
+    from .agreement import agree
+    from .exchange import Exchange
     from .team import Team
 
     with Team(group) as team, Checkpoint(source, variant=variant, cache=cache) as checkpoint:
-        agreement.agree(team, [checkpoint], io)
-        yield Opened(checkpoint, functools.partial(exchange.read, team), team)
+        agree(team, [checkpoint], io)
+        yield Opened(checkpoint, read_together, team)

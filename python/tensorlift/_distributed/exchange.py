@@ -31,20 +31,6 @@ _AHEAD_BYTES = 128 << 20
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 16
 
 
-def read(
-    team: Team,
-    checkpoint: Checkpoint,
-    requests: Sequence[Request],
-    framework: str = "pt",
-    *,
-    io: str | None = None,
-    progress: Progress = False,
-) -> list[Any]:
-    """As `_read.read`. Every rank calls it, each with its own requests."""
-    results = dict(Exchange(team, checkpoint, requests, framework, io).arrivals(progress))
-    return [results[at] for at in range(len(requests))]
-
-
 def share_bytes(carrier: str, ranks: int) -> int:
     return max((_HOST_ROUND_BYTES if carrier == "cpu" else _GPU_ROUND_BYTES) // ranks, _LEAST_SHARE_BYTES)
 

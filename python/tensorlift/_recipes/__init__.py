@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from .._checkpoint import Checkpoint
 from .._matching import Slot
 from .._native import Entry
+from .._read import Request, read
 
 
 class Ingredient(NamedTuple):
@@ -27,3 +29,19 @@ class Recipe(NamedTuple):
     make: Callable[..., torch.Tensor] | None = None
     """Runs on the device at each use, with a tensor for each ingredient, which it must not change. Without it, the one
     ingredient is the weight."""
+
+    def made(self, checkpoint: Checkpoint, device: torch.device) -> torch.Tensor:
+        """Reads the ingredients, and carries it out once."""
+        requests = [Request(each.entry.name, device, each.dtype) for each in self.ingredients]
+        data: list[torch.Tensor] = [each.data for each in read(checkpoint, requests)]
+        return self.make(*data) if self.make else data[0]
+
+
+def unaffected(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Makes the same weight whatever mode the model runs in: an ordinary tensor, with no cast of autocast's."""
+
+    def run(*data: torch.Tensor) -> torch.Tensor:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(data[0].device.type, enabled=False):
+            return make(*data)
+
+    return run

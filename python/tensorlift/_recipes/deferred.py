@@ -14,11 +14,11 @@ from .. import _matching
 from .._checkpoint import Checkpoint
 from .._matching import Slot
 from .._native import Error
-from .._read import Request, read
 from .._types import Rename
-from . import Ingredient, Recipe
+from . import Ingredient, Recipe, unaffected
 from .stored import Stored, refuse_unscaled, stored_weights
 
+_OWN_ATTRIBUTES = ("node", "memory", "_is_param")
 _CPU = torch.device("cpu")
 _ATEN = torch.ops.aten
 _ALIASES = (_ATEN.detach.default, _ATEN.alias.default)
@@ -44,15 +44,37 @@ class _Call:
 _Node = _Leaf | _Call
 
 
+@dataclass
+class _Memory:
+    """What a tensor shares with its views. A host may change scratch tensors at will, so this only takes note."""
+
+    spoilt_by: str | None = None
+    """What gave it values that no recipe can repeat."""
+
+
 class Deferred(torch.Tensor):
     """It passes for a CPU tensor. Only a question about its values, such as `item`, reads them."""
 
     node: _Node
+    memory: _Memory
 
-    def __new__(cls, node: _Node, shape: Sequence[int], strides: Sequence[int] | None = None) -> "Deferred":
+    def __new__(cls, node: _Node, memory: _Memory, shape: Sequence[int], strides: Sequence[int] | None) -> "Deferred":
         tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=node.dtype, device=_CPU)
-        tensor.node = node
+        tensor.node, tensor.memory = node, memory
         return tensor
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """PyTorch would take the shape and the type, and leave the old record."""
+        if isinstance(values, Deferred):
+            torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
+            self.node, self.memory = values.node, values.memory
+        else:
+            self.memory = _Memory("an assignment to .data")
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -60,13 +82,14 @@ class Deferred(torch.Tensor):
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         keywords, first = kwargs or {}, args[0]
         if operation in _ALIASES:
-            return Deferred(first.node, first.shape, first.stride())
+            return Deferred(first.node, first.memory, first.shape, first.stride())
         if operation is _ATEN.cat.default and len(first) == 1 and first[0].is_contiguous():  # diffusers' habit
-            return Deferred(first[0].node, first[0].shape)
+            return Deferred(first[0].node, replace(first[0].memory), first[0].shape, None)
         if operation is _ATEN._to_copy.default:
-            return Deferred(_cast(first.node, keywords.get("dtype", first.dtype)), first.shape, first.stride())
+            node = _cast(first.node, keywords.get("dtype", first.dtype))
+            return Deferred(node, replace(first.memory), first.shape, first.stride())
         if operation._schema.is_mutable:
-            raise Error(f"the model's loader changes a weight in place ({operation}), so it cannot be streamed.")
+            return _change(operation, args, keywords)
         if torch.Tag.data_dependent_output in operation.tags:
             return _answer(operation, args, keywords)
         return _record(operation, args, keywords)
@@ -78,7 +101,7 @@ def state_dict(checkpoint: Checkpoint, rename: Rename) -> dict[str, torch.Tensor
     weights = stored_weights(checkpoint, names.values())
     offered = {new: weights[old] for new, old in names.items() if old in weights}
     order = sorted(offered.items(), key=lambda item: (not item[1].entry.convertible, item[0]))
-    return {name: Deferred(_Leaf(each.dtype, checkpoint, each), each.shape) for name, each in order}
+    return {name: Deferred(_Leaf(each.dtype, checkpoint, each), _Memory(), each.shape, None) for name, each in order}
 
 
 def take_recipes(model: torch.nn.Module, checkpoint: Checkpoint) -> list[Recipe]:
@@ -88,23 +111,41 @@ def take_recipes(model: torch.nn.Module, checkpoint: Checkpoint) -> list[Recipe]
         if isinstance(slot.tensor, Deferred):
             groups.setdefault(id(slot.tensor), []).append(slot)
     recipes = [_take(slots) for slots in groups.values()]
-    refuse_unscaled(checkpoint, (ingredient for recipe in recipes for ingredient in recipe.ingredients))
+    refuse_unscaled(checkpoint, (each.entry for recipe in recipes for each in recipe.ingredients))
     return recipes
-
-
-def put(slot: Slot, tensor: torch.Tensor) -> Slot:
-    table: Any = slot.module._parameters if slot.attribute in slot.module._parameters else slot.module._buffers
-    table[slot.attribute] = tensor
-    return slot._replace(tensor=tensor)
 
 
 def _take(slots: list[Slot]) -> Recipe:
     tensor: Any = slots[0].tensor
+    ingredients, make = _steps(_node_of(tensor, repr(slots[0].name)))
     blank = _meta(tensor)
     if isinstance(tensor, torch.nn.Parameter):
         blank = torch.nn.Parameter(blank, tensor.requires_grad)
-    vars(blank).update({key: value for key, value in vars(tensor).items() if key not in ("node", "_is_param")})
-    return Recipe([put(slot, blank) for slot in slots], *_steps(vars(tensor)["node"]))
+    vars(blank).update({key: value for key, value in vars(tensor).items() if key not in _OWN_ATTRIBUTES})
+    return Recipe([slot.put(blank) for slot in slots], ingredients, make and unaffected(make))
+
+
+def _node_of(tensor: Deferred, what: str) -> _Node:
+    if cause := tensor.memory.spoilt_by:
+        raise Error(
+            f"the model's loader changes {what} with {cause}, which cannot be repeated at each use. Load the model, "
+            "save it again with save_pretrained, and stream that."
+        )
+    return tensor.node
+
+
+def _change(operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """An operation in place. One that fills a real tensor reads its inputs now."""
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), arguments, strict=False)) | keywords
+    written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    deferred: list[Deferred] = list(_find(Deferred, written))
+    if not deferred:
+        return _answer(operation, arguments, keywords)
+    if len(written) > 1 or not isinstance(written[0], Deferred) or torch.Tag.inplace_view in operation.tags:
+        raise Error(f"the model's loader changes a weight in place ({operation}), so it cannot be streamed.")
+    deferred[0].memory.spoilt_by = str(operation)
+    return deferred[0]
 
 
 def _map(function: Callable[[Any], Any], kind: Any, value: Any) -> Any:
@@ -130,10 +171,14 @@ def _record(operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     on_meta = {"device": "meta"} if "device" in keywords else {}
     outcome = operation(*_map(_meta, torch.Tensor, arguments), **keywords | on_meta)
     keywords = {key: value for key, value in keywords.items() if key != "device"}
+    causes = [tensor.memory.spoilt_by for tensor in _find(Deferred, arguments)]
+    causes += [str(operation)] if torch.Tag.nondeterministic_seeded in operation.tags else []
 
     def defer(blank: torch.Tensor, result: int | None) -> Deferred:
-        node = _rows(recorded[0], blank) if operation.is_view else None
-        return Deferred(node or _Call(blank.dtype, operation, recorded, keywords, result), blank.shape, blank.stride())
+        node: _Node | None = _rows(recorded[0], blank) if operation.is_view else None
+        node = node or _Call(blank.dtype, operation, recorded, keywords, result)
+        memory = arguments[0].memory if operation.is_view else _Memory(next(filter(None, causes), None))
+        return Deferred(node, memory, blank.shape, blank.stride())
 
     if isinstance(outcome, torch.Tensor):
         return defer(outcome, None)
@@ -200,7 +245,7 @@ def _steps(root: _Node) -> tuple[tuple[Ingredient, ...], Callable[..., torch.Ten
 def _answer(operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     """transformers compares tied embeddings, which may be large, so equal bytes are found piece by piece."""
     if operation is _ATEN.equal.default:
-        one, other = (getattr(tensor, "node", None) for tensor in arguments)
+        one, other = (_node_of(each, "a weight") if isinstance(each, Deferred) else None for each in arguments)
         if _is_whole(one) and _is_whole(other) and one.dtype == other.dtype:
             return _matching.same_bytes(one.checkpoint, one.stored.entry, other.stored.entry)
     return operation(*_map(_read, Deferred, arguments), **keywords)
@@ -211,7 +256,5 @@ def _is_whole(node: object) -> TypeGuard[_Leaf]:
 
 
 def _read(tensor: Deferred) -> torch.Tensor:
-    ingredients, make = _steps(tensor.node)
-    requests = [Request(each.entry.name, dtype=each.dtype) for each in ingredients]
-    data: list[torch.Tensor] = [each.data for each in read(next(_leaves(tensor.node)).checkpoint, requests)]
-    return make(*data) if make else data[0]
+    node = _node_of(tensor, "a weight")
+    return Recipe([], *_steps(node)).made(next(_leaves(node)).checkpoint, _CPU)

@@ -9,7 +9,7 @@ from .. import _matching
 from .._checkpoint import Checkpoint
 from .._matching import Slot
 from .._types import Rename
-from . import Recipe
+from . import Recipe, unaffected
 from .stored import Stored, refuse_unscaled, stored_weights
 
 
@@ -20,7 +20,7 @@ def recipes(model: torch.nn.Module, checkpoint: Checkpoint, rename: Rename, stri
     offered = {new: old for new, old in names.items() if old in weights}
     match = _matching.match(model, checkpoint, offered, strict, lambda entry: weights[entry.name].shape)
     result = [_recipe(each.slots, weights[each.entry.name]) for each in match.weights if each.entry]
-    refuse_unscaled(checkpoint, (ingredient for recipe in result for ingredient in recipe.ingredients))
+    refuse_unscaled(checkpoint, (each.entry for recipe in result for each in recipe.ingredients))
     return result
 
 
@@ -29,7 +29,7 @@ def _recipe(slots: list[Slot], weight: Stored) -> Recipe:
     ingredients, make = weight.steps(tensor.dtype)
     if not tensor.is_contiguous():  # a kernel is chosen by the layout, as with channels_last
         make = functools.partial(_strided, tensor.stride(), make)
-    return Recipe(slots, ingredients, make)
+    return Recipe(slots, ingredients, make and unaffected(make))
 
 
 def _strided(strides: tuple[int, ...], make: Callable[..., torch.Tensor] | None, *data: torch.Tensor) -> torch.Tensor:

@@ -76,7 +76,7 @@ class Stored(NamedTuple):
         if self.scale:
             tile = expansion.tile(self.shape, self.scale.shape) or self.shape  # with no rows, any will do
             return (Ingredient(entry), Ingredient(self.scale)), functools.partial(self._scaled, tile, dtype)
-        wanted = next((name for name in _dtypes.CONVERTIBLE if _torch.dtypes()[name] == dtype), None)
+        wanted = _torch.CONVERTIBLE.get(dtype)
         converted = wanted if entry.dtype in _dtypes.CONVERTIBLE and wanted != entry.dtype else None
         is_ready = not self._is_blocks and self.shape == shape_in(_torch, entry.dtype, entry.shape)
         make = None if is_ready and (converted or dtype == self.dtype) else functools.partial(self._values, dtype)
@@ -111,16 +111,17 @@ def stored_weights(checkpoint: Checkpoint, names: Collection[str], placed: Colle
     return {name: each for name, each in found.items() if name not in dropped}
 
 
-def refuse_unscaled(checkpoint: Checkpoint, ingredients: Iterable[Ingredient]) -> None:
-    """Refuses to use a narrow tensor while something in its module that looks like its scale goes unused."""
-    used = {ingredient.entry.name: ingredient.entry for ingredient in ingredients}
+def refuse_unscaled(checkpoint: Checkpoint, entries: Iterable[Entry], spared: Collection[str] = ()) -> None:
+    """Refuses a narrow one among the entries in use, unless `spared`, while what looks like its scale goes unused."""
+    used = {entry.name: entry for entry in entries}
     unused = [name for name in checkpoint.tensors if name not in used and not _UNNEEDED.search(name)]
-    suspects = [name for name in unused if re.search("scale|amax|zero_?point", name)]
+    suspects = [name for name in unused if re.search("scale|amax|absmax|zero_?point|SCB$", name)]
     for name, entry in used.items():
         layout = _dtypes.describe(entry.dtype)
-        if layout.block_bytes < 2 * layout.block_elements and entry.dtype != "BOOL":
-            module = name.rpartition(".")[0] or name
-            scales = [each for each in suspects if re.search(rf"(^|\.){re.escape(module)}[._]", each)]
+        if layout.block_bytes < 2 * layout.block_elements and entry.dtype != "BOOL" and name not in spared:
+            module = re.escape(name.rpartition(".")[0])
+            beside = rf"(^|\.){module}[._]" if module else rf"^[^.]*$|(^|\.){re.escape(name)}[._]"
+            scales = [each for each in suspects if re.search(beside, each)]
             if scales:
                 raise Error(
                     f"{name!r} is {entry.dtype}, and would be wrong without {listed(scales)}, which Tensorlift cannot "

@@ -1,7 +1,7 @@
 """A block's weights, as tensors for as long as it is held."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -42,6 +42,12 @@ class Weight(NamedTuple):
     attributes: dict[str, Any]
     """What had been set on that parameter."""
 
+    def tables(self) -> Iterator[tuple[dict[str, Any], str, bool]]:
+        """Its `places`, with each module's table of parameters or of buffers for the module."""
+        for reference, attribute, is_parameter in self.places:
+            if (module := reference()) is not None:
+                yield module._parameters if is_parameter else module._buffers, attribute, is_parameter
+
 
 def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1] * len(shape)
@@ -64,7 +70,7 @@ def lay_out(group: Group) -> tuple[list[Weight], "_Block"]:
         offset += aligned(size)
     for recipe in group.recipes:
         first, own = recipe.slots[0], [views[each] for each in recipe.ingredients]
-        places = {(slot.module, slot.attribute): slot.attribute in slot.module._parameters for slot in recipe.slots}
+        places = {(slot.module, slot.attribute): slot.is_parameter for slot in recipe.slots}
         referred = [(weakref.ref(module), attribute, kind) for (module, attribute), kind in places.items()]
         weights.append(
             Weight(first.name, own, recipe.make, referred, first.tensor.requires_grad, dict(vars(first.tensor)))
@@ -81,7 +87,12 @@ class Block:
     def make(self, index: int, slot: SlotMemory) -> torch.Tensor:
         weight = self.weights[index]
         ingredients = [view.of(slot.bytes) for view in weight.views]
-        return weight.make(*ingredients) if weight.make else ingredients[0]
+        if weight.make is None:
+            return ingredients[0]
+        made = weight.make(*ingredients)
+        if type(made) is torch.Tensor and not made.is_inference():
+            self.hold.watch(index, made)
+        return made
 
     def as_parameter(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) is not torch.Tensor:

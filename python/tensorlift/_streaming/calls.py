@@ -11,7 +11,8 @@ import torch
 
 from . import autograd
 from .block import Block
-from .placeholder import Placeholder, eager
+from .placeholder import Placeholder, eager, forget_casts
+from .slots import current_stream
 
 _BLOCKS = "_tensorlift_blocks"
 
@@ -44,11 +45,7 @@ class _Call:
             tensor = block.make(index, slot)
             if self._saving:
                 self._saving.add(block, index, tensor)
-            for reference, attribute, is_parameter in weight.places:
-                module = reference()
-                table: dict[str, Any] = (
-                    {} if module is None else module._parameters if is_parameter else module._buffers
-                )
+            for table, attribute, is_parameter in weight.tables():
                 found = table.get(attribute)
                 if type(found) is Placeholder and found.block is block:  # else the user has given it a tensor
                     given = block.as_parameter(index, tensor) if is_parameter else tensor
@@ -64,6 +61,7 @@ class _Call:
     @eager
     def __exit__(self, *exception: object) -> None:
         self._put_back()
+        forget_casts()
         if self._saving:
             self._saving.end()
         try:
@@ -74,13 +72,15 @@ class _Call:
     def _release_all(self) -> None:
         if self._held:
             try:
-                self._held.pop().hold.release()
+                self._held.pop().hold.release(current_stream(self._session.device))
             finally:
                 self._release_all()
 
 
-def _rebuild(kind: type[torch.nn.Module]) -> torch.nn.Module:
-    return kind.__new__(kind)
+class _Blocks(list[Block]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Blocks":
+        """For a module that copies its attributes by itself, as a parametrized one does."""
+        return _Blocks()
 
 
 @functools.cache
@@ -94,7 +94,8 @@ def _streaming_class(kind: Any) -> type[torch.nn.Module]:
 
     def reduce(self: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
         """A copy has weights of its own, and is of the plain class."""
-        return _rebuild, (kind,), {key: value for key, value in self.__getstate__().items() if key != _BLOCKS}  # type: ignore[no-untyped-call]
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return object.__new__, (kind,), {key: value for key, value in state.items() if key != _BLOCKS}
 
     members = {
         "__call__": eager(call, recursive=False),
@@ -110,7 +111,7 @@ def _streaming_class(kind: Any) -> type[torch.nn.Module]:
 def host(module: torch.nn.Module, block: Block) -> None:
     if "_tensorlift_class" not in vars(type(module)):
         module.__class__ = _streaming_class(cast(Any, type(module)))
-    vars(module).setdefault(_BLOCKS, []).append(block)
+    vars(module).setdefault(_BLOCKS, _Blocks()).append(block)
 
 
 def unhost(module: torch.nn.Module) -> None:

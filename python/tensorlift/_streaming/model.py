@@ -1,5 +1,6 @@
 """Turns a model into a streamed one, and back."""
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -32,32 +33,40 @@ def refuse_streamed(model: torch.nn.Module) -> None:
 
 def _is_streamed(recipe: Recipe) -> bool:
     slot = recipe.slots[0]
+    if isinstance(slot.module, torch.nn.RNNBase):  # it keeps its weights between calls, and cuDNN repacks them
+        return False
+    if not slot.is_parameter:
+        return slot_bytes(recipe) >= _SMALL_BUFFER
     if recipe.make:
         return True
-    if slot.attribute in slot.module._parameters:
-        return slot.tensor.numel() > 0 and (slot.tensor.dim() > 1 or slot_bytes(recipe) >= _SMALL_PARAMETER)
-    return slot_bytes(recipe) >= _SMALL_BUFFER
+    return slot.tensor.numel() > 0 and (slot.tensor.dim() > 1 or slot_bytes(recipe) >= _SMALL_PARAMETER)
 
 
-def _load_the_rest(model: torch.nn.Module, checkpoint: Checkpoint, recipes: list[Recipe], device: torch.device) -> None:
+def _load_the_rest(
+    model: torch.nn.Module, checkpoint: Checkpoint, recipes: list[Recipe], device: torch.device
+) -> "list[weakref.ref[torch.Tensor]]":
+    """Returns the parameters that it has frozen, so that running the model records no graph."""
     covered = {(slot.module, slot.attribute) for recipe in recipes for slot in recipe.slots}
     others: dict[int, list[_matching.Slot]] = {}
     for slot in _matching.slots_of(model).values():
         if (slot.module, slot.attribute) not in covered:
             others.setdefault(id(slot.tensor), []).append(slot)
     small = [each for each in recipes if not _is_streamed(each)]
-    weights = [_matching.Weight(each.slots, each.ingredients[0].entry, untied=True) for each in small]
+    weights = [_matching.Weight(each.slots, each.ingredients[0].entry, untied=True) for each in small if not each.make]
     weights += [_matching.Weight(slots, None) for slots in others.values()]
     with torch.inference_mode(False):
+        made = [(each.slots, each.made(checkpoint, device).clone()) for each in small if each.make]
         _filling.fill(model, weights, device, functools.partial(read, checkpoint))
-    for slot in (slot for each in small for slot in each.slots):
-        getattr(slot.module, slot.attribute).requires_grad_(False)
+        for slots, values in made:
+            tensor = torch.nn.Parameter(values, slots[0].tensor.requires_grad) if slots[0].is_parameter else values
+            for slot in slots:
+                slot.put(tensor)
+    loaded = (getattr(slot.module, slot.attribute) for each in small for slot in each.slots)
+    return [weakref.ref(tensor.requires_grad_(False)) for tensor in loaded if tensor.requires_grad]
 
 
 def _put(weight: Weight, tensor: torch.Tensor, instead_of: type) -> None:
-    for reference, attribute, is_parameter in weight.places:
-        module = reference()
-        table: dict[str, Any] = {} if module is None else module._parameters if is_parameter else module._buffers
+    for table, attribute, _ in weight.tables():
         if isinstance(table.get(attribute), instead_of):
             table[attribute] = tensor
 
@@ -79,21 +88,19 @@ class _MoveGuard:
                 placeholder._refuse("move or convert")
         return type(model)._apply(model, function, *args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_MoveGuard":
+        return _MoveGuard(copy.deepcopy(self._model(), memo))  # type: ignore[arg-type]
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _MoveGuard, (self._model(),)
+        """As the class's own method, so that the pickle needs no Tensorlift."""
+        return getattr, (self._model(), "_apply")
 
 
 class StreamedModel:
     """A model's blocks. They leave the streamer when the last of them is dropped."""
 
     def __init__(
-        self,
-        session: Session,
-        model: torch.nn.Module,
-        checkpoint: Checkpoint,
-        recipes: list[Recipe],
-        name: str,
-        budget: int,
+        self, session: Session, model: torch.nn.Module, checkpoint: Checkpoint, recipes: list[Recipe], name: str
     ) -> None:
         """Changes nothing if it fails."""
         refuse_streamed(model)
@@ -101,9 +108,9 @@ class StreamedModel:
         self._membership: _Membership | None = None
         streamed = [each for each in recipes if _is_streamed(each)]
         with session.turn():
-            groups = self._join(session, model, checkpoint, streamed, name, budget) if streamed else []
+            groups = self._join(session, model, checkpoint, streamed, name) if streamed else []
         try:
-            _load_the_rest(model, checkpoint, recipes, session.device)
+            self._frozen = _load_the_rest(model, checkpoint, recipes, session.device)
         except BaseException:
             self._leave()
             raise
@@ -112,22 +119,17 @@ class StreamedModel:
         vars(model)["_apply"] = _MoveGuard(model)
 
     def _join(
-        self,
-        session: Session,
-        model: torch.nn.Module,
-        checkpoint: Checkpoint,
-        recipes: list[Recipe],
-        name: str,
-        budget: int,
+        self, session: Session, model: torch.nn.Module, checkpoint: Checkpoint, recipes: list[Recipe], name: str
     ) -> list[Group]:
-        groups = partition(model, recipes, budget)
-        layouts = [lay_out(group) for group in groups]
-        try:
-            first = session.native.add(name, checkpoint.handle, [description for _, description in layouts])
-        except ValueError:
-            if not budget:
-                raise
-            return self._join(session, model, checkpoint, recipes, name, 0)  # the finest cut needs the least
+        for budget in (session.native.describe()["budget"]["vram"], 0):  # the finest cut needs the least
+            groups = partition(model, recipes, budget)
+            layouts = [lay_out(group) for group in groups]
+            try:
+                first = session.native.add(name, checkpoint.handle, [description for _, description in layouts])
+                break
+            except ValueError:
+                if not budget:
+                    raise
         self._membership = _Membership(session, first)
         for number, (group, (weights, _)) in enumerate(zip(groups, layouts, strict=True), first):
             self.blocks.append(Block(session, number, group.name, weights, self._membership))
@@ -143,6 +145,9 @@ class StreamedModel:
         """Puts the streamed weights back on the meta device."""
         self._leave()
         vars(model).pop("_apply", None)
+        for reference in self._frozen:
+            if (parameter := reference()) is not None:
+                parameter.requires_grad_()
         for module in model.modules():
             calls.unhost(module)
             for table in (module._parameters, module._buffers):

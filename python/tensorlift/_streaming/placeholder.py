@@ -1,5 +1,6 @@
 """What stands in a model for a streamed weight, outside its block's call."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -25,6 +26,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def eager(function: Function, recursive: bool = True) -> Function:
     """Keeps torch.compile out of a function and, if `recursive`, out of what that calls."""
     return torch.compiler.disable(function, recursive)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def forget_casts() -> None:
+    """Autocast keeps its cast of each parameter until its `with` block ends, and every use makes new parameters."""
+    torch.clear_autocast_cache()
 
 
 class Placeholder(torch.Tensor):
@@ -101,8 +107,11 @@ class Placeholder(torch.Tensor):
         if name in ("grad", "backward"):
             _first(args, kwargs)._refuse_gradient()
         self = args[0] if args and isinstance(args[0], Placeholder) else None
-        if name.endswith("_like") or name.startswith("new_") or (name in ("to", "type_as") and self is None):
-            return function(*tree_map_only(Placeholder, _shaped_stand_in, args), **kwargs)
+        if name in ("to", "type_as") and self is None:
+            args, kwargs = tree_map_only(Placeholder, _shaped_stand_in, (args, kwargs))
+            return function(*args, **kwargs)
+        if self is not None and (name.endswith("_like") or name.startswith("new_")):
+            return function(_shaped_stand_in(self), *args[1:], **kwargs)
         if isinstance(kwargs.get("out"), Placeholder):
             kwargs["out"]._refuse("change")
         if self is None:
@@ -154,5 +163,21 @@ def _shaped_stand_in(weight: Placeholder) -> torch.Tensor:
 
 @eager
 def _run(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Placeholder, Placeholder._fetch, (args, kwargs))
-    return function(*args, **kwargs)
+    """Names do not give away every write: torch.nn.init and `max_norm` make some too."""
+    versions: list[tuple[Placeholder, torch.Tensor, int]] = []
+
+    def fetch(weight: Placeholder) -> torch.Tensor:
+        values = weight._fetch()
+        if not values.is_inference():
+            versions.append((weight, values, values._version))
+        return values
+
+    args, kwargs = tree_map_only(Placeholder, fetch, (args, kwargs))
+    result = function(*args, **kwargs)
+    forget_casts()
+    for weight, values, version in versions:
+        if values._version != version:
+            with contextlib.suppress(Error), weight.block.session.turn():  # a new turn discards what was written
+                pass
+            weight._refuse("change")
+    return result

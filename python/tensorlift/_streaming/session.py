@@ -8,7 +8,7 @@ import torch
 
 from .. import _engine, _native, _torch
 from .._native import Error
-from .slots import Allocator, SlotMemory, current_stream
+from .slots import Allocator, SlotMemory, Watch, current_stream, is_capturing
 
 
 class Session:
@@ -24,6 +24,7 @@ class Session:
         """Held while a block runs, so that threads cannot together need more than the budget."""
         self.lingering: Hold | None = None
         """Fetched for an operation outside its module's call, and held in case the next operation needs it too."""
+        self._read_on = 0
         self._dropped: list[int] = []
         self._turns = 0
         self._native: _native.Streamer | None = _native.Streamer(
@@ -40,12 +41,20 @@ class Session:
         self.lock.acquire()
         self._turns += 1
         try:
-            if self.lingering and self.lingering is not keep:
-                hold, self.lingering = self.lingering, None
-                hold.release()
+            if self.lingering and (self.lingering is not keep or self._read_on != current_stream(self.device)):
+                self.stop_lingering()
         except BaseException:
             self.end_turn()
             raise
+
+    def start_lingering(self, hold: "Hold") -> None:
+        self.lingering, self._read_on = hold, current_stream(self.device)
+
+    def stop_lingering(self) -> None:
+        """The stream that is current by now may not be the one that read the block."""
+        hold, self.lingering = self.lingering, None
+        if hold:
+            hold.release(self._read_on)
 
     def end_turn(self) -> None:
         try:
@@ -93,23 +102,39 @@ class Hold:
         self.removed = False
         self.slot: SlotMemory | None = None
         self._count = 0
+        self._made: dict[int, Watch] = {}
+        self._written = False
 
     def acquire(self) -> SlotMemory:
         if self.removed:
             raise Error(f"{self._name!r} has no weights, since its model was removed from the streamer. Add it again.")
+        if is_capturing(self._session.device):
+            raise Error(
+                f"{self._name!r} is streamed, and a CUDA graph would go on reading the memory that it has left. "
+                "Run the model without graphs, or load it with tensorlift.load_into."
+            )
         self.slot = self._session.allocator.slots[self._session.native.acquire(self.number)]
         self._count += 1
         return self.slot
 
-    def release(self) -> None:
+    def watch(self, index: int, made: torch.Tensor) -> None:
+        """A write to a weight that was made from the slot would be lost just as one to the slot would."""
+        self._written |= index in self._made and self._made[index].was_written()
+        self._made[index] = Watch(made)
+
+    def release(self, stream: int) -> None:
         slot, native = self.slot, self._session.native
         assert slot is not None
         self._count -= 1
         if not self._count:
             self.slot = None
         # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
-        native.release(self.number, current_stream(self._session.device), not self._count and slot.has_views())
-        if not self._count and slot.was_written():
+        native.release(self.number, stream, not self._count and slot.has_views())
+        if self._count:
+            return
+        writes = [self._written, *(watch.was_written() for watch in (slot.watch, *self._made.values()))]
+        self._written, self._made = False, {}
+        if any(writes):
             native.trim(0, 0)
             raise Error(
                 f"{self._name!r} changed its weights in place, and streamed weights are read-only: they come from the "
@@ -121,5 +146,5 @@ class Hold:
         if self.slot:
             return self.slot
         slot = self.acquire()
-        self._session.lingering = self
+        self._session.start_lingering(self)
         return slot

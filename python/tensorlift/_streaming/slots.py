@@ -3,27 +3,42 @@
 import torch
 
 
+class Watch:
+    """Notices PyTorch's writes to a tensor or its views, without keeping its memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        with torch.inference_mode(False):
+            self._counter = tensor.detach()
+            self._counter.data = tensor.new_empty(0)
+        self._version = self._counter._version
+
+    def was_written(self) -> bool:
+        """Since it was last asked."""
+        before, self._version = self._version, self._counter._version
+        return before != self._version
+
+
 class SlotMemory:
     def __init__(self, size: int, device: torch.device) -> None:
         with torch.inference_mode(False):  # or no version counter would notice a write
             self.bytes = torch.empty(size + -size % 16, dtype=torch.uint8, device=device)
+        self.watch = Watch(self.bytes)
         self.stream = current_stream(device)
         self._storage = self.bytes.untyped_storage()
         self.key = self._storage._cdata
         self._own_references = torch._C._storage_Use_Count(self.key)
-        self._version = self.bytes._version
 
     def has_views(self) -> bool:
         """Whether any tensor but its own points into it."""
         return bool(torch._C._storage_Use_Count(self.key) > self._own_references)
 
-    def was_written(self) -> bool:
-        before, self._version = self._version, self.bytes._version
-        return before != self._version
-
 
 def current_stream(device: torch.device) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class Allocator:

@@ -10,10 +10,8 @@ from typing import Any
 import torch
 
 from .. import _matching
-from .._checkpoint import Checkpoint
-from .._matching import Strictness
 from .._native import Error
-from .._recipes import deferred
+from ._blueprint import Blueprint
 from ._host import Host
 from ._repository import Repository
 
@@ -54,15 +52,8 @@ def assemble(
     return pipeline
 
 
-def build(
-    repository: Repository,
-    model_class: Any,
-    checkpoint: Checkpoint,
-    state: dict[str, torch.Tensor],
-    names: Strictness,
-    dtype: Any,
-    arguments: dict[str, Any],
-) -> torch.nn.Module:
+def build(blueprint: Blueprint, state: dict[str, torch.Tensor]) -> torch.nn.Module:
+    repository, _, names, model_class, dtype, arguments = blueprint
     config = repository.json("config.json") or {}
     config.pop("quantization_config", None)  # its weights arrive expanded
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
@@ -80,8 +71,7 @@ def build(
     _matching.check_shapes((slot.name, tensor.shape, slot.tensor.shape) for slot, tensor in filled)
     for slot, tensor in filled:
         tensor = tensor.to(_dtype_of(model, slot, tensor, dtype)).contiguous()
-        is_parameter = isinstance(slot.tensor, torch.nn.Parameter)
-        deferred.put(slot, torch.nn.Parameter(tensor, slot.tensor.requires_grad) if is_parameter else tensor)
+        slot.put(torch.nn.Parameter(tensor, slot.tensor.requires_grad) if slot.is_parameter else tensor)
     model.register_to_config(_name_or_path=repository.name)
     return model.eval()  # type: ignore[no-any-return]
 

@@ -1,5 +1,6 @@
 """Has transformers' own `from_pretrained` build a model around deferred tensors."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from .. import _matching
 from .._checkpoint import Checkpoint
 from .._matching import Strictness
 from .._native import Error
+from ._blueprint import Blueprint
 from ._repository import Repository
 
 WEIGHTS = "model"
@@ -16,17 +18,10 @@ WEIGHTS = "model"
 _GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3", "gemma2", "gemma3", "starcoder2", "t5", "t5encoder")
 
 
-def build(
-    repository: Repository,
-    model_class: Any,
-    checkpoint: Checkpoint,
-    state: dict[str, torch.Tensor],
-    names: Strictness,
-    dtype: Any,
-    arguments: dict[str, Any],
-) -> torch.nn.Module:
+def build(blueprint: Blueprint, state: dict[str, torch.Tensor]) -> torch.nn.Module:
     import transformers
 
+    repository, checkpoint, names, model_class, dtype, arguments = blueprint
     if not hasattr(transformers.PreTrainedModel, "_finalize_model_loading"):
         raise Error(f"streaming by name needs transformers 5, and this is {transformers.__version__}. Upgrade it.")
     model_class, config, arguments = _configure(transformers, repository, model_class, dict(arguments))
@@ -46,11 +41,13 @@ def _configure(
 ) -> tuple[Any, Any, dict[str, Any]]:
     """The class, its configuration, and the arguments that are not settings of that."""
     trust = {"trust_remote_code": arguments.pop("trust_remote_code", None)}
-    config = arguments.pop("config", None)
-    if config is None:
+    config = copy.deepcopy(arguments.pop("config", None))
+    if not isinstance(config, transformers.PreTrainedConfig):  # None, or where to find it
         own = getattr(model_class, "config_class", None)
         load, more = (own.from_pretrained, {}) if own else (transformers.AutoConfig.from_pretrained, trust)
-        config, unused = load(repository.name, return_unused_kwargs=True, **repository.arguments, **more, **arguments)
+        config, unused = load(
+            config or repository.name, return_unused_kwargs=True, **repository.arguments, **more, **arguments
+        )
         arguments = {key: value for key, value in arguments.items() if key in unused or key.endswith("_implementation")}
     for each in (config, config.get_text_config(decoder=True)):
         vars(each).pop("quantization_config", None)  # its weights arrive expanded

@@ -8,14 +8,14 @@ from typing import Any
 from .._engine import engine
 from .._native import Error
 from .._read_ahead import Reader
-from ._host import kept
+from ._host import is_on, kept
 
 ONLY_MAPPED = "a local file that is only mapped for the CPU (TENSORLIFT_DISABLE_MMAP=1 reads it)"
 _FILES_OPENED_AT_ONCE = 16
 
 
 def mapping_is_disabled() -> bool:
-    return os.environ.get("TENSORLIFT_DISABLE_MMAP", "").lower() in ("1", "true", "yes", "on")
+    return is_on("TENSORLIFT_DISABLE_MMAP")
 
 
 def open_file(path: object) -> Reader | None:

@@ -1,6 +1,7 @@
 """Replacing parts of a host program, and putting them back."""
 
 import collections
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -59,6 +60,10 @@ class Host:
             setattr(owner, name, original)
         for original, replacement in self._globals:
             _rebind(replacement, original)
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
 def takes(function: object, names: str) -> bool:

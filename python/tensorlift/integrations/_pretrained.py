@@ -14,12 +14,16 @@ from .._recipes import deferred
 from .._recipes.stored import foreign
 from .._types import Path, Rename
 from . import _build_diffusers, _build_transformers
+from ._blueprint import Blueprint
 from ._repository import Repository, weight_files
 
 if TYPE_CHECKING:
     from .._stream import Streamer
 
-_PLACING = ("device_map", "max_memory", "offload_folder", "quantization_config", "gguf_file", "state_dict")
+_PLACING = (
+    "device_map", "max_memory", "offload_folder", "quantization_config", "gguf_file", "state_dict",
+    "tp_plan", "tp_size", "device_mesh", "distributed_config", "parallel_config",
+)  # fmt: skip
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")  # their other kinds show in the tensors
 
 
@@ -57,6 +61,7 @@ def stream_pretrained(
     if index is not None:
         return _pipeline(repository, index, streamer, weights, source, model_class, dtype, host_arguments)
     if config is None:
+        _refuse_other_weights(repository, {})
         raise FileNotFoundError(
             f"found no config.json or model_index.json in {os.path.join(repository.name, repository.subfolder)!r}. "
             "Check the name, subfolder= and, for the hub, the connection."
@@ -77,11 +82,15 @@ def _model(
 ) -> torch.nn.Module:
     _refuse_quantised(repository, config)
     host = _build_diffusers if "_class_name" in config else _build_transformers
+    if host is _build_transformers and weights.source is None:
+        _refuse_other_weights(repository, config)
     # A model's own checkpoint may hold more than it needs, such as another head, and both hosts accept that.
     names = Strictness(missing=weights.strict, surplus=weights.strict and weights.source is not None)
     with _open(repository, host.WEIGHTS, weights) as checkpoint, torch.inference_mode(False):
         state = deferred.state_dict(checkpoint, weights.rename)
-        model: torch.nn.Module = host.build(repository, model_class, checkpoint, state, names, dtype, arguments)
+        model: torch.nn.Module = host.build(
+            Blueprint(repository, checkpoint, names, model_class, dtype, arguments), state
+        )
         recipes = deferred.take_recipes(model, checkpoint)
         return streamer._add(model, checkpoint, recipes, repository.subfolder or type(model).__name__)
 
@@ -92,6 +101,15 @@ def _refuse_quantised(repository: Repository, config: dict[str, Any]) -> None:
         method = settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method")
         if method not in _FP8_METHODS or settings.get("transform_config"):
             raise foreign(repr(repository.name), repr(method))
+
+
+def _refuse_other_weights(repository: Repository, config: dict[str, Any]) -> None:
+    """In these cases transformers loads more than the usual files, or others."""
+    if (adapter := repository.json("adapter_config.json")) is not None:
+        base = "this model's own weights as source=" if config else repr(adapter.get("base_model_name_or_path"))
+        raise Error(f"{repository.name!r} holds a PEFT adapter. Stream {base}, and then call load_adapter.")
+    if (file := config.get("transformers_weights")) not in (None, *weight_files(_build_transformers.WEIGHTS, None)):
+        raise Error(f"the configuration of {repository.name!r} has its weights in {file!r}. Give that as source=.")
 
 
 def _open(repository: Repository, stem: str, weights: _Weights) -> Checkpoint:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _dtypes, _framework, _torch
+from .. import _dtypes, _torch
 from .._read import Request, Targets
 from .._read_ahead import Reader
 from .._transfer import Transfer
@@ -16,7 +16,6 @@ WINDOW_BYTES = 512 << 20
 """For hosts that let go of each tensor, or shrink it, before they take the next."""
 
 _BATCH_BYTES = 128 << 20
-_CONVERTIBLE = {_torch.dtypes()[name]: name for name in _dtypes.CONVERTIBLE}
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,7 +34,7 @@ class _Batch:
 
     def __init__(self, items: list[_Item]) -> None:
         checkpoint = items[0].reader.checkpoint
-        targets = Targets(_framework.named("pt"), checkpoint)
+        targets = Targets(_torch, checkpoint)
         made = [targets.make(checkpoint.tensors[item.request.name], item.request) for item in items]
         self._transfer: Transfer | None = Transfer(checkpoint.engine, checkpoint.bytes, io=None, progress=False)
         self._transfer.handle.load(checkpoint.handle, [target for _, target in made], made)
@@ -75,7 +74,7 @@ class Queue:
     ) -> Callable[[], torch.Tensor]:
         """Returns a function to call once, which gives what `stored.to(device, dtype)` would."""
         entry = reader.checkpoint.tensors[name]
-        converted = _CONVERTIBLE.get(dtype) if dtype and entry.dtype in _dtypes.CONVERTIBLE else None
+        converted = _torch.CONVERTIBLE.get(dtype) if dtype and entry.dtype in _dtypes.CONVERTIBLE else None
         # Any other cast is left to PyTorch on the CPU, where the host would have made it.
         direct = device.type in _torch.APIS and (converted or dtype in (None, _torch.dtypes().get(entry.dtype)))
         request = Request(name, device if direct else "cpu", converted)

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from support.quantised import gguf_values, random_blocks, write_gguf
 from support.streamed import assert_alike, assert_same_layout, squeeze
+from support.tensors import assert_same
 
 import tensorlift
 
@@ -111,6 +112,30 @@ def test_experts_are_renamed_and_merged(tmp_path, device):
     assert_alike(logits, tensorlift.stream(folder, device=device, **settings), resident)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "kind", ["bloom", "gemma3_text", "gpt_neox", "gpt_oss", "mamba", "opt", "qwen3_moe", "recurrent_gemma", "xglm"]
+)
+def test_architectures_of_every_kind_stream_and_load(kind, tmp_path):
+    defaults = transformers.AutoConfig.for_model(kind)
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "ffn_dim"), 64)
+    sizes |= dict.fromkeys(("num_hidden_layers", "num_experts", "num_local_experts", "num_experts_per_tok"), 4)
+    sizes |= HEADS | {"head_dim": 16, "lru_width": 64, "word_embed_proj_dim": 64}
+    known = vars(defaults).keys() | defaults.attribute_map.keys()
+    config = type(defaults)(**{name: size for name, size in sizes.items() if name in known})
+    auto = transformers.AutoModelForCausalLM
+    original = auto.from_config(config).eval()
+    original.save_pretrained(tmp_path)
+    streamed = tensorlift.stream(tmp_path, device="cpu", dtype=torch.bfloat16)
+    assert_alike(logits, streamed, auto.from_pretrained(tmp_path, dtype=torch.bfloat16))
+
+    original.save_pretrained(tmp_path / "plain", save_original_format=False)
+    with torch.device("meta"):
+        empty = auto.from_config(config).eval()
+    tensorlift.load_into(empty, tmp_path / "plain", device="cpu")
+    assert torch.equal(logits(empty), logits(original))
+
+
 @pytest.mark.parametrize("model_class", [transformers.AutoModel, transformers.LlamaModel])
 def test_another_class_leaves_the_head_unused(llama, model_class):
     streamed, resident = tensorlift.stream(llama, device="cpu", model_class=model_class), Llama.from_pretrained(llama)
@@ -147,6 +172,29 @@ def test_a_gguf_file_in_llama_cpps_layout(llama, tmp_path, device):
         tensorlift.stream(llama, write_gguf(tmp_path / "b.gguf", stored, architecture="mamba"), device=device)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [(name, name) for name in ("qwen2", "qwen3", "phi3", "starcoder2", "gemma2", "t5")] + [("gemma3", "gemma3_text")],
+)
+def test_each_other_architecture_of_llama_cpp_gets_its_weights_back(architecture, kind, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    sizes = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 1, "pad_token_id": 0, "eos_token_id": 1}
+    sizes |= {"num_decoder_layers": 1, "d_ff": 32} if kind == "t5" else {"intermediate_size": 32}
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    resident = auto.from_config(transformers.AutoConfig.for_model(kind, **sizes, **HEADS))
+    for parameter in resident.parameters():
+        parameter.data = torch.randint(-64, 64, parameter.shape) / 64
+    resident.save_pretrained(tmp_path)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 1)
+    stored = {  # llama.cpp folds the 1 that Gemma adds to a norm's weight into the file
+        names.get_name(name, try_suffixes=[".weight", ".bias"]): each + ("gemma" in kind and "norm" in name)
+        for name, each in tensors_of(tmp_path).items()
+    }
+    source = write_gguf(tmp_path / "a.gguf", stored, architecture=architecture)
+    streamed = tensorlift.stream(tmp_path, source, device="cpu")
+    assert_same({name: each.clone() for name, each in streamed.state_dict().items()}, resident.state_dict())
+
+
 def test_a_text_encoder_in_llama_cpps_names(tmp_path):
     gguf = pytest.importorskip("gguf")
     config = transformers.UMT5Config(vocab_size=512, d_model=256, d_ff=512, num_layers=4)
@@ -157,6 +205,28 @@ def test_a_text_encoder_in_llama_cpps_names(tmp_path):
         folder, write_gguf(tmp_path / "a.gguf", stored, architecture="t5encoder"), device="cpu"
     )
     assert_alike(lambda model: model(tokens(model))[0], streamed, type(streamed).from_pretrained(folder))
+
+
+def test_a_loader_that_scribbles_on_a_normalised_weight_changes_nothing(tmp_path, device):
+    """transformers initialises the weight that weight_norm has computed, since no checkpoint holds that one."""
+    sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3, "conv_dim": [16] * 7}
+    folder = saved(tmp_path, transformers.Wav2Vec2Model, transformers.Wav2Vec2Config(**sizes))
+    sound = torch.randn(1, 2000, device=device)
+    resident = transformers.Wav2Vec2Model.from_pretrained(folder).to(device)
+    assert_alike(lambda model: model(sound)[0], tensorlift.stream(folder, device=device), resident)
+
+
+def test_weights_that_transformers_would_take_from_other_files_are_not_overlooked(llama, tmp_path):
+    folder = variation(llama, tmp_path, tensors_of(llama), transformers_weights="tuned.safetensors")
+    with pytest.raises(tensorlift.Error, match=r"in 'tuned\.safetensors'\. Give that as source="):
+        tensorlift.stream(folder, device="cpu")
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    with pytest.raises(tensorlift.Error, match=r"holds a PEFT adapter.*source="):
+        tensorlift.stream(folder, device="cpu")
+    assert type(tensorlift.stream(folder, folder / "model.safetensors", device="cpu", config=llama)) is Llama
+    (folder / "config.json").unlink()
+    with pytest.raises(tensorlift.Error, match="Stream 'org/base', and then call load_adapter"):
+        tensorlift.stream(folder, device="cpu")
 
 
 def test_a_folders_own_code_runs_only_if_trusted(llama, tmp_path, monkeypatch):
@@ -189,6 +259,24 @@ def test_a_peft_lora(llama, tmp_path, device):
     assert_alike(logits, adapted, resident)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_lora_trains_under_gradient_checkpointing(llama, reentrant):
+    peft = pytest.importorskip("peft")
+
+    def gradients(model):
+        torch.manual_seed(0)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+        tuned = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).train()
+        tuned(tokens(model), labels=tokens(model)).loss.backward()
+        return {name: each.grad for name, each in tuned.named_parameters() if each.requires_grad}
+
+    expected = gradients(Llama.from_pretrained(llama))
+    assert len(expected) == 24
+    assert_same(gradients(tensorlift.stream(llama, device="cpu", vram="4MiB")), expected)
+
+
 def test_wrong_weights_are_refused_before_transformers_makes_up_the_rest(llama, tmp_path, write, monkeypatch):
     monkeypatch.setattr(Llama, "_init_weights", None)
     tensors = tensors_of(llama)
@@ -215,6 +303,7 @@ def test_bad_names_and_arguments_say_what_to_do(llama, tmp_path):
     refused(FileNotFoundError, r"no config\.json or model_index\.json", tmp_path)
     refused(tensorlift.Error, "as source=", llama / "model.safetensors")
     refused(TypeError, "'device_map' cannot be streamed", llama, device_map="auto")
+    refused(TypeError, "'tp_plan' cannot be streamed", llama, tp_plan="auto")
     refused(TypeError, "not a pipeline", llama, source={"text_encoder": llama})
     shutil.copy(llama / "config.json", tmp_path)
     refused(FileNotFoundError, r"no model\.safetensors or model\.safetensors\.index\.json", tmp_path)
@@ -236,8 +325,8 @@ def test_models_from_the_hub_generate_the_same_bits(name, device):
     size = sum(each.nbytes for each in resident.parameters())
     assert squeeze(streamed).stats()["budget"]["vram"] < 0.7 * size
     sound = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)).to(device)
-    inputs = sound if "whisper" in name else None
-    assert_alike(lambda model: generated(model, inputs, max_new_tokens=3), streamed, resident)
+    settings = {"inputs": sound, "language": "en"} if "whisper" in name else {}  # or its encoder would run twice
+    assert_alike(lambda model: generated(model, **settings, max_new_tokens=3), streamed, resident)
 
 
 @pytest.mark.hub
