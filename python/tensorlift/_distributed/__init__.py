@@ -29,8 +29,7 @@ def opened(
         return _read.read(checkpoint, requests, framework, io=io, progress=progress)
 
     def read_together(requests: Sequence[_read.Request], framework: str = "pt") -> list[Any]:
-        results = dict(Exchange(team, checkpoint, requests, framework, io).arrivals(progress))
-        return [results[at] for at in range(len(requests))]
+        return Exchange(team, checkpoint, requests, framework, io).read(progress)
 
     if group is None:
         with Checkpoint(source, variant=variant, cache=cache) as checkpoint:

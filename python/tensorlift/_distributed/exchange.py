@@ -83,20 +83,20 @@ class Exchange:
         self._buffers: dict[str, torch.Tensor] = {}
         self._arrived = 0
 
-    def arrivals(self, progress: Progress = False) -> Generator[tuple[int, Any], None, None]:
-        """Each request's place and its result, once that is complete for the current stream. At the end, for any."""
+    def read(self, progress: Progress = False) -> list[Any]:
+        """What `_read.read` gives for the requests. Every rank calls it, each with its own."""
+        results: dict[int, Any] = {}
         meter = Meter(sum(self._sizes), False if progress is None and self._team.rank else progress, "Loading")
         with contextlib.closing(meter), contextlib.closing(self._rounds()) as rounds:
             for this in rounds:
                 self._arrived += sum(self._sizes[at] for at in this.own)
-                finished = this.own | self._exchange(this)
+                results |= this.own | self._exchange(this)
                 this.own, this.pieces = {}, []
                 meter.report(lambda: self._arrived)
-                for at in list(finished):
-                    yield at, finished.pop(at)
         for device in self._devices:
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
+        return [results[at] for at in range(len(self._requests))]
 
     def _rounds(self) -> Generator[_Round, None, None]:
         """Each round once this rank has read its part, with the next ones' reads under way."""

@@ -13,8 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.model_loader import default_loader, register_model_loader, weight_utils
 from vllm.platforms import current_platform
 
-from .._distributed import exchange
 from .._distributed.agreement import agree
+from .._distributed.exchange import Exchange
 from .._distributed.team import Team
 from .._read import Request
 from .._read_ahead import Reader
@@ -105,7 +105,7 @@ def _together(
         wanted = set(names_in(reader))
         for window in _windows(reader):
             requests = [Request(name, device) for name in window if name in wanted]
-            tensors = collections.deque(exchange.read(team, reader.checkpoint, requests))
+            tensors = collections.deque(Exchange(team, reader.checkpoint, requests, "pt", None).read())
             for request in requests:
                 yield request.name, tensors.popleft()
 

@@ -330,8 +330,9 @@ def test_a_host_that_stops_taking_tensors_on_one_rank_fails_the_others(group, wr
     """As when one of vLLM's layers refuses a tensor."""
 
     def tensors(path):
-        with opened(path, group, None, None, None, False) as (checkpoint, _, team):
-            yield from exchange.Exchange(team, checkpoint, list(map(Request, "ab")), "pt", None).arrivals()
+        with opened(path, group, None, None, None, False) as (_, read, _):
+            for name in "ab":
+                yield read([Request(name)])
 
     taken = tensors(write({name: noise((100, 100)) for name in "ab"}))
     next(taken)
