@@ -14,7 +14,9 @@ PyObject *cached_path(PyObject *Py_UNUSED(module), PyObject *args) {
     tl_cache_file *file = NULL;
     call_begin(&copy);
     const bool served = call_end(&copy, tl_cache_path(engine->engine, source, &options, &file, &copy.error));
-    PyObject *result = served ? Py_BuildValue("yz", file->path, file->warning) : NULL;
+    PyObject *result =
+        served ? Py_BuildValue("yN", file->path, file->warning ? string_from(file->warning) : Py_NewRef(Py_None))
+               : NULL;
     tl_free(file);
     return result;
 }

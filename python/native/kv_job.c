@@ -84,7 +84,7 @@ static PyObject *job_done(kv_job_object *self, PyObject *Py_UNUSED(args)) {
 
 static PyObject *job_cancel(kv_job_object *self, PyObject *Py_UNUSED(args)) {
     tl_kv_job_cancel(self->job);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *job_descriptor(kv_job_object *self, PyObject *Py_UNUSED(args)) {

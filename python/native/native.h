@@ -11,6 +11,11 @@
 
 #include <tensorlift/tensorlift.h>
 
+/* The headers of 3.12 and 3.13 leave out the new reference, which None and the bools still need in 3.10 and 3.11. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+
 #define HANDLE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE)
 
 /* A call into the library that runs without the GIL. */

@@ -4,64 +4,76 @@
 /* Signals are looked for this often while a block is awaited. */
 static const double WAIT_SECONDS = 0.05;
 
+enum { LEAVING_MICROSECONDS = 1000000 };
+
 typedef struct streamer_object {
     PyObject base;
     tl_streamer *streamer;
     PyObject *engine, *allocator;
-    PyObject *checkpoints; /* by the number of the model's first block */
-    call *inside;          /* the call in which the allocator may be asked; NULL once Python has gone */
+    PyObject *checkpoints;   /* by the number of the model's first block */
+    call *inside;            /* the call in which the allocator may be asked; NULL once Python has gone */
+    PyThread_type_lock busy; /* held while a thread is in the library */
     struct streamer_object *previous, *next;
 } streamer_object;
 
 /* The streamers that exist, under the GIL. */
 static streamer_object *living;
 
-/* Each has blocks on their way, which must not arrive while the GPU driver's exit handler takes it apart. One that a
- * daemon thread is inside cannot be touched. */
+/* Each has blocks on their way, which must not arrive while the GPU driver's exit handler takes it apart. A daemon
+ * thread soon leaves the library, and never gets back in; one that Python has ended in a callback never leaves. */
 void stop_streamers(void) {
-    for (streamer_object *each = living; each; each = each->next)
-        if (!each->inside) tl_streamer_destroy(each->streamer);
+    for (streamer_object *each = living; each; each = each->next) {
+        if (PyThread_acquire_lock_timed(each->busy, LEAVING_MICROSECONDS, 0) != PY_LOCK_ACQUIRED) continue;
+        each->inside = NULL;
+        tl_streamer_destroy(each->streamer);
+    }
     living = NULL;
 }
 
-/* The library goes on after a callback has raised, so later ones run with that exception put aside. */
-static PyObject *call_allocator(streamer_object *self, const char *method, PyObject *arguments) {
-    PyObject *type = NULL, *value = NULL, *traceback = NULL;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyObject *function = arguments ? PyObject_GetAttrString(self->allocator, method) : NULL;
-    PyObject *result = function ? PyObject_CallObject(function, arguments) : NULL;
-    Py_XDECREF(function);
-    Py_XDECREF(arguments);
-    if (type) PyErr_Restore(type, value, traceback);
-    return result;
+typedef struct exception {
+    PyObject *type, *value, *traceback;
+} exception;
+
+/* The library goes on after a callback has raised, so later ones run with that exception put aside. So is that of a
+ * signal which came meanwhile: it would cut the allocator short, and lose a slot or pass for a lack of room. */
+static exception callback_begin(streamer_object *self) {
+    exception earlier = {0};
+    PyEval_RestoreThread(self->inside->thread);
+    if (!PyErr_Occurred()) (void)PyErr_CheckSignals();
+    PyErr_Fetch(&earlier.type, &earlier.value, &earlier.traceback);
+    return earlier;
+}
+
+static void callback_end(streamer_object *self, exception earlier, PyObject *result) {
+    Py_XDECREF(result);
+    if (earlier.type) PyErr_Restore(earlier.type, earlier.value, earlier.traceback);
+    self->inside->thread = PyEval_SaveThread();
 }
 
 static bool allocate_slot(void *context, uint64_t bytes, tl_memory *memory) {
     streamer_object *self = context;
-    PyEval_RestoreThread(self->inside->thread);
-    PyObject *result = PyErr_Occurred() ? NULL : call_allocator(self, "allocate", Py_BuildValue("(K)", bytes));
+    const exception earlier = callback_begin(self);
+    PyObject *result = PyObject_CallMethod(self->allocator, "allocate", "K", (unsigned long long)bytes);
     const bool allocated = result && result != Py_None &&
                            PyArg_ParseTuple(result, "O&O&", read_pointer, &memory->base, read_pointer, &memory->stream);
-    Py_XDECREF(result);
-    self->inside->thread = PyEval_SaveThread();
+    callback_end(self, earlier, result);
     return allocated;
 }
 
 static void release_slot(void *context, tl_memory memory) {
     streamer_object *self = context;
     if (!self->inside) return;
-    PyEval_RestoreThread(self->inside->thread);
-    Py_XDECREF(call_allocator(self, "release", Py_BuildValue("KK", (uintptr_t)memory.base, (uintptr_t)memory.stream)));
-    self->inside->thread = PyEval_SaveThread();
+    const unsigned long long base = (uintptr_t)memory.base, stream = (uintptr_t)memory.stream;
+    const exception earlier = callback_begin(self);
+    callback_end(self, earlier, PyObject_CallMethod(self->allocator, "release", "KK", base, stream));
 }
 
 static uint64_t room_for_slots(void *context) {
     streamer_object *self = context;
-    PyEval_RestoreThread(self->inside->thread);
-    PyObject *result = call_allocator(self, "room", PyTuple_New(0));
+    const exception earlier = callback_begin(self);
+    PyObject *result = PyObject_CallMethod(self->allocator, "room", NULL);
     const uint64_t bytes = result ? PyLong_AsUnsignedLongLongMask(result) : 0;
-    Py_XDECREF(result);
-    self->inside->thread = PyEval_SaveThread();
+    callback_end(self, earlier, result);
     return bytes;
 }
 
@@ -71,12 +83,15 @@ static bool enter(streamer_object *self, call *started) {
         return false;
     }
     self->inside = started;
+    PyThread_acquire_lock(self->busy, WAIT_LOCK);
     call_begin(started);
     return true;
 }
 
 static bool leave(streamer_object *self, tl_status status) {
-    const bool succeeded = call_end(self->inside, status);
+    call *ended = self->inside;
+    PyThread_release_lock(self->busy);
+    const bool succeeded = call_end(ended, status);
     self->inside = NULL;
     return succeeded;
 }
@@ -96,12 +111,16 @@ static PyObject *streamer_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
         return NULL;
     tl_error error;
     if (io && tl_io_parse(io, &options.io, &error) != TL_OK) return raise_error(&error);
+    PyThread_type_lock busy = PyThread_allocate_lock();
+    if (!busy) return PyErr_NoMemory();
     PyObject *checkpoints = PyDict_New();
     streamer_object *self = checkpoints ? (streamer_object *)PyType_GenericAlloc(type, 0) : NULL;
     if (!self) {
         Py_XDECREF(checkpoints);
+        PyThread_free_lock(busy);
         return NULL;
     }
+    self->busy = busy;
     self->engine = Py_NewRef((PyObject *)engine);
     self->allocator = Py_NewRef(allocator);
     self->checkpoints = checkpoints;
@@ -123,6 +142,7 @@ static void streamer_dealloc(streamer_object *self) {
     PyThreadState *thread = PyEval_SaveThread();
     tl_streamer_destroy(self->streamer);
     PyEval_RestoreThread(thread);
+    PyThread_free_lock(self->busy);
     Py_DECREF(self->checkpoints);
     Py_DECREF(self->allocator);
     Py_DECREF(self->engine);
@@ -187,19 +207,20 @@ static PyObject *streamer_prefetch(streamer_object *self, PyObject *number) {
                    leave(self, tl_streamer_prefetch(self->streamer, block, &prefetch.error)));
 }
 
+/* A signal that came during the wait would raise as the call returns, before the caller knows that it holds a block. */
 static PyObject *streamer_acquire(streamer_object *self, PyObject *number) {
     const size_t block = PyLong_AsSize_t(number);
     tl_memory memory = {0};
     call acquire;
-    for (tl_status status = TL_PENDING; status == TL_PENDING;) {
-        if (PyErr_Occurred() || PyErr_CheckSignals() < 0 || !enter(self, &acquire)) return NULL;
+    tl_status status = TL_PENDING;
+    while (status == TL_PENDING && !PyErr_Occurred() && enter(self, &acquire)) {
         status = tl_streamer_acquire(self->streamer, block, WAIT_SECONDS, &memory, &acquire.error);
-        if (leave(self, status == TL_PENDING ? TL_OK : status)) continue;
-        if (status == TL_OK && enter(self, &acquire)) /* the allocator raised, so nobody will release the block */
-            leave(self, tl_streamer_release(self->streamer, block, memory.stream, false, &acquire.error));
-        return NULL;
+        if (leave(self, status == TL_PENDING ? TL_OK : status)) (void)PyErr_CheckSignals();
     }
-    return PyLong_FromVoidPtr(memory.base);
+    PyObject *address = PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(memory.base);
+    if (!address && status == TL_OK && enter(self, &acquire))
+        leave(self, tl_streamer_release(self->streamer, block, memory.stream, false, &acquire.error));
+    return address;
 }
 
 static PyObject *streamer_release(streamer_object *self, PyObject *args) {
