@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -461,6 +462,26 @@ print(model(torch.ones(1024, device="{device}")).shape)
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "torch.Size([1024])\n"), done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_runs_the_model_is_refused(pair):
+    _, model = pair(Block, device="cpu")
+    running, forked = threading.Event(), threading.Event()
+    model.up.register_forward_pre_hook(lambda *_: (running.set(), forked.wait(), None)[-1])
+    thread = threading.Thread(target=model, args=[torch.ones(WIDTH)])
+    thread.start()
+    running.wait()
+    child = os.fork()
+    if not child:
+        signal.alarm(60)
+        try:
+            model(torch.ones(WIDTH))
+        finally:
+            os._exit("forked this one" not in str(sys.exc_info()[1]))
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The native streamer, and the turns that threads take at it."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 
@@ -27,6 +28,7 @@ class Session:
         self._read_on = 0
         self._dropped: list[int] = []
         self._turns = 0
+        self._process = os.getpid()
         self._native: _native.Streamer | None = _native.Streamer(
             engine, _torch.place(engine, device).handle, vram, ram, io, self.allocator
         )
@@ -38,6 +40,8 @@ class Session:
         return self._native
 
     def begin_turn(self, keep: "Hold | None" = None) -> None:
+        if self._process != os.getpid():  # where the lock may belong to a thread that is not there
+            raise Error("this streamer belongs to the process that forked this one. Stream the model again here.")
         self.lock.acquire()
         self._turns += 1
         try:
@@ -59,7 +63,7 @@ class Session:
     def end_turn(self) -> None:
         try:
             while self._turns == 1 and self._dropped and self._native:
-                with contextlib.suppress(Error):  # in a forked child
+                with contextlib.suppress(Error):  # Ctrl-C may have left a block held
                     self._native.remove(self._dropped.pop())
         finally:
             self._turns -= 1
@@ -76,7 +80,7 @@ class Session:
     def drop(self, first: int) -> None:
         """Removes a model now or at the end of the turn: the garbage collector calls this, on any thread."""
         self._dropped.append(first)
-        if self.lock.acquire(blocking=False):
+        if self._process == os.getpid() and self.lock.acquire(blocking=False):
             try:
                 if not self._turns:
                     with self.turn():
