@@ -20,11 +20,12 @@ static void time_out(tl_kv_job *job) {
     static const char *const kinds[] = {[KV_LOOKUP] = "lookup", [KV_GET] = "get", [KV_PUT] = "put"};
     const kv_item *first = job->items;
     while (first->settled) first++;
+    const bool fenced = !job->started && job->fence_count;
     tl_error error;
     error_set(&error, TL_ERROR_TIMEOUT,
               "a %s was still waiting for %s after %g seconds. Check %s, or raise the timeout.", kinds[job->kind],
-              job->started ? kv_folder_of(job->store, &first->name)->path : "the work on its stream", job->timeout,
-              job->started ? "its disk or mount" : "the device");
+              fenced ? "the work on its stream" : kv_folder_of(job->store, &first->name)->path, job->timeout,
+              fenced ? "the device" : "its disk or mount");
     kv_note_error(job->store, &error);
     stop(job, TL_KV_TIMEOUT);
 }

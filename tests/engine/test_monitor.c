@@ -2,6 +2,11 @@
 #include "engine/rig.h"
 #include "os/thread.h"
 
+/* Another program's mount would pass for the repair of a dead volume. */
+WRAP(uint64_t, os_mount_table_checksum, void) {
+    return 0;
+}
+
 static void test_a_dead_volume_times_out_by_name_and_never_touches_memory_later(void **state) {
     (void)state;
     tl_error error;
@@ -17,6 +22,8 @@ static void test_a_dead_volume_times_out_by_name_and_never_touches_memory_later(
                      "/mnt/dead/model has not answered for 0.3 seconds");
         tl_transfer_destroy(transfer);
     }
+    grow_patient(self.engine);
+    await_that(dead.inside >= 4);
     assert_int_equal(dead.inside, 4);
     rig_finish(&self, rig_start(&self, other, 20 * MIB, 4 * MIB, PLAIN), 20 * MIB, 4 * MIB);
 
@@ -90,6 +97,7 @@ static void test_a_volume_first_used_beside_a_dead_one_gets_its_full_share_after
     storage_file *file = scripted_file(&dead, RIG_BYTES, VOLUME_NETWORK, "dead");
     storage_file *other = scripted_file(&healthy, RIG_BYTES, VOLUME_DISK, "healthy");
     strand_workers(&self, file);
+    grow_patient(self.engine);
     rig_finish(&self, rig_start(&self, other, 0, MIB, PLAIN), 0, MIB);
     dead.blocked = false;
     storage_release(file);
@@ -174,6 +182,7 @@ static void test_a_stuck_errand_keeps_its_item_until_it_returns(void **state) {
     const errand_type patient = {.run = run_job, .discard = discard_job, .patient = true};
     assert_fails(engine_run_errands(self.engine, &jobs, &(errand){&stalled, "/mnt/dead"}, 1, NULL, &error),
                  TL_ERROR_TIMEOUT, "/mnt/dead");
+    grow_patient(self.engine);
     assert_fails(engine_run_errands(self.engine, &patient, &(errand){&interrupted, "x"}, 1,
                                     &(tl_interrupt){once_it_runs, &interrupted}, &error),
                  TL_ERROR_CANCELLED, "interrupted");
@@ -199,6 +208,7 @@ static void test_an_errand_waits_for_the_worker_that_is_stuck_on_its_subject(voi
     assert_fails(engine_run_errands(self.engine, &jobs, &(errand){&retried, "/mnt/dead"}, 1, NULL, &error),
                  TL_ERROR_TIMEOUT, "/mnt/dead");
     assert_int_equal(retried.ran, 0);
+    grow_patient(self.engine);
     assert_ok(engine_run_errands(self.engine, &jobs, &(errand){&elsewhere, "/mnt/live"}, 1, NULL, &error));
     assert_ok(engine_run_errands(self.engine, &jobs, &(errand){&retried, "/mnt/dead"}, 1,
                                  &(tl_interrupt){unblock, &blocked}, &error));

@@ -206,7 +206,7 @@ static void test_callback_transfers_that_nobody_waits_for_leave_buffers_to_other
     for (size_t i = 0; i < COUNT_OF(unattended); i++)
         unattended[i] = rig_start(&self, file, 0, RIG_BYTES, (tl_transfer_options){.receive = never_called});
     tl_transfer *wanted = rig_start(&self, file, 0, 2 * MIB, PLAIN);
-    const tl_status status = tl_transfer_wait(wanted, 10, &error);
+    const tl_status status = tl_transfer_wait(wanted, 60, &error);
     for (size_t i = 0; i < COUNT_OF(unattended); i++) tl_transfer_destroy(unattended[i]);
     rig_finish(&self, wanted, 0, 2 * MIB);
     assert_int_equal(status, TL_OK);

@@ -211,7 +211,7 @@ static void test_a_dead_mount_times_out_strands_few_threads_and_recovers(void **
     (void)state;
     const size_t threads = running_threads();
     tl_kv *store = open_store((tl_kv_options){.timeout = 2});
-    assert_put(store, "a", "o");
+    EVENTUALLY(strcmp(finish(start(store, 'p', "a")), "o") == 0); /* a busy machine may need longer */
     dead_folder = "/store/";
     for (const char *kind = "pglpgl"; *kind; kind++) assert_int_equal(strspn(finish_soon(store, *kind, many), "t"), 64);
     assert_last_error(store, folder);

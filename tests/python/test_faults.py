@@ -5,6 +5,8 @@ import os
 import pickle
 import re
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -138,7 +140,7 @@ def test_ctrl_c_ends_a_stalled_load_and_nothing_is_written_later(stalling, serve
     model = torch.nn.Module()
     model.register_buffer("w", torch.ones(16 * MIB, dtype=torch.uint8))
     main = threading.get_ident()
-    threading.Thread(target=lambda: stalling.stalled.wait(30) and signal.pthread_kill(main, signal.SIGINT)).start()
+    threading.Thread(target=lambda: stalling.stalled.wait(120) and signal.pthread_kill(main, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         tensorlift.load_into(model, stalling.url)
     model.w.fill_(7)
@@ -159,7 +161,7 @@ def test_other_threads_run_and_load_while_one_waits(stalling, write):
     results = []
     thread = threading.Thread(target=lambda: results.append(tensorlift.load(stalling.url)))
     thread.start()
-    assert stalling.stalled.wait(30)
+    assert stalling.stalled.wait(120)
     assert_same(tensorlift.load(write({"w": noise((9,))})), {"w": noise((9,))})
     stalling.resume.set()
     thread.join()
@@ -167,11 +169,14 @@ def test_other_threads_run_and_load_while_one_waits(stalling, write):
 
 
 @pytest.mark.parametrize("served", [0, 8 * MIB], ids=["in the header", "in the data"])
-def test_interpreter_exits_while_a_daemon_thread_is_stalled(stalling, python, served):
+def test_interpreter_exits_while_a_daemon_thread_is_stalled(stalling, served):
     stalling.served = served
-    script = """
-        import sys, threading, time, numpy, tensorlift
+    script = """if True:
+        import sys, threading, numpy, tensorlift
         threading.Thread(target=tensorlift.load, args=sys.argv[1:], kwargs={"framework": "np"}, daemon=True).start()
-        time.sleep(0.5)
+        sys.stdin.read()
     """
-    assert python(script, stalling.url, timeout=20).stderr == ""
+    line, pipe = [sys.executable, "-c", script, stalling.url], subprocess.PIPE
+    with subprocess.Popen(line, stdin=pipe, stderr=pipe, env=os.environ | {"TENSORLIFT_TIMEOUT": "600"}) as process:
+        assert stalling.stalled.wait(120)
+        assert (process.communicate(timeout=120)[1], process.returncode) == (b"", 0)

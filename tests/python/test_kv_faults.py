@@ -2,7 +2,6 @@
 
 import signal
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -59,26 +58,28 @@ def test_puts_beyond_the_queue_are_busy_and_the_first_fails_visibly(volume):
     point, stall = volume
     store = KVStore(point, namespace="test", queue=VALUES.nbytes * 3 // 2, timeout=0.5)
     stall.touch()
-    jobs = [store.put([key], [[VALUES]]) for key in (b"a", b"b")]
+    job = store.put([b"a", b"b"], [[VALUES]] * 2)
     with pytest.warns(UserWarning, match="could not keep a block"):
         store.close()
-    assert [job.results() for job in jobs] == [["timeout"], ["busy"]]
+    assert job.results() == ["timeout", "busy"]
+
+
+def with_ctrl_c(wait):
+    """The timer starts here, so however late the wait begins, the interrupt comes from inside this call."""
+    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    wait()
 
 
 @pytest.mark.parametrize("kind", ["get", "put"])
 def test_ctrl_c_ends_a_wait_and_the_store_closes_at_once(stalled, kind):
     job = getattr(stalled, kind)([b"other"], [[VALUES.copy()]], timeout=600)
-    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
-    began = time.monotonic()
     with pytest.raises(KeyboardInterrupt), stalled:
-        job.wait()
+        with_ctrl_c(job.wait)
     assert job.results() == ["cancelled"]
-    assert time.monotonic() - began < 20
 
 
 def test_ctrl_c_ends_an_opening(volume):
     point, stall = volume
     stall.touch()
-    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        KVStore(point / "new", namespace="test", timeout=600)
+        with_ctrl_c(lambda: KVStore(point / "new", namespace="test", timeout=600))

@@ -1,5 +1,6 @@
 #include "support/scripted.h"
 
+#include "engine/state.h"
 #include "os/thread.h"
 #include "storage/backend.h"
 
@@ -75,6 +76,12 @@ tl_status add_spans(tl_transfer *transfer, direction way, const span *spans, siz
     if (!copy) abort();
     if (count) memcpy(copy, spans, count * sizeof *copy);
     return transfer_add(transfer, way, copy, count, error);
+}
+
+void grow_patient(tl_engine *engine) {
+    os_lock(&engine->lock);
+    engine->settings.timeout = 60;
+    os_unlock(&engine->lock);
 }
 
 void pause_or_fail(unsigned tries, const char *condition) {

@@ -21,6 +21,9 @@ storage_file *scripted_file(script *self, uint64_t size, volume_kind kind, const
 /* Adds a copy of the spans as one batch. */
 tl_status add_spans(tl_transfer *transfer, direction way, const span *spans, size_t count, tl_error *error);
 
+/* Ends an engine's short timeout once it has done its job, since on a busy machine healthy work could exceed it. */
+void grow_patient(tl_engine *engine);
+
 /* Fails the test unless the condition comes true within a generous time. */
 #define await_that(condition)                                                                                          \
     for (unsigned tries = 0; !(condition); tries++) pause_or_fail(tries, #condition)
