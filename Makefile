@@ -32,6 +32,11 @@ test-full: $(if $(shell command -v micromamba),$(BUILD)/programs/bin/rclone)
 $(BUILD)/programs/bin/rclone:
 	-micromamba create --yes --quiet --prefix $(abspath $(BUILD))/programs --channel conda-forge rclone 'llama.cpp=*=cpu*'
 
+# The oldest and newest Pythons, and one whose headers take None to be immortal.
+test-full: $(if $(shell command -v micromamba),$(addprefix $(BUILD)/pythons/,3.10 3.12 3.14))
+$(BUILD)/pythons/%:
+	-micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge python=$* numpy
+
 test-full: vllm
 vllm:
 	tools/install-vllm $(BUILD)/vllm
@@ -72,7 +77,7 @@ venv:
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet '.[test]'
 
-include tools/fuzz.mk tools/platforms.mk tools/windows.mk
+include tools/fuzz.mk tools/platforms.mk tools/sanitizers.mk tools/windows.mk
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-arm $(BUILD)-fuzz $(BUILD)-macos $(BUILD)-portable $(BUILD)-windows
+	rm -rf $(BUILD) $(addprefix $(BUILD)-,arm fuzz macos portable sanitized tsan windows)

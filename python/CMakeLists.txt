@@ -46,6 +46,9 @@ if(SKBUILD)
 else()
     # Beside the sources, so that PYTHONPATH=python works. The paths are relative, so that the checkout can move.
     set(package ${CMAKE_CURRENT_SOURCE_DIR}/tensorlift)
+    if(TENSORLIFT_SANITIZE)
+        include(sanitized.cmake)
+    endif()
     file(RELATIVE_PATH build_folder ${package} ${PROJECT_BINARY_DIR})
     set_target_properties(tensorlift_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_WITH_INSTALL_RPATH ON
                                                        INSTALL_RPATH "${origin}/${build_folder}")

@@ -21,12 +21,16 @@ if(WIN32)
 else()
     list(FILTER test_sources EXCLUDE REGEX "^windows/")
 endif()
+set(timeout 300)
+if(CMAKE_CROSSCOMPILING OR TENSORLIFT_SANITIZE)
+    set(timeout 1200)
+endif()
 foreach(source IN LISTS test_sources)
     string(REGEX REPLACE "(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
     add_executable(${name} ${source})
     target_link_libraries(${name} PRIVATE test_support)
     add_test(NAME ${name} COMMAND ${name})
-    set_tests_properties(${name} PROPERTIES TIMEOUT $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,1200,300>)
+    set_tests_properties(${name} PROPERTIES TIMEOUT ${timeout})
 endforeach()
 
 file(GLOB conformance_sources CONFIGURE_DEPENDS device/conformance/*.c)
@@ -63,6 +67,7 @@ wrap_functions(checkpoint_checkpoint storage_read_bytes)
 wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_sync os_folder_sync os_file_flush
                                       os_file_link os_path_link os_path_rename os_path_remove)
 wrap_functions(storage_cache os_file_write os_now os_wait_until)
+wrap_functions(engine_monitor os_mount_table_checksum)
 wrap_functions(stream_streamer os_ram_now os_file_cached)
 wrap_functions(kv_faults os_file_open os_file_read os_file_write os_file_reserve os_file_flush os_file_mount
                          os_file_cached os_folder_list os_folder_space os_path_facts os_path_remove os_date)
@@ -70,6 +75,11 @@ wrap_functions(kv_faults os_file_open os_file_read os_file_write os_file_reserve
 if(WIN32)
     include(windows/standins.cmake)
     return()
+endif()
+
+if(NOT TENSORLIFT_PORTABLE)
+    add_executable(soak_on_gpu soak/on_gpu.c soak/activities.c)
+    target_link_libraries(soak_on_gpu PRIVATE test_support)
 endif()
 
 # The stand-in Vulkan loader and cuFile go beside the drivers.

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("TENSORLIFT_BUILD") or ROOT / "build").resolve()
+SANITIZED_PYTHON = os.environ.get("TENSORLIFT_TEST_SANITIZED_PYTHON")
 VISIBILITY = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
@@ -36,11 +38,14 @@ def pytest_configure():
     # A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     prefer_developer_build()
+    if SANITIZED_PYTHON:  # its runtime is for Python's children alone, not for servers and shells
+        del os.environ["LD_PRELOAD"], os.environ["LSAN_OPTIONS"]
+        sys.executable = SANITIZED_PYTHON
 
 
 def prefer_developer_build():
     """Where -DTENSORLIFT_PYTHON=ON has put the extension beside the sources, they are what is tested."""
-    sources = ROOT / "python"
+    sources = (BUILD if SANITIZED_PYTHON else ROOT) / "python"
     if sys.platform != "win32" and any(sources.glob("tensorlift/_native.*.so")):
         sys.path.insert(0, str(sources))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(sources), os.environ.get("PYTHONPATH")]))
@@ -106,6 +111,14 @@ def portable(build):
     """Whether the build leaves out what only Linux has."""
     cache = build / "CMakeCache.txt"
     return sys.platform != "linux" or (cache.exists() and "TENSORLIFT_PORTABLE:BOOL=ON" in cache.read_text())
+
+
+@pytest.fixture(scope="session")
+def sanitizers(build):
+    """Those that the build has, such as "address,undefined"; or ""."""
+    cache = build / "CMakeCache.txt"
+    found = cache.exists() and re.search("^TENSORLIFT_SANITIZE:STRING=(.*)", cache.read_text(), re.MULTILINE)
+    return found[1] if found else ""
 
 
 @pytest.fixture(scope="session")

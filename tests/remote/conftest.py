@@ -12,7 +12,7 @@ from support.mounts import mounted
 
 from remote import servers
 
-INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "TSAN_OPTIONS")
+INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS")
 
 
 class User:
