@@ -31,19 +31,18 @@ typedef struct bench_job {
     } * results;
 } bench_job;
 
-/* The share of a load that had to come from the storage. */
-static double cold_share(const struct round *result) {
+static double share_past_cache(const struct round *result) {
     double past_cache = 0;
     for (size_t i = 0; i < result->stats->path_count; i++) {
         const tl_path *path = result->stats->paths[i];
         if (strcmp(path->io, "buffered") != 0 && strcmp(path->io, "cache") != 0) past_cache += (double)path->bytes;
     }
-    return fmax(past_cache / (double)result->stats->bytes, 1 - fmax(result->cached, 0));
+    return past_cache / (double)result->stats->bytes;
 }
 
 /* Reads and copies overlap, so the slower of them sets the pace; and only what is not cached is read. */
 static void find_ceiling(const bench_job *job, struct round *result) {
-    const double cold = cold_share(result);
+    const double cold = fmax(share_past_cache(result), 1 - fmax(result->cached, 0));
     const bool storage_limits = job->storage < job->link * cold;
     result->ceiling = storage_limits ? job->storage / cold : job->link;
     result->limit = storage_limits ? "storage" : "link";
@@ -99,6 +98,16 @@ static void print_json(const bench_job *job) {
     json_close(&out, '}');
 }
 
+/* A load does work that its ceiling leaves out, and a low share would otherwise look like a fault. */
+static void print_notes(const bench_job *job, bool on_cpu) {
+    if (on_cpu)
+        puts("\nA load to the CPU also waits for the system to hand out new memory, which the ceilings leave out and\n"
+             "which is very slow in some virtual machines. These shares say nothing about a load to a GPU.");
+    const struct round *first = job->results;
+    if (!job->from.info->remote && first->cached >= 0 && first->cached < 0.5 && share_past_cache(first) < 0.5)
+        puts("\nLoad 1 also filled the page cache, for a quick second start. `--io direct` leaves that work out.");
+}
+
 static void print_report(const bench_job *job) {
     const tl_device_info *device = tl_device_describe(job->device);
     const bool on_cpu = device->kind == TL_DEVICE_CPU;
@@ -116,6 +125,7 @@ static void print_report(const bench_job *job) {
         if (result->cached >= 0) printf(", %.0f%% cached", 100 * result->cached);
         putchar('\n');
     }
+    print_notes(job, on_cpu);
 }
 
 static tl_status open_scratch(bench_job *job, tl_error *error) {

@@ -31,6 +31,11 @@ def test_without_a_source_it_writes_one_and_leaves_nothing(cli, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_load_to_the_cpu_says_what_its_ceiling_leaves_out(gpu, model):
+    assert "new memory" in gpu("bench", model.path, "--device", "cpu", "--rounds", "1").stdout
+    assert "ceilings leave out" not in gpu("bench", model.path, "--rounds", "1").stdout
+
+
 def test_a_folder_that_cannot_take_the_checkpoint_names_the_way_out(cli, tmp_path):
     assert "TMPDIR" in cli.having(TMPDIR=tmp_path / "gone").error("bench", "--device", "cpu")
 
