@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -104,6 +105,17 @@ def command(build):
     if not path.is_file():
         pytest.skip(f"{path} is not built: run make, or set TENSORLIFT_BUILD")
     return path
+
+
+@pytest.fixture(scope="session")
+def prefix(build, command, tmp_path_factory):
+    """A folder that the build was installed in, and that has been moved since."""
+    cache = (build / "CMakeCache.txt").read_text() if (build / "CMakeCache.txt").exists() else ""
+    if f"CMAKE_CACHEFILE_DIR:INTERNAL={build}\n" not in cache or not shutil.which("cmake"):
+        pytest.skip("the build folder was made elsewhere, so CMake cannot install from it")
+    folder = tmp_path_factory.mktemp("install")
+    subprocess.run(["cmake", "--install", build, "--prefix", folder / "first"], check=True)
+    return (folder / "first").rename(folder / "moved")
 
 
 @pytest.fixture(scope="session")

@@ -21,16 +21,6 @@ def run(*line, status=0, **options):
 
 
 @pytest.fixture(scope="module")
-def prefix(build, command, tmp_path_factory):
-    cache = (build / "CMakeCache.txt").read_text() if (build / "CMakeCache.txt").exists() else ""
-    if f"CMAKE_CACHEFILE_DIR:INTERNAL={build}\n" not in cache:
-        pytest.skip("the build folder was made elsewhere, so CMake cannot install from it")
-    folder = tmp_path_factory.mktemp("install")
-    run("cmake", "--install", build, "--prefix", folder / "first")
-    return (folder / "first").rename(folder / "moved")
-
-
-@pytest.fixture(scope="module")
 def library(prefix):
     return next(prefix.rglob("libtensorlift.so"))
 

@@ -1,0 +1,50 @@
+"""The README and the pages under docs/, as a Markdown parser reads them."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+class Block(NamedTuple):
+    page: Path
+    line: int  # of the opening fence
+    language: str
+    text: str
+
+    def __str__(self):
+        return f"{self.page.name}:{self.line}"
+
+    @property
+    def file_name(self):
+        """A block that starts with a comment of just a file's name is that file."""
+        found = re.match(r"(?:#|/\*) (\w+\.\w+)(?: \*/)?\n", self.text)
+        return found and found[1]
+
+    @property
+    def is_signature(self):
+        return self.language == "python" and bool(re.fullmatch(r"\w+\([^()]*\*,[^()]*\)\n", self.text))
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def blocks(page):
+    return [Block(page, each.map[0] + 1, each.info, each.content) for each in tokens(page) if each.type == "fence"]
+
+
+def links(page):
+    inline = (child for token in tokens(page) for child in token.children or ())
+    return [target for child in inline if (target := child.attrGet("href") or child.attrGet("src"))]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    parsed = tokens(page)
+    headings = (parsed[i + 1].content for i, token in enumerate(parsed) if token.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
