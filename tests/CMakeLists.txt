@@ -40,6 +40,11 @@ target_sources(properties_transfers PRIVATE properties/blocks.c properties/check
                                             device/conformance/runner.c)
 target_sources(kv_blocks PRIVATE device/conformance/runner.c device/conformance/busy_stream.c)
 
+# tests/docs compiles these together with the guides' code. The target tells clang-tidy how.
+file(GLOB caller_sources CONFIGURE_DEPENDS docs/callers/*.c)
+add_library(docs_callers OBJECT EXCLUDE_FROM_ALL ${caller_sources})
+target_link_libraries(docs_callers PRIVATE tensorlift deps::vulkan)
+
 # The stand-in CUDA and HIP drivers, under the real ones' names, in a folder that LD_LIBRARY_PATH can name.
 function(add_standin_driver name library version is_hip)
     add_library(${name} SHARED standin/api.c standin/cards.c standin/controls.c standin/memory.c standin/streams.c)

@@ -137,6 +137,8 @@ def test_the_code_of_a_page_runs(code, ranks, device, root, build, command, stan
     else:
         environment = stand_in | environment | with_stand_in_gpus(root, build)
     if any(block.language == "c" for block in code):
+        if request.getfixturevalue("sanitizers"):
+            pytest.skip("a plain program cannot link a sanitized library")
         environment |= with_library(request.getfixturevalue("prefix"))
 
     places = {"root": root, "server": os.environ["HF_ENDPOINT"]}
