@@ -239,6 +239,13 @@ static tl_status resolve(const trip *self) {
     return to->is_folder ? TL_OK : open_file(self);
 }
 
+/* Other libraries take "org/name" for a model on the hub. */
+static bool looks_like_hub_name(const char *location) {
+    const char *slash = location + strcspn(location, "/\\:.~");
+    return slash > location && *slash == '/' && slash[1] && !strchr(slash + 1, '/') && !strstr(slash, ".safetensors") &&
+           !strstr(slash, ".gguf");
+}
+
 static tl_status visit_source(const trip *self) {
     visit *to = self->to;
     tl_status status = resolve(self);
@@ -248,6 +255,8 @@ static tl_status visit_source(const trip *self) {
     if (status == TL_ERROR_NOT_FOUND && !to->single_file &&
         open_instead(self, with_ending(to->location, ".index.json"), &ignored) == TL_OK)
         status = TL_OK;
+    if (status == TL_ERROR_NOT_FOUND && !to->single_file && looks_like_hub_name(to->shown))
+        return FAIL(self->error, status, "%s. For a model on the hub, write hf://%s", self->error->message, to->shown);
     TRY(status);
     if (!to->is_folder) return visit_weights(self);
     if (!to->single_file) return visit_folder(self);

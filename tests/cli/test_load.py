@@ -203,3 +203,12 @@ def test_gpt2_from_the_hub_loads_as_the_safetensors_package_reads_it(gpu):
 
     path = hf_hub_download("openai-community/gpt2", "model.safetensors")
     assert loaded(gpu.json("load", path, "--digest")) == digests(load_file(path))
+
+
+def test_a_missing_path_that_could_be_a_name_on_the_hub_says_how_to_write_that(cli, tmp_path):
+    def said(source):
+        return cli("load", source, "--device", "cpu", status=1, cwd=tmp_path).stderr
+
+    assert "write hf://Qwen/Qwen2.5-7B" in said("Qwen/Qwen2.5-7B")
+    for source in ("llama", "./models/llama", "/llama", "models/llama/", "models/llama.gguf"):
+        assert "hf://" not in said(source)
