@@ -7,7 +7,7 @@
 #include "base/arena.h"
 #include "base/text.h"
 
-/* Each is far above anything real. docs/formats.md states them. */
+/* Each is far above anything real. docs/limits.md states them. */
 enum {
     MOST_SAFETENSORS_HEADER_BYTES = 100000000, /* the format's own */
     MOST_HEADER_BYTES = 256 << 20,             /* of a GGUF header or a shard index */

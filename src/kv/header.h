@@ -1,4 +1,4 @@
-/* The format of an entry, as docs/kv.md lays it out. Bytes in, facts out: it does no I/O. */
+/* The format of an entry, as docs/stored-formats.md lays it out. Bytes in, facts out: it does no I/O. */
 #ifndef TL_KV_HEADER_H
 #define TL_KV_HEADER_H
 

@@ -1,4 +1,4 @@
-"""`tensorlift kv`, on entries that are written here from the description in docs/kv.md."""
+"""`tensorlift kv`, on entries that are written here from the description in docs/stored-formats.md."""
 
 import fcntl
 import hashlib

@@ -1,5 +1,6 @@
 """The README and the pages under docs/, as a Markdown parser reads them."""
 
+import functools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Block(NamedTuple):
         return self.language == "python" and bool(re.fullmatch(r"\w+\([^()]*\*,[^()]*\)\n", self.text))
 
 
+@functools.cache
 def tokens(page):
     return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
 
@@ -38,9 +40,17 @@ def blocks(page):
     return [Block(page, each.map[0] + 1, each.info, each.content) for each in tokens(page) if each.type == "fence"]
 
 
+def inline(page):
+    return [child for token in tokens(page) for child in token.children or ()]
+
+
+def quoted(page):
+    """All that is set as code within the text."""
+    return "\n".join(child.content for child in inline(page) if child.type == "code_inline")
+
+
 def links(page):
-    inline = (child for token in tokens(page) for child in token.children or ())
-    return [target for child in inline if (target := child.attrGet("href") or child.attrGet("src"))]
+    return [target for child in inline(page) if (target := child.attrGet("href") or child.attrGet("src"))]
 
 
 def anchors(page):

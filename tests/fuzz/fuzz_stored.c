@@ -7,7 +7,7 @@
 #include "storage/http/hub_address.h"
 #include "world.h"
 
-/* As docs/kv.md has them. */
+/* As docs/stored-formats.md has them. */
 enum { CHECKSUM_AT = 16, SIZE_AT = 24, NAME_AT = 40 };
 
 static uint64_t word_at(const uint8_t *bytes) {

@@ -72,7 +72,7 @@ static inline tl_kv *open_store(tl_kv_options options) {
     return store;
 }
 
-/* The size of an entry's file, from docs/kv.md. */
+/* The size of an entry's file, from docs/stored-formats.md. */
 static inline uint64_t entry_size(void) {
     return (layers * layer_size < 65536 ? 80 + 16 * layers : 4096) + layers * layer_size;
 }

@@ -1,4 +1,4 @@
-/* An entry's index file: a header, then a checksum for each block of the copy. docs/cache.md describes the format. */
+/* An entry's index file: a header, then a checksum for each block of the copy. See docs/stored-formats.md. */
 #ifndef TL_STORAGE_CACHE_INDEX_H
 #define TL_STORAGE_CACHE_INDEX_H
 
