@@ -18,11 +18,20 @@ def moved(streamer):
     return report["bytes_from_ram"] + report["bytes_from_storage"]
 
 
+def unmap(model):
+    """from_pretrained leaves CPU weights in the mapped file, where MKL rounds otherwise if they are unaligned."""
+    for part in getattr(model, "components", {"": model}).values():
+        for parameter in part.parameters() if isinstance(part, torch.nn.Module) else ():
+            if parameter.data_ptr() % 64:
+                parameter.data = parameter.data.clone()
+    return model
+
+
 def assert_alike(run, streamed, resident):
     """`run` gives the same bits for both, twice, and the second time weights really were on the move."""
     streamer = squeeze(streamed)
     with torch.no_grad():
-        expected = run(resident)
+        expected = run(unmap(resident))
         for _ in range(2):
             before = moved(streamer)
             assert_same({"": run(streamed)}, {"": expected}, expected.device.type)

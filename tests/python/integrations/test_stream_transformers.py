@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.quantised import gguf_values, random_blocks, write_gguf
-from support.streamed import assert_alike, assert_same_layout, squeeze
+from support.streamed import assert_alike, assert_same_layout, squeeze, unmap
 from support.tensors import assert_same
 
 import tensorlift
@@ -245,7 +245,7 @@ def test_a_peft_lora(llama, tmp_path, device):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(Llama.from_pretrained(llama), config).save_pretrained(tmp_path)
-    plain = logits(Llama.from_pretrained(llama).to(device))
+    plain = logits(unmap(Llama.from_pretrained(llama).to(device)))
     resident = peft.PeftModel.from_pretrained(Llama.from_pretrained(llama).to(device), tmp_path)
     assert not torch.equal(logits(resident), plain)
 
@@ -272,7 +272,7 @@ def test_a_lora_trains_under_gradient_checkpointing(llama, reentrant):
         tuned(tokens(model), labels=tokens(model)).loss.backward()
         return {name: each.grad for name, each in tuned.named_parameters() if each.requires_grad}
 
-    expected = gradients(Llama.from_pretrained(llama))
+    expected = gradients(unmap(Llama.from_pretrained(llama)))
     assert len(expected) == 24
     assert_same(gradients(tensorlift.stream(llama, device="cpu", vram="4MiB")), expected)
 
@@ -333,7 +333,7 @@ def test_models_from_the_hub_generate_the_same_bits(name, device):
 def test_an_address_on_the_hub_is_read_in_place(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     streamed = tensorlift.stream(f"hf://{name}@main", device="cpu", cache_dir=tmp_path)
-    resident = transformers.AutoModel.from_pretrained(name)
+    resident = unmap(transformers.AutoModel.from_pretrained(name))
     with torch.no_grad():
         assert torch.equal(streamed(tokens(streamed))[0], resident(tokens(resident))[0])
     assert not list(tmp_path.rglob("*.safetensors"))
