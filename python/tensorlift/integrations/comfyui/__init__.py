@@ -9,6 +9,8 @@ from typing import Any
 
 from .._host import Host, takes
 
+__all__ = ["nodes"]
+
 TESTED = (0, 19)
 MODES = ("auto", "on", "off")
 
