@@ -1,5 +1,7 @@
 """ComfyUI: faster files for its own loaders, streaming for models that do not fit, and the node pack."""
 
+__all__ = ["nodes"]
+
 import functools
 import logging
 import os
@@ -8,8 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from .._host import Host, takes
-
-__all__ = ["nodes"]
 
 TESTED = (0, 19)
 MODES = ("auto", "on", "off")
