@@ -112,9 +112,10 @@ const char *text_read_decimal(const char *text, double *value) {
     bool any = false, in_fraction = false;
     for (;; text++) {
         if (*text >= '0' && *text <= '9') {
+            any = true;
+            if (divisor > 1e20) continue; /* a double has no room for more, and both could grow to infinity */
             digits = digits * 10 + (*text - '0');
             divisor *= in_fraction ? 10 : 1;
-            any = true;
         } else if (*text == '.' && !in_fraction) {
             in_fraction = true;
         } else {

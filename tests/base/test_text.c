@@ -21,6 +21,11 @@ static void test_sizes_read_as_people_type_them(void **state) {
     for (size_t i = 0; i < COUNT_OF(wrong); i++)
         assert_fails(tl_size_parse(wrong[i], &bytes, &error), TL_ERROR_ARGUMENT, "is not a size");
     assert_fails(tl_size_parse("99999P", &bytes, &error), TL_ERROR_ARGUMENT, "too large");
+
+    char precise[400];
+    text_print(precise, sizeof precise, "1.5%0390dk", 0);
+    assert_ok(tl_size_parse(precise, &bytes, &error));
+    assert_int_equal(bytes, 1536);
 }
 
 static void test_sizes_are_written_to_three_digits(void **state) {
