@@ -21,7 +21,7 @@ fuzzers:
 	python3 tests/fuzz/seeds.py $(fuzz_build)/seeds
 
 fuzz: fuzzers
-	$(call run_fuzzers,corpus,-max_total_time=$(FUZZ_SECONDS) -timeout=25)
+	$(call run_fuzzers,corpus,-max_total_time=$(FUZZ_SECONDS) -timeout=25 -len_control=10)
 
 # The same inputs every time: so no corpus is kept, and no compared values, among which are addresses, are learnt.
 test-fuzz: fuzzers

@@ -4,9 +4,9 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-
 # Only the parsers are instrumented, which keeps the build short. The rest is there for the linker to choose from.
 get_target_property(rest tensorlift_objects SOURCES)
 set(parsers ${rest})
-set(parsing "/base/(builder|dtype|error|name_table|size|text)|/format/|/checkpoint/(folder|select)|/kv/(header|name)"
-            "/device/(allocator_policy|catalog|choose)|/engine/settings|/linux/(cgroup|gds|mount)|/storage/location"
-            "/cache/(index|listing|notes)|/gds/conditions|/http/(aws_settings|environment|hub_|reply|s3_protocol|url)")
+set(parsing "/base/(builder|dtype|error|name_table|size|text)|/format/|/checkpoint/(folder|forecast|scales|select)|/kv/(header|name)"
+            "/device/(allocator_policy|catalog|choose)|/engine/settings|/linux/(cgroup|gds|mount|topology)|/storage/location"
+            "/cache/(index|listing|notes)|/gds/conditions|/http/(aws_settings|connection|environment|hub_|reply|s3|url)")
 list(JOIN parsing | parsing)
 list(FILTER parsers INCLUDE REGEX ${parsing})
 list(FILTER rest EXCLUDE REGEX ${parsing})
@@ -48,5 +48,7 @@ foreach(source IN LISTS targets)
     set_target_properties(fuzz_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fuzz)
     add_dependencies(fuzzers fuzz_${name})
 endforeach()
+target_sources(fuzz_remote PRIVATE replay.c)
+link_wrappers(fuzz_remote replay.c)
 target_sources(fuzz_words PRIVATE command.c)
 link_wrappers(fuzz_words command.c)

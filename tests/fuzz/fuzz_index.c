@@ -1,7 +1,9 @@
-/* What ties a model's files together: a shard index, a pipeline's index, and the names in a folder. */
+/* What ties a model's files together: a shard index, a pipeline's index, and the names of files and tensors. */
 #include <jansson.h>
 
 #include "checkpoint/folder.h"
+#include "checkpoint/forecast.h"
+#include "checkpoint/scales.h"
 #include "format/index.h"
 #include "harness.h"
 
@@ -83,4 +85,27 @@ static void check_folder(const input *given) {
     free(second);
 }
 
-const fuzz_case fuzz_cases[] = {{'i', check_shard_index}, {'p', check_pipeline}, {'f', check_folder}, {0}};
+/* Tensors' names tell which are scales, and which will be asked for next. The first tensor is packed. */
+static void check_tensor_names(const input *given) {
+    tl_tensor tensors[MOST_WORDS];
+    const tl_tensor *listed[MOST_WORDS];
+    const size_t count = given->word_count;
+    for (size_t i = 0; i < count; i++) {
+        tensors[i] = (tl_tensor){.name = given->words[i], .dtype = i ? TL_DTYPE_F32 : TL_DTYPE_U8, .bytes = 4};
+        listed[i] = &tensors[i];
+    }
+    tl_error error;
+    assert(mark_convertible(tensors, count, &error) == TL_OK && (!count || !tensors[0].convertible));
+
+    forecast guess;
+    size_t next[FORECAST_MOST];
+    assert(forecast_init(&guess, listed, count, &error) == TL_OK);
+    for (size_t i = 0; i < count; i++) {
+        forecast_observe(&guess, strlen(given->words[i]) % count, 4);
+        for (size_t left = forecast_next(&guess, 20, next); left--;) assert(left < 20 / 4 && next[left] < count);
+    }
+    forecast_release(&guess);
+}
+
+const fuzz_case fuzz_cases[] = {
+    {'i', check_shard_index}, {'p', check_pipeline}, {'f', check_folder}, {'t', check_tensor_names}, {0}};

@@ -1,4 +1,6 @@
 /* Addresses, and what servers answer. The answers are handed to the parsers: there is no connection. */
+#include "replay.h"
+#include "storage/backend.h"
 #include "storage/http/call.h"
 #include "storage/http/hub_api.h"
 #include "storage/http/s3_protocol.h"
@@ -76,29 +78,28 @@ static void check_hub_address(const input *given) {
     free(location);
 }
 
-/* Content-Length, Content-Range, Content-Encoding, ETag and Last-Modified. */
-static void check_reply(const input *given) {
-    char *const *words = given->words;
-    const http_reply reply = {.status = given->size % 2 ? 206 : 200,
-                              .length = words[0],
-                              .range = words[1],
-                              .encoding = words[2],
-                              .etag = words[3],
-                              .modified = words[4],
-                              .age = (double)(given->size % 3)};
+static void check_headers(const http_reply reply) {
     http_extent extent;
     tl_error error;
     if (succeeded(reply_extent(&reply, &extent, &error), &error)) {
         assert(extent.first <= extent.end && extent.end <= extent.total);
         assert(!*reply.length || strtoull(reply.length, NULL, 10) == extent.end - extent.first);
     }
-    assert(reply_quota_wait(words[0]) >= 0);
     const http_version version = reply_version(&reply, false);
     char condition[sizeof version];
     version_condition(&version, condition, sizeof condition);
     assert(reply_has_version(&reply, &version));
     assert(!*condition ||
            text_ends_with_any_case(condition, version.proof == PROOF_ETAG ? reply.etag : reply.modified));
+}
+
+/* The input is the head of a reply. */
+static void check_reply(const input *given) {
+    http_connection *connection = replay_head(given->bytes, given->size);
+    if (!connection) return;
+    check_headers(connection_reply(connection));
+    assert(connection_retry_after(connection) >= 0);
+    connection_destroy(connection);
 }
 
 /* A page of a listing, and the prefix that was asked for. */
@@ -114,21 +115,22 @@ static void check_s3_xml(const input *given) {
     free(token);
 }
 
-static const input *hub_says;
+static const input *server_says;
 static size_t pages_fetched;
 
-/* Each page is two words: its JSON and its Link header. */
+/* Each page is two words: its body and its Link header. */
 tl_status __wrap_call_fetch_text(http_call *call, char **text, tl_error *error) {
     if (2 * pages_fetched == MOST_WORDS) return FAIL(error, TL_ERROR_IO, "there are no more pages");
     call->url = call->target->service->locate(call->target);
     assert(url_split(call->url).valid && url_is_https(call->url));
-    *text = strdup(hub_says->words[2 * pages_fetched++]);
+    check_request(call->url);
+    *text = strdup(server_says->words[2 * pages_fetched++]);
     return TL_OK;
 }
 
 const char *__wrap_connection_nth_header(const http_connection *connection, const char *name, size_t skipped) {
     (void)connection;
-    return !skipped && text_equal_any_case(name, "Link") ? hub_says->words[2 * pages_fetched - 1] : NULL;
+    return !skipped && text_equal_any_case(name, "Link") ? server_says->words[2 * pages_fetched - 1] : NULL;
 }
 
 static void check_hub_json(const input *given) {
@@ -140,7 +142,7 @@ static void check_hub_json(const input *given) {
     world_add_variable("HF_ENDPOINT", "https://hub.invalid");
     assert(hub_address_parse("hf://org/repo", &address, &error) == TL_OK);
 
-    hub_says = given;
+    server_says = given;
     pages_fetched = 0;
     if (succeeded(hub_find_commit(&client, &address, NULL, &commit, &error), &error))
         assert(hub_is_commit(commit.hash));
@@ -153,10 +155,22 @@ static void check_hub_json(const input *given) {
     world_clear();
 }
 
-const fuzz_case fuzz_cases[] = {{'u', check_url},
-                                {'l', check_location},
-                                {'a', check_hub_address},
-                                {'r', check_reply},
-                                {'x', check_s3_xml},
-                                {'h', check_hub_json},
-                                {0}};
+/* S3 has no Link headers, so the address stands in the first one's place. */
+static void check_bucket(const input *given) {
+    static http_client client;
+    char *location = text_format("s3://%s", given->words[1]);
+    text_list names = {0};
+    tl_error error;
+    world_add_variable("AWS_ENDPOINT_URL", "https://s3.invalid");
+    world_add_variable("AWS_NO_SIGN_REQUEST", "1");
+    server_says = given;
+    pages_fetched = 0;
+    succeeded(s3_scheme.list(&(storage){.http = &client}, location, NULL, &names, &error), &error);
+    text_list_release(&names);
+    world_clear();
+    free(location);
+}
+
+const fuzz_case fuzz_cases[] = {
+    {'u', check_url},    {'l', check_location}, {'a', check_hub_address}, {'r', check_reply},
+    {'x', check_s3_xml}, {'h', check_hub_json}, {'b', check_bucket},      {0}};

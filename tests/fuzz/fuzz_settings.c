@@ -1,8 +1,12 @@
 /* The variables and small files that describe a machine and its user's wishes. */
+#include <limits.h>
+
 #include "base/arithmetic.h"
 #include "device/allocator_policy.h"
 #include "engine/settings.h"
 #include "os/posix/linux/cgroup.h"
+#include "os/thread.h"
+#include "os/topology.h"
 #include "storage/gds/conditions.h"
 #include "storage/http/s3_protocol.h"
 #include "storage/http/url.h"
@@ -38,11 +42,12 @@ static void check_signed_request(const aws_settings *settings) {
     builder_release(&url);
 }
 
-/* The config file, the credentials file and the profile's name. */
+/* The config file, the credentials file, the profile's name and the config file's path. */
 static void check_aws(const input *given) {
     world_add_text("/.aws/config", given->words[0]);
     world_add_text("/.aws/credentials", given->words[1]);
     world_add_variable("AWS_PROFILE", given->words[2]);
+    world_add_variable("AWS_CONFIG_FILE", given->words[3]);
     aws_settings settings;
     tl_error error;
     if (succeeded(aws_settings_read(&settings, &error), &error)) {
@@ -83,6 +88,17 @@ static void check_mounts(const input *given) {
     world_clear();
 }
 
+/* A NUMA node's processors, and a PCI link's width and speed. */
+static void check_topology(const input *given) {
+    world_add_text("/cpulist", given->words[0]);
+    world_add_text("_link_width", given->words[1]);
+    world_add_text("_link_speed", given->words[2]);
+    os_thread_move_to_node(0, UINT_MAX); /* no node has so many, so the thread stays */
+    const os_pci_link link = os_pci_link_now("0000:3b:00.0");
+    assert(link.lanes <= 32 && link.speed >= 0);
+    world_clear();
+}
+
 /* PyTorch's variable, then a command line. */
 static void check_allocator(const input *given) {
     const char *settings = given->words[0];
@@ -96,5 +112,10 @@ static void check_allocator(const input *given) {
     free(changed);
 }
 
-const fuzz_case fuzz_cases[] = {{'v', check_variables}, {'a', check_aws},       {'c', check_control_groups},
-                                {'m', check_mounts},    {'t', check_allocator}, {0}};
+const fuzz_case fuzz_cases[] = {{'v', check_variables},
+                                {'a', check_aws},
+                                {'c', check_control_groups},
+                                {'m', check_mounts},
+                                {'t', check_allocator},
+                                {'n', check_topology},
+                                {0}};

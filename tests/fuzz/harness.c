@@ -3,6 +3,7 @@
 #include <locale.h>
 #include <wchar.h>
 
+const char *__asan_default_options(void);
 int LLVMFuzzerInitialize(int *count, char ***arguments);
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 
@@ -37,6 +38,11 @@ static void split(input *given) {
         rest += strlen(given->words[i]);
         rest += rest < end;
     }
+}
+
+/* An input's memory is all freed before the next, so a small quarantine misses nothing. */
+const char *__asan_default_options(void) {
+    return "quarantine_size_mb=8:malloc_context_size=4";
 }
 
 int LLVMFuzzerInitialize(int *count, char ***arguments) {

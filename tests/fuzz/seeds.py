@@ -71,6 +71,7 @@ def index():
     yield "f", "fp16", "model.safetensors.index.fp16.json", "m-01-of-02.gguf", "x.sft.part", "a.bin", "fp16/"
     yield "f", "", "model.safetensors", "model-00001-of-00002.safetensors", "model-1-of-3.safetensors", "mmproj.gguf"
     yield "f", "", "pytorch_model.bin", "weights", "config.json"
+    yield "t", "layers.2.weight", "layers.2.weight.absmax", "layers.10.input_quantizer._amax", "k_scale", "logit_scale"
 
 
 def stored():
@@ -109,10 +110,14 @@ def remote():
         yield "l", folder, "é %41.gguf"
     yield "a", "datasets/org/repo@refs/pr/1/vae/"
     yield "a", "models/org/repo@a%2Fb/model.gguf"
-    yield "r", "100", "bytes 0-99/1000", "identity", '"etag"', "Sun, 06 Nov 1994 08:49:37 GMT"
-    yield "r", "", "bytes 5-5/*", "aws-chunked", 'W/"' + "e" * 250 + '"', "d" * 63
+    facts = "Date: 9\r\nLast-Modified: 7\r\nContent-Length: 100\r\ncontent-range:bytes 0-99/1000 \r\n"
+    yield "r", f'HTTP/1.1 100\r\n\r\nHTTP/1.1 206\r\n{facts}ETag: "e"\r\nRetry-After: 1.5\r\n\r\nTrailer: x\r\n'
+    yield "r", f"HTTP/1.1 200\nContent-Encoding: aws-chunked\nContent-Range: bytes 5-5/*\nETag: W/{'e' * 250}\n\n"
+    yield "r", 'HTTP/1.1 429\nRateLimit: "api";r=0;t=55, "pages";r=3;t=9\nRetry-After: 12 Nov\nDate: 3\n\n'
+    yield "r", f"HTTP/1.1 503\nRetry-After: 1.{'0' * 320}\n\n"
     page = "<Key>p/a&amp;&#233;&#x1F600;</Key><Prefix>p/vae/</Prefix><IsTruncated>true</IsTruncated>"
     yield "x", page + "<NextContinuationToken>t</NextContinuationToken><Code>A.b</Code></ListBucketResult>", "p/"
+    yield "b", page + "<NextContinuationToken>t+ &lt;</NextContinuationToken></ListBucketResult>", "my.bucket/p"
     yield "h", json.dumps({"sha": COMMIT})
     tree = json.dumps([{"path": "a/b", "type": "directory"}, {"path": "c", "type": "file"}])
     yield "h", tree, '<x>; rel=last, <?cursor=1>; title="a\\";b"; rel="first next"', tree
@@ -124,7 +129,8 @@ def settings():
     config = '[profile "p"]\nregion = cn-north-1\nservices: s\ns3 =\n  addressing_style = virtual\n# role_arn = r\n'
     config += "[services s]\ns3 =\n endpoint_url = http://a.invalid:9000/\n[default]\ncredential_process = x"
     yield "a", config, "[p]\r\naws_access_key_id=id\r\naws_secret_access_key=secret\r\naws_session_token=t", "p"
-    yield "a", config
+    yield "a", "[DEFAULT]\nregion=a\n" + config, "", "", "~/$AWS_PROFILE/${HOME}/.aws/config"
+    yield "n", "0-7,16-23,1023", "16", "32.0 GT/s PCIe"
     machine = "MemTotal: 1000 kB\nMemAvailable: 500 kB"
     yield "c", "0::/a/b", machine, "150000 100000", "9000", "8000", "7000", "active_file 10\ninactive_file 20"
     yield "c", "4:cpu,memory:/a", machine, "", "", "", "", "total_active_file 1", "9000", "70", "-1", "100000"
