@@ -31,7 +31,7 @@ def gguf_file(version):
     count = "<I" if version == 1 else "<Q"
 
     def text(value):
-        return struct.pack(count, len(value)) + value.encode()
+        return struct.pack(count, len(value.encode())) + value.encode()
 
     def array(kind, *items):
         return struct.pack("<I", kind) + struct.pack(count, len(items)) + b"".join(items)
@@ -96,7 +96,19 @@ def words():
     yield "p", "vae", "vae.é"
     for name in ("auto", "CUDA", "vulkan:1", "GPU-abcd", "00000001:AF:00.0", "4090", "GPU-01ab", "nvidia", "1"):
         yield "d", name, "2, 0,1", "1"
-    yield "c", "--json", "--only=*", "--only", "a", "--timeout", "1.5s", "--chunk-size=2m", "--", "-model"
+    yield (
+        "c",
+        "--json",
+        "--device=cpu",
+        "--only=*",
+        "--only",
+        "a",
+        "--timeout",
+        "1.5s",
+        "--chunk-size=2m",
+        "--",
+        "-model",
+    )
     yield "c", "--io", "direct", "--gds=off", "--threads", "4", "--read-ahead", "0", "--devcie", "--help"
     yield "j", 'a "quoted" \\ é \u2028\n', "b"
     yield "j", struct.pack("<d", 0.1) + b"\xf0\x9f" * 130
@@ -125,7 +137,7 @@ def remote():
 
 def settings():
     yield "v", "IO", "direct", "GDS", "off", "THREADS", "4", "CHUNK_SIZE", "2m", "STAGING", "1GB", "TIMEOUT", "1.5s"
-    yield "v", "CACHE", "/cache", "REQUESTS", "9", "TIMEOUT", "9" * 300
+    yield "v", "CACHE", "/cache", "READ_AHEAD", "0", "REQUESTS", "9", "TIMEOUT", "9" * 300
     config = '[profile "p"]\nregion = cn-north-1\nservices: s\ns3 =\n  addressing_style = virtual\n# role_arn = r\n'
     config += "[services s]\ns3 =\n endpoint_url = http://a.invalid:9000/\n[default]\ncredential_process = x"
     yield "a", config, "[p]\r\naws_access_key_id=id\r\naws_secret_access_key=secret\r\naws_session_token=t", "p"

@@ -81,12 +81,10 @@ bool __wrap_os_read_text(const char *path, char *out, size_t capacity) {
     return found;
 }
 
-/* libFuzzer opens files of its own. */
-FILE *__real_fopen(const char *path, const char *mode);
-
-FILE *__wrap_fopen(const char *path, const char *mode) {
+/* This is fopen's name where offsets have 64 bits. */
+FILE *__wrap_fopen64(const char *path, const char *mode) {
     const item *found = find_file(path);
-    return found ? fmemopen((void *)found->bytes, found->size, "r") : __real_fopen(path, mode);
+    return found ? fmemopen((void *)found->bytes, found->size, mode) : NULL;
 }
 
 /* libcurl and botocore are the ways to a network, and no parser has business with either. */
