@@ -10,8 +10,10 @@
     decode   decoding while puts run, beside decoding alone
     volume   gets and lookups on the modelled 2 ms volume, to the CPU; it runs only when named
 
-FOLDER must be on the disk to be measured, and nothing is left there. Every byte of every get is checked. The peer "ucm"
-needs `pip install 'uc-manager[cu130]'`. For a quick check: --device cpu --tokens 1024 --layers 2.
+FOLDER must be on the disk to be measured, and nothing is left there. Every byte of every get is checked. A peer that is
+too slow for --peer-seconds moves fewer tokens, and its rows say so. "ucm" needs `pip install 'uc-manager[cu130]'`, and
+"lmcache" `pip install lmcache==0.5.3`, the last release whose kernels load in PyTorch 2.11. For a quick check:
+--device cpu --tokens 1024 --layers 2 --peers safetensors.
 """
 
 import argparse
@@ -44,9 +46,11 @@ def emptied(folder: Path) -> Path:
     return folder
 
 
-def transfers(kind: Any, options: argparse.Namespace, folder: Path, repeats: int, bare: bool) -> tuple[Rates, str]:
+def transfers(
+    kind: Any, options: argparse.Namespace, tokens: int, folder: Path, repeats: int, bare: bool
+) -> tuple[Rates, str]:
     """One store's rates in each case. A disk's rate drifts, so with `bare` its ceilings take turns with the store."""
-    paged = kv_stores.Paged(options.tokens, options.layers, options.device)
+    paged = kv_stores.Paged(tokens, options.layers, options.device)
     size, entries, plain = paged.state.nbytes, folder / "entries", folder / "plain"
     rates: Rates = collections.defaultdict(list)
 
@@ -114,14 +118,26 @@ class Bench:
         if options.device != "cpu" and {"cached", "ram"} & set(options.cases):
             link = self.report.add("link", "pinned to GPU", harness.fresh(harness.link_rates))
             self.ceilings = {"cached": link, "ram": link}
-        self.store("tensorlift", kv_stores.Tensorlift, options.repeats, 300)
+        self.store("tensorlift", kv_stores.Tensorlift, options.tokens, options.repeats)
         for name in options.peers:
-            self.store(name, kv_stores.PEERS[name], options.peer_repeats, options.peer_limit)
+            if tokens := self.affordable(name, kv_stores.PEERS[name]):
+                self.store(name, kv_stores.PEERS[name], tokens, options.peer_repeats)
 
-    def store(self, name: str, kind: Any, repeats: int, limit: float) -> None:
+    def affordable(self, name: str, kind: Any) -> int:
+        """The tokens that a peer moves in its time, by a trial with a sixteenth of them. 0 if that fails."""
+        options, chunk = self.options, kv_stores.CHUNK_TOKENS
+        few = max(options.tokens // 16 // chunk, 1) * chunk
+        outcome = self.attempt(name, transfers, kind, options, few, self.folder, options.peer_repeats, False, limit=60)
+        if not outcome:
+            return 0
+        token_bytes = options.layers * kv_stores.LAYER_TOKEN_BYTES
+        token_seconds = sum(token_bytes / rate for rates in outcome[0].values() for rate in rates)
+        return min(max(int(options.peer_seconds / token_seconds) // chunk * chunk, few), options.tokens)
+
+    def store(self, name: str, kind: Any, tokens: int, repeats: int) -> None:
         bare = kind is kv_stores.Tensorlift
-        outcome = self.attempt(name, transfers, kind, self.options, self.folder, repeats, bare, limit=limit)
-        rates, note = outcome or ({}, "")
+        rates, note = self.attempt(name, transfers, kind, self.options, tokens, self.folder, repeats, bare) or ({}, "")
+        note += f"; only {tokens:,} tokens" if tokens < self.options.tokens else ""
         for case, ceiling in (("put", "direct writes"), ("cold", "direct reads")):
             if rates.get(ceiling):
                 self.ceilings[case] = self.report.add(case, ceiling, rates[ceiling])
@@ -184,7 +200,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=kv_stores.PEERS, default=list(kv_stores.PEERS))
     parser.add_argument("--peer-repeats", type=int, default=1)
-    parser.add_argument("--peer-limit", type=float, default=45, help="seconds for all of one peer's cases")
+    parser.add_argument("--peer-seconds", type=float, default=20, help="for all of one peer's timed transfers")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     if unknown := set(options.cases) - {*CASES, "volume"}:

@@ -1,11 +1,14 @@
 """A paged cache in Llama 8B's layout, and the stores that kv.py moves it through."""
 
 import hashlib
+import inspect
+import math
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,6 +17,7 @@ import tensorlift
 
 PAGE = (16, 8, 128)  # tokens, heads, width: 32 KiB of keys or of values
 CHUNK_TOKENS = 256  # 32 MiB with 32 layers
+LAYER_TOKEN_BYTES = 2 * math.prod(PAGE[1:]) * torch.int16.itemsize
 
 
 def synchronize(device: str) -> None:
@@ -115,6 +119,64 @@ class Ucm:
         self._store.wait(self._store.load_data(*self._task))
 
 
+class LMCache:
+    """LMCache's engine with its local disk or its pinned tier, and the kernels that it uses for vLLM's pages."""
+
+    has_ram = True
+    note = "local disk, 16 threads; no checksums"
+    _writer: Any = None  # its index is in memory, so only the engine that wrote the files can find them
+
+    def __init__(self, folder: Path, paged: Paged, case: str) -> None:
+        slots = (paged.chunks[:, :, None] * PAGE[0] + torch.arange(PAGE[0])).flatten()
+        self._tokens = torch.arange(len(slots))
+        self._cache = {"kvcaches": list(paged.state.view(torch.bfloat16)), "slot_mapping": slots.to(paged.device)}
+        if case in ("put", "ram"):
+            if LMCache._writer:
+                LMCache._writer.close()
+            LMCache._writer = self._open(None if case == "ram" else folder, paged)
+        self._engine = LMCache._writer
+        self._disk = self._engine.storage_manager.storage_backends.get("LocalDiskBackend")
+        if case == "ram":
+            self._engine.store(self._tokens, **self._cache)
+        else:
+            self._disk.use_odirect = case != "cached"
+
+    @staticmethod
+    def _open(folder: Path | None, paged: Paged) -> Any:
+        os.environ.update(LMCACHE_LOG_LEVEL="ERROR", LMCACHE_TRACK_USAGE="false")
+        import lmcache
+        from lmcache.v1.cache_engine import LMCacheEngine
+        from lmcache.v1.config import LMCacheEngineConfig
+        from lmcache.v1.gpu_connector.gpu_connectors import VLLMPagedMemGPUConnectorV2
+        from lmcache.v1.metadata import LMCacheMetadata
+        from lmcache.v1.token_database import ChunkedTokenDatabase
+
+        if not inspect.isbuiltin(lmcache.c_ops.multi_layer_kv_transfer):
+            LMCache.note = "NOT AT ITS BEST: its kernels did not load"
+        gib = paged.state.nbytes / 2**30 + 0.25
+        disk = {"local_disk": str(folder), "max_local_disk_size": gib} if folder else {}
+        config = LMCacheEngineConfig.from_defaults(
+            chunk_size=CHUNK_TOKENS,
+            local_cpu=not folder,
+            max_local_cpu_size=gib,
+            extra_config={"disk_io_threads": 16},
+            **disk,
+        )
+        model = LMCacheMetadata("bench", 1, 1, 0, 0, torch.bfloat16, (len(paged.state), 2, CHUNK_TOKENS, *PAGE[1:]))
+        pages = VLLMPagedMemGPUConnectorV2.from_metadata(model, use_gpu=True, device=paged.state.device)
+        engine = LMCacheEngine(config, model, ChunkedTokenDatabase(config, model), pages, None, None)
+        engine.post_init()
+        return engine
+
+    def put(self) -> None:
+        self._engine.store(self._tokens, **self._cache)
+        while self._disk.disk_worker.put_tasks:  # it returns once the bytes have left the GPU
+            time.sleep(0.005)
+
+    def get(self) -> None:
+        self._engine.retrieve(self._tokens, **self._cache)
+
+
 class _Files:
     """A file for each chunk, gathered and scattered on the device, on eight threads."""
 
@@ -158,4 +220,4 @@ class Safetensors(_Files):
         return safetensors.torch.load_file(path, device)["kv"]
 
 
-PEERS = {"ucm": Ucm, "safetensors": Safetensors, "torch.save": TorchSave}
+PEERS = {"lmcache": LMCache, "ucm": Ucm, "safetensors": Safetensors, "torch.save": TorchSave}

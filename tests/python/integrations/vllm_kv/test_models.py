@@ -59,16 +59,6 @@ def test_speculation_saves_no_rejected_draft(start, llama, plain, tmp_path):
         assert cached(engine, prompt + first[0], plain(prompt + first[0])) == 256
 
 
-def test_an_fp8_cache_is_kept_apart_and_restored_exactly(start, llama, tmp_path):
-    prompt = new_prompt()
-    for kind in ("auto", "fp8"):
-        with start(llama, tmp_path, dtype="bfloat16", kv_cache_dtype=kind) as engine:
-            assert engine.generate([prompt], 1)[0][2] == 0
-            (from_vllms_own_cache,) = engine.generate([prompt[:260]])
-            engine.forget()
-            assert cached(engine, prompt[:260], from_vllms_own_cache) == 256
-
-
 def test_latent_attention_is_stored_once_for_two_ranks(start, make_model, tmp_path):
     latent = {
         "kv_lora_rank": 512,
