@@ -23,6 +23,7 @@ void stop_transfers(void) {
 
 /* The receiver gets a copy: it is aligned, and a traceback may keep it for longer than the piece lasts. */
 static bool receive(void *Py_UNUSED(context), const tl_piece *piece) {
+    if (piece->context == Py_None) return true;
     call *wait = waiting;
     if (!wait) return false;
     PyEval_RestoreThread(wait->thread);

@@ -20,8 +20,9 @@ class Entry(NamedTuple):
     convertible: bool
 
 # Tensor number; start, stop and step of each dimension in turn; dtype code; bytes; device; stream; address.
-# With device 0, a function that receives (offset, piece) takes the place of the address.
-_Target: TypeAlias = tuple[int, tuple[int, ...] | None, int, int, int, int, int | Callable[[int, bytearray], None]]
+# With device 0, a function that receives (offset, piece) takes the place of the address; None drops the bytes.
+_Place: TypeAlias = int | Callable[[int, bytearray], None] | None
+_Target: TypeAlias = tuple[int, tuple[int, ...] | None, int, int, int, int, _Place]
 
 # Name; targets, whose addresses count from the start of the slot; scratch bytes; depth.
 _Block: TypeAlias = tuple[str, list[_Target], int, int]

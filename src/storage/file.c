@@ -240,7 +240,8 @@ tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, 
     file->size = self->opened.size;
     file->kind = kinds[self->mount.kind];
     file->has_modes = true;
-    if (file->kind == VOLUME_DISK) os_file_expect_sequence(handle);
+    /* Linux 6.18 cuts a buffered read from FUSE into requests of the read-ahead's size, which this doubles. */
+    if (file->kind == VOLUME_DISK || file->kind == VOLUME_NETWORK) os_file_expect_sequence(handle);
     file->alignment = (uint32_t)clamped(self->opened.direct_alignment, os_page_size(), STORAGE_MAX_ALIGNMENT);
     text_print(file->volume, sizeof file->volume, "%s %" PRIx64, self->mount.type, self->opened.device);
     if (writable) return TL_OK;

@@ -81,8 +81,8 @@ def prefetch(checkpoint: Checkpoint) -> bool:
 
 
 def _read_and_drop(checkpoint: Checkpoint) -> None:
-    targets: list[Any] = [
-        (entry.number, None, _dtypes.describe(entry.dtype).code, entry.bytes, 0, 0, lambda offset, piece: None)
+    targets: list[_native._Target] = [
+        (entry.number, None, _dtypes.describe(entry.dtype).code, entry.bytes, 0, 0, None)
         for entry in checkpoint.tensors.values()
     ]
     try:
