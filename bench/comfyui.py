@@ -2,19 +2,25 @@
 
     python bench/comfyui.py FOLDER --comfyui CHECKOUT [--gguf-pack CHECKOUT] [--cases same fp8 gguf volume]
 
-same    The stock loader's output against the streaming loader's, for bf16 and scaled FP8, with and without LoRAs.
+same    The stock loader's output against the streaming loader's, for bf16 and scaled FP8, with and without LoRAs. For
+        FP8 with LoRAs, also each against an exact merge in float32, and the stock loader against itself when it
+        rounds with other random numbers.
 fp8     Wan 2.2: umT5, two experts as scaled FP8 with two LoRAs each, and two prompts. The workflow is unchanged.
 gguf    The same with Q4_K experts, against ComfyUI-GGUF.
 volume  The stock checkpoint loader, until each of SDXL's weights has been used on the device, from a volume with 2 ms
         round trips, 200 MB/s a stream and 1,000 MB/s in all.
 
-Another process holds all but --vram of the GPU, which must also take the trial's CUDA context. Local files are in the
-page cache. Peak RAM is the process's largest resident size: pinned memory and the cached pages that it has mapped
-count, and cached pages that it has only read do not.
+For fp8 and gguf another process holds all but --vram of the GPU, which must also take the trial's CUDA context, and
+streaming is switched on, as `auto` would on such a card with 32 GB of RAM. Local files are in the page cache. Peak RAM
+is the process's largest resident size: pinned memory and the cached pages that it has mapped count, and cached pages
+that it has only read do not.
+
+A tiny run: --cpu --layers 2 --width 1024 --video 64 64 5 --no-encoder --depth 0.2 --flags=--supports-fp8-compute
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -32,6 +38,7 @@ import comfyui_models as models
 import harness
 
 CASES = ["same", "fp8", "gguf", "volume"]
+SETTINGS = ["folder", "comfyui", "gguf_pack", "video", "steps", "encoder", "strength"]
 BALLAST = """
 import sys, torch
 ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - int(sys.argv[1])), dtype=torch.uint8, device="cuda")
@@ -58,7 +65,11 @@ def prepare(case: str, options: argparse.Namespace) -> list[Path]:
     if case == "volume":
         import sdxl
 
-        paths = [checkpoints.write(folder / "checkpoints/sdxl.safetensors", sdxl.single_file_shapes(1), torch.float16)]
+        unet = sdxl.single_file_shapes(options.depth)  # ComfyUI knows a smaller UNet, but no smaller text encoders
+        shapes = {
+            name: shape for name, shape in sdxl.single_file_shapes(1).items() if name in unet or "diffusion" not in name
+        }
+        paths = [checkpoints.write(folder / "checkpoints/sdxl.safetensors", shapes, torch.float16)]
     else:
         wanted = tables(case, options)
         paths = [folder / name for name in wanted]
@@ -71,34 +82,48 @@ def prepare(case: str, options: argparse.Namespace) -> list[Path]:
 
 @contextlib.contextmanager
 def small_gpu(options: argparse.Namespace) -> Iterator[None]:
-    if options.cpu:
-        yield
-        return
     line = [sys.executable, "-c", BALLAST, str(int(options.vram * 2**30))]
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout or not holder.stdout.readline():
-            sys.exit("cannot take the GPU's memory")
+            raise harness.TrialError("cannot take the GPU's memory")
         yield
 
 
-def trial(case: str, tensorlift: bool, options: argparse.Namespace) -> Any:
-    variables = {"TENSORLIFT_COMFYUI_STREAM": "on" if case in ("fp8", "gguf") else "auto"}
-    flags = options.flags.split() + ["--cpu"] * options.cpu
-    if case == "same":  # leaves less than either model needs, so that it does stream
-        flags += ["--reserve-vram", str(options.vram - 4)]
-    with contextlib.ExitStack() as stack:
-        job = {name: getattr(options, name) for name in ("folder", "comfyui", "gguf_pack", "video", "steps", "encoder")}
-        job |= {"case": case, "tensorlift": tensorlift, "flags": flags}
-        job["result"] = Path(stack.enter_context(tempfile.TemporaryDirectory()), "result")
-        if case == "volume":
-            job["volume"] = stack.enter_context(harness.volume(options.folder / "models/checkpoints"))
+class Trial:
+    """Its process starts at once, and does its slowest imports while others do theirs and the models are written."""
+
+    def __init__(self, case: str, tensorlift: bool, options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        self._options, self._case = options, case
+        self._result = Path(stack.enter_context(tempfile.TemporaryDirectory()), "result")
+        self._log = options.logs / f"comfyui-{case}-{'tensorlift' if tensorlift else 'stock'}.log"
+        self._log.write_text("")
+        job = {name: getattr(options, name) for name in SETTINGS}
+        job |= {"case": case, "tensorlift": tensorlift, "result": self._result}
+        job["flags"] = options.flags.split() + ["--cpu"] * options.cpu
         line = [sys.executable, Path(__file__).with_name("comfyui_trial.py"), json.dumps(job, default=str)]
-        log = options.logs / f"comfyui-{case}-{'tensorlift' if tensorlift else 'stock'}.log"
-        with log.open("w") as out, contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(line, env=os.environ | variables, stdout=out, stderr=out, timeout=options.limit)
-        if not job["result"].exists():
-            raise harness.TrialError(f"{log} ends without a result:\n{log.read_text()[-2500:]}")
-        return torch.load(job["result"])
+        variables = os.environ | {"TENSORLIFT_COMFYUI_STREAM": "on" if case in ("fp8", "gguf") else "auto"}
+        with self._log.open("a") as log:
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(line, env=variables, stdin=pipe, stdout=pipe, stderr=log, text=True)
+        stack.callback(self._process.wait)
+        stack.callback(self._process.kill)
+
+    def wait_until_ready(self) -> None:
+        assert self._process.stdout
+        self._process.stdout.readline()
+
+    def run(self) -> Any:
+        folder, limit = self._options.folder / "models/checkpoints", self._options.limit
+        with harness.volume(folder) if self._case == "volume" else contextlib.nullcontext("") as volume:
+            try:
+                self._process.communicate(f"{volume}\n", limit)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+                raise harness.TrialError(f"it did not finish in {limit} s; see {self._log}") from None
+        if not self._result.exists():
+            raise harness.TrialError(f"{self._log} ends without a result:\n{self._log.read_text()[-2500:]}")
+        return torch.load(self._result)
 
 
 def distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
@@ -106,23 +131,29 @@ def distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float((ours.double() - theirs.double()).norm() / theirs.double().norm())
 
 
-def compare_outputs(report: harness.Report, options: argparse.Namespace) -> None:
-    result = trial("same", True, options)
+def compare_outputs(report: harness.Report, trial: Trial) -> None:
+    result = trial.run()
     outputs = result["outputs"]
+
+    def add(subject: str, one: str, other: str, note: str = "") -> None:
+        report.add("same", subject, [100 * distance(outputs[one], outputs[other])], unit="%", note=note)
+
     for kind in ("bf16", "fp8"):
-        stock, ours = outputs[kind, False, 0], outputs[kind, True, 0]
-        note = f"{'bit-identical' if torch.equal(ours, stock) else 'DIFFERENT'}; {result['facts']}"
-        report.add("same", kind, [100 * distance(ours, stock)], unit="%", note=note)
-        patched = outputs[kind, False, 2]
-        note = f"the LoRAs themselves change it by {distance(stock, patched):.1%}"
-        report.add("same", f"{kind}, two LoRAs", [100 * distance(outputs[kind, True, 2], patched)], unit="%", note=note)
+        ours, stock = f"{kind} ours", f"{kind} stock"
+        verdict = "bit-identical" if torch.equal(outputs[ours], outputs[stock]) else "DIFFERENT"
+        add(kind, ours, stock, f"{verdict}; {result['facts']}")
+        effect = distance(outputs[stock], outputs[f"{stock} loras"])
+        add(f"{kind}, two LoRAs", f"{ours} loras", f"{stock} loras", f"the LoRAs themselves change it by {effect:.1%}")
+    add("  stock from itself", "fp8 reseeded", "fp8 stock loras", "with other random numbers for its rounding")
+    for side in ("stock", "ours") if "fp8 exact" in outputs else ():
+        add(f"  {side} from float32", f"fp8 {side} loras", "fp8 exact")
 
 
-def compare_speed(case: str, report: harness.Report, options: argparse.Namespace) -> None:
+def compare_speed(case: str, report: harness.Report, trials: dict[str, list[Trial]]) -> None:
     sides = []
-    for name in ("tensorlift", "ComfyUI-GGUF" if case == "gguf" else "stock"):
+    for name, repeats in trials.items():
         try:
-            runs = [trial(case, name == "tensorlift", options) for _ in range(options.repeats)]
+            runs = [trial.run() for trial in repeats]
         except harness.TrialError as error:
             print(f"{case}: {name} failed: {error}", flush=True)
             continue
@@ -131,7 +162,7 @@ def compare_speed(case: str, report: harness.Report, options: argparse.Namespace
         ram = report.add(case, f"{name}, RAM", [run["ram"] / 1e9 for run in runs], unit="GB")
         sides.append((seconds, ram, runs[0]["outputs"]))
     if len(sides) == 2:
-        (seconds, ram, ours), (their_seconds, their_ram, theirs) = sides
+        (their_seconds, their_ram, theirs), (seconds, ram, ours) = sides
         report.add(
             case, "speed-up", [their_seconds / seconds], unit="x", note=f"target: {5 if case == 'volume' else 1}"
         )
@@ -140,6 +171,26 @@ def compare_speed(case: str, report: harness.Report, options: argparse.Namespace
         report.add(
             case, "outputs differ by", [100 * distance(*pair) for pair in zip(ours, theirs, strict=True)], unit="%"
         )
+
+
+def run_case(case: str, report: harness.Report, options: argparse.Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        peer = [] if case == "same" else ["ComfyUI-GGUF" if case == "gguf" else "stock"]
+        repeats = range(options.repeats if peer else 1)
+        trials = {
+            name: [Trial(case, name not in peer, options, stack) for _ in repeats] for name in [*peer, "tensorlift"]
+        }
+        if case in ("fp8", "gguf") and not options.cpu:
+            stack.enter_context(small_gpu(options))
+        for path in prepare(case, options):
+            if options.delete and path.parent.name in ("diffusion_models", "checkpoints"):
+                stack.callback(path.unlink)
+        for trial in itertools.chain(*trials.values()):
+            trial.wait_until_ready()
+        if peer:
+            compare_speed(case, report, trials)
+        else:
+            compare_outputs(report, trials["tensorlift"][0])
 
 
 def parse() -> argparse.Namespace:
@@ -155,6 +206,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, default=40)
     parser.add_argument("--width", type=int, default=5120)
     parser.add_argument("--rank", type=int, default=32, help="of each LoRA")
+    parser.add_argument("--strength", type=float, default=1, help="of each LoRA")
+    parser.add_argument(
+        "--depth", type=float, choices=[0.2, 1], default=1, help="of SDXL's UNet; 0.2 is like Segmind Vega"
+    )
     parser.add_argument("--no-encoder", dest="encoder", action="store_false", help="use random prompts, not umT5")
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--repeats", type=int, default=3)
@@ -166,27 +221,21 @@ def parse() -> argparse.Namespace:
     if options.comfyui is None:
         parser.error("name a checkout of ComfyUI with --comfyui")
     options.gguf_pack = options.gguf_pack or options.comfyui / "custom_nodes/ComfyUI-GGUF"
+    if "gguf" in options.cases and not options.gguf_pack.is_dir():
+        parser.error("the gguf case needs a checkout of ComfyUI-GGUF: name it with --gguf-pack")
     options.logs = options.output.parent if options.output else options.folder
+    options.folder.mkdir(parents=True, exist_ok=True)
     return options
 
 
 def main() -> None:
     options = parse()
     report = harness.Report(options.output)
-    if options.write_only:
-        for case in options.cases:
-            prepare(case, options)
-        return
-    with small_gpu(options):
-        for case in options.cases:
-            paths = prepare(case, options)
-            try:
-                compare_outputs(report, options) if case == "same" else compare_speed(case, report, options)
-            except harness.TrialError as error:
-                print(f"{case} failed: {error}", flush=True)
-            for path in paths:
-                if options.delete and path.parent.name in ("diffusion_models", "checkpoints"):
-                    path.unlink()
+    for case in options.cases:
+        try:
+            prepare(case, options) if options.write_only else run_case(case, report, options)
+        except (harness.TrialError, OSError) as error:
+            print(f"{case} failed: {error}", flush=True)
 
 
 if __name__ == "__main__":

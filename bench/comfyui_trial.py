@@ -1,14 +1,17 @@
 """One trial of comfyui.py: starts ComfyUI as its main.py does, without the server, and calls its nodes."""
 
 import argparse
+import functools
 import gc
 import importlib
 import json
+import logging
 import os
 import sys
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 job = argparse.Namespace(**json.loads(sys.argv[1]))
 sys.argv[1:] = ["--base-directory", job.folder, *job.flags]
@@ -22,7 +25,12 @@ def start() -> str:
     control = importlib.import_module("comfy_aimdo.control")
     if dynamic:
         control.init()
-    importlib.import_module("cuda_malloc")
+    for name in ("cuda_malloc", "torchvision", "scipy.stats", "transformers.models.clip.tokenization_clip"):
+        importlib.import_module(name)
+    print(flush=True)
+    os.dup2(2, 1)
+    job.volume = input()  # its turn, until which it has taken nothing of the GPU
+    logging.basicConfig(level=logging.INFO, format="%(relativeCreated)6d ms  %(message)s", force=True)
 
     import comfy.model_management
     import comfy_kitchen
@@ -38,8 +46,12 @@ def start() -> str:
         sys.path.append(str(Path(job.gguf_pack).parent))
         nodes.NODE_CLASS_MAPPINGS |= importlib.import_module(Path(job.gguf_pack).name).NODE_CLASS_MAPPINGS
     kernels = comfy_kitchen.list_backends()["cuda"]
-    fast = kernels["available"] and not kernels["disabled"] and comfy.model_management.supports_fp8_compute()
-    return f"dynamic VRAM {comfy.memory_management.aimdo_enabled}, fast FP8 {fast}"
+    facts = {
+        "dynamic VRAM": comfy.memory_management.aimdo_enabled,
+        "FP8 multiplication": comfy.model_management.supports_fp8_compute(),
+        "CUDA kernels": kernels["available"] and not kernels["disabled"],
+    }
+    return "with " + (", ".join(name for name, present in facts.items() if present) or "nothing special")
 
 
 def run(kind: str, **inputs: Any) -> Any:
@@ -64,6 +76,11 @@ def free() -> None:
     comfy.model_management.soft_empty_cache()
 
 
+def log_statistics() -> None:
+    if job.tensorlift:
+        logging.info(run("TensorliftStatistics", after=None)["result"][0])
+
+
 def load(name: str, by_node: bool, loras: int) -> Any:
     if by_node:
         model = run("TensorliftDiffusionModelLoader", unet_name=name, device="default")
@@ -73,7 +90,7 @@ def load(name: str, by_node: bool, loras: int) -> Any:
         model = run("UNETLoader", unet_name=name, weight_dtype="default")
     for number in range(loras):
         file = f"{name.partition('-')[0]}-{number}.safetensors"
-        model = run("LoraLoaderModelOnly", model=model, lora_name=file, strength_model=1.0)
+        model = run("LoraLoaderModelOnly", model=model, lora_name=file, strength_model=job.strength)
     return model
 
 
@@ -105,20 +122,49 @@ def experts() -> dict[str, Any]:
         half = sample(high, prompt, job.steps, last=job.steps // 2)
         latents.append(sample(low, prompt, job.steps, first=job.steps // 2, latent=half)["samples"])
         seconds.append(time.perf_counter() - began - sum(seconds))
-    if job.tensorlift:
-        print(run("TensorliftStatistics", after=None)["result"][0], file=sys.stderr)
+    log_statistics()
     return {"seconds": seconds, "outputs": latents}
 
 
+def merged_exactly(name: str) -> Any:
+    """The stock loader's model, computed in float32, with the LoRAs added at each use and never rounded."""
+    import safetensors.torch
+    import torch
+
+    def add(up: Any, down: Any, weight: Any) -> Any:
+        return weight.float() + job.strength * up.to(weight.device).float() @ down.to(weight.device).float()
+
+    model = load(name, False, 0).clone()
+    model.set_model_compute_dtype(torch.float32)
+    for number in range(2):
+        lora = safetensors.torch.load_file(f"{job.folder}/models/loras/small-{number}.safetensors")
+        for key in (key for key in lora if "lora_up" in key):
+            pair = lora[key], lora[key.replace("lora_up", "lora_down")]
+            model.add_weight_wrapper(key.replace("lora_up.", ""), functools.partial(add, *pair))
+    return model
+
+
 def same() -> dict[str, Any]:
-    outputs = {}
+    import comfy
+
+    def output(make: Any, *arguments: Any) -> Any:
+        free()
+        return sample(make(*arguments), random_prompt(0), 2)["samples"]
+
+    management, outputs = comfy.model_management, {}
+    spare = max(0, management.get_free_memory() - (3 << 30))  # leaves less than either model needs, so it does stream
     for kind in ("bf16", "fp8"):
-        for by_node in (False, True):
-            for loras in (0, 2):
-                model = load(f"small-{kind}.safetensors", by_node, loras)
-                outputs[kind, by_node, loras] = sample(model, random_prompt(0), 2)["samples"]
-                del model
-                free()
+        for loras, label in ((0, ""), (2, " loras")):
+            outputs[f"{kind} stock{label}"] = output(load, f"small-{kind}.safetensors", False, loras)
+            with mock.patch.object(management, "EXTRA_RESERVED_VRAM", spare):
+                outputs[f"{kind} ours{label}"] = output(load, f"small-{kind}.safetensors", True, loras)
+    seed_of = comfy.utils.string_to_seed
+    with mock.patch.object(comfy.utils, "string_to_seed", lambda key: seed_of(key) + 1):
+        outputs["fp8 reseeded"] = output(load, "small-fp8.safetensors", False, 2)
+    try:
+        outputs["fp8 exact"] = output(merged_exactly, "small-fp8.safetensors")
+    except RuntimeError:
+        logging.exception("this device cannot run the model in float32")
     return {"outputs": outputs}
 
 
@@ -139,7 +185,9 @@ def volume() -> dict[str, Any]:
     folder_paths.add_model_folder_path("checkpoints", job.volume, is_default=True)
     began = time.perf_counter()
     outputs = picture("sdxl.safetensors")
-    return {"seconds": [time.perf_counter() - began], "outputs": outputs}
+    seconds = time.perf_counter() - began
+    log_statistics()
+    return {"seconds": [seconds], "outputs": outputs}
 
 
 def main() -> None:
