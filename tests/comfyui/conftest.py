@@ -1,13 +1,32 @@
 """A real ComfyUI, from the checkout that COMFYUI_DIR names, on the CPU."""
 
 import contextlib
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+
+@pytest.fixture
+def without_comfyui():
+    """Lets the integration's modules be imported, for what in them makes no use of ComfyUI."""
+    comfy = mock.MagicMock(**{"model_patcher.ModelPatcher": object})
+    parts = "lora memory_management model_management model_patcher patcher_extension quant_ops sd utils weight_adapter"
+    absent = {f"comfy.{name}": getattr(comfy, name) for name in parts.split()}
+    absent |= {"comfy": comfy, "folder_paths": mock.MagicMock(), "nodes": mock.MagicMock()}
+    package = importlib.import_module("tensorlift.integrations.comfyui")
+    before = set(sys.modules)
+    sys.modules.update(absent)
+    with mock.patch.dict(vars(package)):
+        yield lambda name: importlib.import_module(f"{package.__name__}.{name}")
+    for name in sys.modules.keys() - before:
+        if name in absent or name.startswith(package.__name__):
+            del sys.modules[name]
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +44,7 @@ def its_python(checkout):
 
 @pytest.fixture(scope="session")
 def models(checkout, tmp_path_factory):
+    import torch
     from safetensors.torch import save_file
     from support import comfyui
 
@@ -37,6 +57,8 @@ def models(checkout, tmp_path_factory):
     for name, old_style in (("scaled-old", True), ("scaled", False)):
         tensors, metadata = comfyui.scaled_fp8(weights, old_style)
         save_file(tensors, own / f"{name}.safetensors", metadata)
+    tensors, metadata = comfyui.scaled_fp8(weights, False, torch.float8_e5m2)
+    save_file(tensors, own / "e5m2.safetensors", metadata)
     comfyui.write_gguf(own / "q8.gguf", weights, "wan", lambda name: f"model.diffusion_model.{name}")
     for seed in (1, 2):
         save_file(comfyui.lora(weights, seed), folder / f"loras/{seed}.safetensors")
@@ -52,7 +74,7 @@ def start(checkout, its_python, command, models, tmp_path_factory):
     from support.comfyui import serving
 
     @contextlib.contextmanager
-    def started(pack=None, run=None, main=checkout / "main.py", **variables):
+    def started(pack=None, run=None, main=checkout / "main.py"):
         base = tmp_path_factory.mktemp("comfyui")
         (base / "models").symlink_to(models)
         shutil.copytree(Path(__file__).with_name("probe"), base / "custom_nodes/probe")
@@ -60,7 +82,7 @@ def start(checkout, its_python, command, models, tmp_path_factory):
             subprocess.run([command, "comfyui", "install", base, "--python", its_python, *pack], check=True)
         launcher = [] if run is None else [command, "run", *run, "--"]
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        with serving([*launcher, its_python, main], base, environment | {"OMP_NUM_THREADS": "1"} | variables) as server:
+        with serving([*launcher, its_python, main], base, environment | {"OMP_NUM_THREADS": "1"}) as server:
             server.base = base
             yield server
 
@@ -83,7 +105,8 @@ def packed(start):
 @pytest.fixture(scope="session")
 def forced(start):
     """Whose stock loaders always stream, under a launcher as well, and with room for less than a model."""
-    with start(pack=["--stream", "on"], run=["--enable-gds", "--gds-stats"], TENSORLIFT_COMFYUI_RAM="17MiB") as server:
+    with start(pack=["--stream", "on"], run=["--enable-gds", "--gds-stats"]) as server:
+        server.run(lambda graph: graph.FixBudget(mib=17))
         loader = {"unet_name": "bf16.safetensors", "weight_dtype": "default"}
         assert server.run(lambda graph: graph.Streams(value=graph.UNETLoader(**loader))), server.log.read_text()
         yield server

@@ -1,7 +1,5 @@
 """The parts of the integration that need no running ComfyUI."""
 
-import subprocess
-
 import gguf
 import pytest
 import torch
@@ -95,30 +93,65 @@ def test_umt5s_tokenizer_is_rebuilt_from_a_gguf_file(tmp_path):
     assert rebuilt.encode(text) == true.encode(text)
 
 
-POLICIES = """
-import comfy.options
-comfy.options.enable_args_parsing()
-import torch
-from tensorlift.integrations.comfyui._budget import pinned_ram
-from tensorlift.integrations.comfyui._lora import to_fp8
-from tensorlift.integrations.comfyui._stock import should_stream
-
-assert should_stream(14, room=9, ram=32), "Wan's expert on a 12 GB card"
-assert not should_stream(14, room=20, ram=32), "it fits the card"
-assert not should_stream(14, room=9, ram=128), "ComfyUI has RAM to spare"
-assert should_stream(28, room=None, ram=32) and not should_stream(14, room=None, ram=32)
-assert [pinned_ram(6, 0, 10), pinned_ram(-3, 0, 10), pinned_ram(6, 28, 10), pinned_ram(6, 0, -1)] == [6, 0, 10, 0]
-
-for dtype in (torch.float16, torch.bfloat16, torch.float32):
-    weight = torch.full((1024, 1024), 0.0101, dtype=dtype)  # between two FP8 values, which are 8% apart
-    weight[0, 0] = -0.1
-    data, scale = to_fp8(weight.clone())
-    values = data.float() * scale
-    assert abs(values[1:].mean() / weight[1, 1].item() - 1) < 0.005, "rounding must keep a small change on average"
-    assert ((values - weight).abs() <= weight.abs() / 8).all()
-"""
+def test_stable_diffusion_cpps_sdxl_gets_its_linear_projections_back(tmp_path):
+    projection, prefix = "input_blocks.4.1.proj_in.weight", "model.diffusion_model."
+    for model, names, expected in (("sdxl", ["label_emb.0.0.weight"], {prefix + projection: (6, 4)}), ("sd1", [], {})):
+        writer = gguf.GGUFWriter(tmp_path / model, "")
+        writer.kv_data[0].clear()
+        for name in (projection, *names):
+            writer.add_tensor(prefix + name, torch.ones(6, 4, 1, 1).numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        assert _gguf.shapes(Checkpoint(tmp_path / model), {}) == expected
 
 
-def test_the_policies_and_the_rounding(checkout, its_python):
-    done = subprocess.run([its_python, "-c", POLICIES, "--cpu"], cwd=checkout, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_the_stock_loaders_stream_what_neither_the_gpu_nor_the_ram_has_room_for(without_comfyui):
+    should_stream = without_comfyui("_stock").should_stream
+    assert should_stream(14, room=9, ram=32), "Wan's expert on a 12 GB card"
+    assert not should_stream(14, room=20, ram=32), "it fits the card"
+    assert not should_stream(14, room=9, ram=128), "ComfyUI has RAM to spare"
+    assert should_stream(28, room=None, ram=32)
+    assert not should_stream(14, room=None, ram=32)
+
+
+@pytest.mark.parametrize(
+    ("remote", "total", "comfyuis_limit", "pinned"),
+    [(0, 128, 115, 0), (6, 32, 28, 6), (28, 32, 28, 10), (6, 32, -1, 0)],
+)
+def test_ram_is_pinned_for_remote_weights_alone(without_comfyui, remote, total, comfyuis_limit, pinned):
+    assert without_comfyui("_budget").pinned_ram(remote, total, comfyuis_limit) == pinned
+
+
+@pytest.fixture
+def rounding(without_comfyui, weight):
+    """Stores `weight` as scaled FP8 and changes it. Gives the exact result, and that result rounded to FP8 again."""
+
+    def rounded(change, dtype):
+        scale = weight.abs().max() / 50 / 448
+        exact = (weight / 50 / scale).to(torch.float8_e4m3fn).float() * scale + change
+        data, new_scale = without_comfyui("_lora").to_fp8(exact.to(dtype, copy=True), scale)
+        return exact, data.float() * new_scale
+
+    return rounded
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("change", [2e-4, 0.02, 5])
+def test_rounding_to_fp8_keeps_a_change_of_any_size(rounding, dtype, change):
+    exact, rounded = rounding(change, dtype)
+    assert abs((rounded - exact).mean()) < change / 20
+    assert ((rounded - exact).abs() <= exact.abs() * 0.14 + exact.abs().max() * 1e-5).all()
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 1e-6), (torch.float16, 0.01), (torch.bfloat16, 0.02)])
+def test_rounding_to_fp8_adds_little_noise_to_weights_that_a_lora_hardly_changes(rounding, dtype, most):
+    """On a grid that has nothing to do with the stored one, the noise is 3.7%."""
+    exact, rounded = rounding(0, dtype)
+    assert (rounded - exact).norm() / exact.norm() < most
+
+
+def test_rounding_to_fp8_takes_a_matrix_of_zeros(without_comfyui):
+    data, scale = without_comfyui("_lora").to_fp8(torch.zeros(4, 4, dtype=torch.float16), torch.tensor(0.0))
+    assert torch.equal(data.float() * scale, torch.zeros(4, 4))

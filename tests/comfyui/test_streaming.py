@@ -81,13 +81,20 @@ def test_loras_agree_with_the_stock_loader_within_rounding(stock, forced, loras)
     assert distance(output(forced, by_stock_loader, "bf16.safetensors", **loras), expected) < 1e-5
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_loras_on_scaled_fp8_differ_by_the_rounding_of_fp8(stock, packed, fast):
+def test_layers_that_are_built_without_weights_give_the_same_output(stock, packed):
+    def load(graph, name):
+        return graph.LazyLayersLoader(name=name)
+
+    assert torch.equal(output(packed, load, "bf16.safetensors"), output(stock, by_stock_loader, "bf16.safetensors"))
+
+
+@pytest.mark.parametrize(("name", "fast"), [("scaled", False), ("scaled", True), ("e5m2", True)])
+def test_loras_on_scaled_fp8_differ_by_the_rounding_of_fp8(stock, packed, name, fast):
     def loader(streaming):
         ordinary = by_node if streaming else by_stock_loader
         return (lambda graph, name: graph.FastFp8Loader(name=name, streaming=streaming)) if fast else ordinary
 
-    name = "scaled.safetensors"
+    name += ".safetensors"
     plain, expected = output(stock, loader(False), name), output(stock, loader(False), name, one=1, two=1)
     assert torch.equal(output(packed, loader(True), name), plain)
     assert distance(output(packed, loader(True), name, one=1, two=1), expected) < distance(plain, expected) / 5
@@ -139,6 +146,26 @@ def test_streamed_models_can_be_merged_and_saved(stock, forced):
     assert distance(torch.tensor(forced.run(build)), torch.tensor(stock.run(build))) < 1e-5
     ours, theirs = (load_file(next(server.base.glob("output/merged*"))) for server in (forced, stock))
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("purpose", "streams"), [("another device", True), ("training", False)])
+def test_comfyuis_own_copies_of_a_streamed_model_work(stock, packed, purpose, streams):
+    if "SelectModelDevice" not in packed.call("/object_info/SelectModelDevice"):
+        pytest.skip("this ComfyUI makes no such copies")
+
+    def load(graph, name):
+        return graph.Copy(model=with_loras(graph, by_node(graph, name), one=1), purpose=purpose)
+
+    expected = output(stock, by_stock_loader, "bf16.safetensors", one=1)
+    assert distance(output(packed, load, "bf16.safetensors"), expected) < 1e-5
+    assert packed.run(lambda graph: graph.Streams(value=load(graph, "bf16.safetensors"))) == streams
+
+
+def test_moving_a_streamed_model_is_refused_with_the_way_out(packed):
+    def build(graph):
+        graph.Values(value=sample(graph, graph.Copy(model=by_node(graph, "bf16.safetensors"), purpose="moving")))
+
+    assert "cannot be moved to cpu:1. Choose the device in Tensorlift's loader node" in packed.error(build)
 
 
 def test_an_interrupt_leaves_the_model_usable(stock, forced):

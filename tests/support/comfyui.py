@@ -140,15 +140,15 @@ def t5_base():
     return random_weights(shapes, dtype=torch.float16)
 
 
-def scaled_fp8(weights, old_style):
+def scaled_fp8(weights, old_style, dtype=torch.float8_e4m3fn):
     """The tensors and the metadata of a file in one of ComfyUI's two styles."""
     tensors, layers = dict(weights), {}
     for name, weight in weights.items():
         if weight.dim() == 2 and "block" in name and "bias" not in name:
-            layer, scale = name.removesuffix(".weight"), weight.abs().max().float() / 448
-            tensors[name] = (weight.float() / scale).to(torch.float8_e4m3fn)
+            layer, scale = name.removesuffix(".weight"), weight.abs().max().float() / torch.finfo(dtype).max
+            tensors[name] = (weight.float() / scale).to(dtype)
             tensors[f"{layer}.scale_weight" if old_style else f"{layer}.weight_scale"] = scale
-            layers[layer] = {"format": "float8_e4m3fn"}
+            layers[layer] = {"format": str(dtype).removeprefix("torch.")}
     if old_style:
         return tensors | {"scaled_fp8": torch.empty(0, dtype=torch.float8_e4m3fn)}, None
     return tensors, {"_quantization_metadata": json.dumps({"layers": layers})}

@@ -57,6 +57,13 @@ def Counters():
     return {"engine": sys.modules["tensorlift"].stats(), "streamer": reports[0] if reports else None}
 
 
+@node(mib="INT")
+def FixBudget(mib):
+    from tensorlift.integrations.comfyui._budget import Budget
+
+    Budget.of(torch.device("cpu")).streamer.resize(mib << 20)
+
+
 @node(path="STRING")
 def OwnLoader(path):
     return {name: tensor.float().sum().item() for name, tensor in safetensors.torch.load_file(path).items()}
@@ -68,6 +75,10 @@ class Mapping:
     def __init__(self, path):
         with open(path, "rb") as file:
             self.map = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE)
+        self.name = path
+
+    def get_file_handle(self):
+        return self
 
     def get(self):
         return ctypes.addressof(ctypes.c_char.from_buffer(self.map))
@@ -106,6 +117,26 @@ def FastFp8Loader(name, streaming):
         return nodes.UNETLoader().load_unet(name, "default")[0]
 
 
+@node("MODEL", name="STRING")
+def LazyLayersLoader(name):
+    """As with dynamic VRAM, under which layers are built without weights: at first on Windows, later everywhere."""
+    import nodes
+
+    with mock.patch("comfy.memory_management.aimdo_enabled", True), mock.patch("comfy.model_management.WINDOWS", True):
+        return nodes.NODE_CLASS_MAPPINGS["TensorliftDiffusionModelLoader"]().run(name, "default")[0]
+
+
+@node("MODEL", model="MODEL", purpose="STRING")
+def Copy(model, purpose):
+    if purpose == "training":
+        return model.clone(force_deepcopy=True)
+    if purpose == "another device":
+        return model.deepclone_multigpu(new_load_device=torch.device("cpu", 0))
+    moved = model.clone()
+    moved.load_device = torch.device("cpu", 1)
+    return moved
+
+
 @node(free="INT", reserve="INT")
 def SmallGpu(free, reserve):
     """ComfyUI's memory manager as on a card with `free` MiB. Gives the MiB that two experts are allowed, and hold."""
@@ -136,5 +167,6 @@ def SmallGpu(free, reserve):
                 seen.append({"allowed": budget.streamer.stats()["budget"]["vram"] >> 20, "held": held})
             management.free_memory(free_memory() + (1 << 20), expert.load_device)
             seen.append({"held": [each.loaded_size() >> 20 for each in experts]})
-            management.unload_all_models()
+            management.free_memory(1e30, expert.load_device)
+    budget.streamer.resize()
     return seen

@@ -11,8 +11,8 @@ from typing import Any
 
 from .._host import Host, takes
 
-TESTED = (0, 19)
-MODES = ("auto", "on", "off")
+_OLDEST, _NEWEST_TESTED = (0, 19), (0, 33)
+_MODES = ("auto", "on", "off")
 
 # What is called or overridden, with the parameters that are relied on.
 _INTERFACE = {
@@ -21,6 +21,7 @@ _INTERFACE = {
     "sd.load_diffusion_model": "unet_path model_options disable_dynamic",
     "sd.load_clip": "ckpt_paths model_options disable_dynamic",
     "sd.load_checkpoint_guess_config": "ckpt_path output_vae output_clipvision te_model_options disable_dynamic",
+    "sd.CLIP.get_sd": "self",
     "lora.calculate_weight": "patches weight key intermediate_dtype original_weights",
     "model_management.archive_model_dtypes": "model",
     "model_management.unet_inital_load_device": "parameters dtype",
@@ -29,6 +30,9 @@ _INTERFACE = {
     "model_patcher.ModelPatcher.partially_unload": "device_to memory_to_free",
     "model_patcher.ModelPatcher.patch_hook_weight_to_device": "hooks combined_patches key",
     "model_patcher.ModelPatcher.patch_weight_to_device": "key device_to",
+    "patcher_extension.CallbacksMP.init_callbacks": "",
+    "quant_ops.QuantizedTensor.from_float": "tensor",
+    "weight_adapter.LoRAAdapter": "weights",
 }
 
 _known = False
@@ -40,10 +44,12 @@ def install(host: Host, module: ModuleType) -> None:
     vars(sys.modules["comfy"])["sd"] = module  # under a launcher, the import has yet to do this
     text = _version()
     version = tuple(int(part) for part in text.split(".")[:2] if part.isdigit())
-    _known = TESTED <= version < (1, 0) and all(takes(_find(name), names) for name, names in _INTERFACE.items())
+    fits = all(takes(_find(name), names) for name, names in _INTERFACE.items())
+    _known = _OLDEST <= version < (1, 0) and fits and _find("memory_management.aimdo_enabled") is not None
     if not _known:
+        made_for = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST_TESTED)
         logging.warning(
-            f"Tensorlift does not know ComfyUI {text}, and leaves it alone. It was made for {TESTED[0]}.{TESTED[1]}: "
+            f"Tensorlift does not know ComfyUI {text}, and leaves it alone. It was made for {made_for}: "
             "update whichever is older."
         )
         return
@@ -51,7 +57,7 @@ def install(host: Host, module: ModuleType) -> None:
 
     _files.install(host)
     # Not decided yet: under a launcher, the pack has still to set the variables that it was installed with.
-    _stock.install(host, functools.cache(lambda: _mode(version > TESTED)))
+    _stock.install(host, functools.cache(lambda: _mode(version > _NEWEST_TESTED)))
 
 
 def nodes() -> tuple[dict[str, type], dict[str, str]]:
@@ -87,7 +93,7 @@ def _find(name: str) -> Any:
 def _mode(untested: bool) -> str:
     """When the stock loaders stream."""
     mode = os.environ.get("TENSORLIFT_COMFYUI_STREAM") or "auto"
-    if mode not in MODES:
+    if mode not in _MODES:
         logging.warning(f"Tensorlift: TENSORLIFT_COMFYUI_STREAM is {mode!r}, and counts as off. Use auto, on or off.")
         return "off"
     if untested and mode == "auto":

@@ -7,7 +7,6 @@ from typing import ClassVar
 import comfy.model_management
 import torch
 
-from ... import _native
 from ..._checkpoint import Checkpoint
 from ..._recipes import Recipe
 from ..._stream import Streamer
@@ -20,10 +19,8 @@ class Budget:
     every: ClassVar[dict[torch.device, "Budget"]] = {}
 
     def __init__(self, device: torch.device) -> None:
-        given = os.environ.get("TENSORLIFT_COMFYUI_RAM")
-        self._given_ram = _native.parse_size(given) if given else None
         self._on_cpu = device.type == "cpu"
-        self.streamer = Streamer(device, ram=self._given_ram if self._on_cpu else 0)
+        self.streamer = Streamer(device, ram=None if self._on_cpu else 0)
         self._remote: set[int] = set()
 
     @classmethod
@@ -45,21 +42,15 @@ class Budget:
             self._remote |= added
         return added
 
-    def fit(self, blocks: Collection[int], reserve: float | None) -> int:
-        """Sets the budgets for running these blocks with `reserve` left free, and returns the device's."""
+    def fit(self, reserve: float) -> None:
+        """Sets the budgets so that `reserve` is left free on the device."""
+        if self._on_cpu:
+            return  # the streamer follows the available RAM by itself
         report = self.streamer.stats()
-        least, vram = report["least_vram"], None
-        if reserve is not None:
-            free = comfy.model_management.get_free_memory(self.streamer.device)
-            vram = max(int(report["used"]["vram"] + free - reserve), least)
-        ram = self._given_ram
-        if ram is None and vram is not None and not self._on_cpu:
-            sizes = {block["number"]: block["bytes"] for block in report["blocks"]}
-            running, remote = (sum(sizes.get(number, 0) for number in some) for some in (blocks, self._remote))
-            limit = min(total_ram() // 3, int(comfy.model_management.MAX_PINNED_MEMORY))
-            ram = pinned_ram(running - (vram - least), remote, limit)
-        self.streamer.resize(vram, ram)
-        return self.streamer.stats()["budget"]["vram"]
+        free = comfy.model_management.get_free_memory(self.streamer.device)
+        vram = max(int(report["used"]["vram"] + free - reserve), report["least_vram"])
+        remote = sum(block["bytes"] for block in report["blocks"] if block["number"] in self._remote)
+        self.streamer.resize(vram, pinned_ram(remote, total_ram(), int(comfy.model_management.MAX_PINNED_MEMORY)))
 
     def held_by(self, blocks: Collection[int]) -> int:
         listed = self.streamer.stats()["blocks"]
@@ -81,9 +72,10 @@ class Budget:
         return before["vram"] + before["ram"] - after["vram"] - after["ram"]
 
 
-def pinned_ram(overflow: int, remote: int, limit: int) -> int:
-    """RAM holds what the running model has beyond the GPU's share.
+def pinned_ram(remote: int, total: int, comfyuis_limit: int) -> int:
+    """Only weights on a volume get any, since those never enter the page cache.
 
-    Idle models are left to the page cache, which the kernel can take back. Remote ones never enter that, and get RAM.
+    That cache feeds a sampler as fast as pinned RAM does, the kernel can take it back, and nothing must be pinned anew
+    for each expert.
     """
-    return max(0, min(max(overflow, remote), limit))
+    return max(0, min(remote, total // 3, comfyuis_limit))

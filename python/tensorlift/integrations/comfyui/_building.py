@@ -12,6 +12,7 @@ import comfy.utils
 import torch
 
 from ..._checkpoint import Checkpoint
+from ..._native import Error
 from .._host import Host
 from . import _files, _gguf, _stored
 from ._patcher import StreamingPatcher
@@ -22,7 +23,7 @@ _CPU = torch.device("cpu")
 def diffusion_model(device: torch.device | None, unet_path: str, **options: Any) -> Any:
     with _building(device or comfy.model_management.get_torch_device(), _open):
         model = inspect.unwrap(comfy.sd.load_diffusion_model)(unet_path, **options)
-    model.adopt()
+    _adopt(model, lambda other: diffusion_model(other, unet_path, **options))
     return model
 
 
@@ -30,7 +31,7 @@ def text_encoder(device: torch.device | None, ckpt_paths: list[str], **options: 
     options["model_options"] = _placed(options.get("model_options", {}), device)
     with _building(options["model_options"]["load_device"], _open_text_encoder):
         clip = inspect.unwrap(comfy.sd.load_clip)(ckpt_paths, **options)
-    clip.patcher.adopt()
+    _adopt(clip.patcher, lambda other: text_encoder(other, ckpt_paths, **options).patcher)
     return clip
 
 
@@ -46,13 +47,17 @@ def checkpoint(device: torch.device | None, ckpt_path: str, output_vae: bool = T
 
     with _building(device or comfy.model_management.get_torch_device(), open_and_keep):
         model, clip, *_ = inspect.unwrap(comfy.sd.load_checkpoint_guess_config)(ckpt_path, output_vae=False, **options)
-    if not isinstance(model, StreamingPatcher):
-        raise TypeError("ComfyUI did not build the model with the patcher that it was given")
-    vae = _vae(model.model.model_config, **everything) if output_vae else None
-    model.adopt()
+    _adopt(model, lambda other: checkpoint(other, ckpt_path, False, **options | {"output_clip": False})[0])
     if clip is not None:
-        clip.patcher.adopt()
+        _adopt(clip.patcher, lambda other: checkpoint(other, ckpt_path, False, **options)[1].patcher)
+    vae = _vae(model.model.model_config, **everything) if output_vae else None
     return model, clip, vae, None
+
+
+def _adopt(patcher: Any, build_on: Callable[[torch.device], Any]) -> None:
+    if not isinstance(patcher, StreamingPatcher):
+        raise Error(f"ComfyUI keeps a {type(patcher.model).__name__} in one piece. Load it with ComfyUI's own node.")
+    patcher.adopt(build_on)
 
 
 def _vae(config: Any, tensors: dict[str, torch.Tensor], metadata: Any) -> Any:
@@ -72,7 +77,7 @@ def _open(path: str) -> _Opened:
     file = _stored.File(Checkpoint(path))
     metadata = file.checkpoint.metadata()
     _files.loads[path] += 1
-    return file, _stored.state_dict(file, _gguf.shapes(metadata or {})), metadata
+    return file, _stored.state_dict(file, _gguf.shapes(file.checkpoint, metadata or {})), metadata
 
 
 def _open_text_encoder(path: str) -> _Opened:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from ..._checkpoint import Checkpoint
 from ..._native import Error
 
 _SHAPE_KEY = "comfy.gguf.orig_shape."
+_SDXL_PROJECTION = re.compile(r"(_blocks\.\d+|middle_block)\.1\.proj_(in|out)\.weight$")
 
 _T5 = {
     "token_embd": "shared",
@@ -39,9 +41,20 @@ _LLAMA = {
 Tensors = dict[str, torch.Tensor]
 
 
-def shapes(metadata: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Converters reshape some tensors to fit ggml's blocks, and note the true shape."""
-    return {key.removeprefix(_SHAPE_KEY): tuple(value) for key, value in metadata.items() if key.startswith(_SHAPE_KEY)}
+def shapes(checkpoint: Checkpoint, metadata: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Converters reshape some tensors to fit ggml's blocks, and note the true shape.
+
+    stable-diffusion.cpp, which names no architecture, also stores SDXL's projections as convolutions.
+    """
+    noted = {
+        key.removeprefix(_SHAPE_KEY): tuple(value) for key, value in metadata.items() if key.startswith(_SHAPE_KEY)
+    }
+    if checkpoint.format != "gguf" or "general.architecture" in metadata:
+        return noted
+    if not any(name.endswith("label_emb.0.0.weight") for name in checkpoint.tensors):
+        return noted
+    flat = {name: entry.shape[:2] for name, entry in checkpoint.tensors.items() if _SDXL_PROJECTION.search(name)}
+    return flat | noted
 
 
 def text_encoder(path: str, tensors: Tensors, metadata: dict[str, Any]) -> Tensors:

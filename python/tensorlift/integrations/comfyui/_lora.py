@@ -7,8 +7,9 @@ import comfy.lora
 import comfy.weight_adapter
 import torch
 
-# Below the largest FP8 value by one step, which rounding up may add.
+# Below the largest FP8 value by one step, which leaves room for rounding up.
 _FP8_PEAK = 416.0
+_LARGEST_GAIN = 2.0**15  # in float16
 
 
 class LowRank(NamedTuple):
@@ -62,14 +63,19 @@ def apply(patches: LowRank | Patches, weight: torch.Tensor, key: str, originals:
     return patched
 
 
-def to_fp8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """E4M3 values and their scale. `weight` is a matrix, and is overwritten.
+def to_fp8(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """E4M3 values and their scale, for a patched matrix that was stored with `scale`. It is overwritten.
+
+    The new scale is the old one times a power of two, so the stored values stay exact and only a change is rounded.
 
     Rounding to the nearest value would lose a change of less than half a step, which is most of a LoRA. So it rounds at
     random as ComfyUI does, but in three passes: float16 has seven more bits, and noise in those carries or does not.
     """
     low, high = torch.aminmax(weight)
-    gain = (_FP8_PEAK / torch.maximum(-low, high).float()).clamp(max=2.0**15).to(weight.dtype)
+    scale = scale.float().abs().clamp(min=2.0**-100)  # a matrix of zeros may have had none
+    room = _FP8_PEAK / torch.maximum(low.abs(), high.abs()).float()
+    doublings = (room.clamp(max=_LARGEST_GAIN) * scale).log2().floor()
+    gain = (doublings.exp2() / scale).to(weight.dtype)
     bits = weight.mul_(gain).half().view(torch.int16)
     bits.add_(_noise(sum(weight.shape), weight.device).as_strided(weight.shape, (1, 1))).bitwise_and_(-128)
     return bits.view(torch.float16).to(torch.float8_e4m3fn), gain.float().reciprocal()

@@ -104,9 +104,8 @@ class TensorliftCheckpointLoader(_Node):
 
     def run(self, ckpt_name: str, device: str) -> Any:
         embeddings = folder_paths.get_folder_paths("embeddings")
-        return _building.checkpoint(_device(device), _path("checkpoints", ckpt_name), embedding_directory=embeddings)[
-            :3
-        ]
+        path = _path("checkpoints", ckpt_name)
+        return _building.checkpoint(_device(device), path, embedding_directory=embeddings)[:3]
 
 
 class TensorliftPrefetch(_Action):

@@ -1,6 +1,7 @@
 """A ModelPatcher that leaves the large weights to the streamer, and answers ComfyUI's memory manager for it."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import comfy.lora
@@ -21,21 +22,39 @@ class StreamingPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
     """Small weights are moved and patched by the base class, as in any model."""
 
     _reserve: float | None = None
-    """The memory that ComfyUI wants left free on the device."""
+    """The memory that ComfyUI wanted left free on the device, when it last loaded this clone."""
 
     @property
     def weights(self) -> Weights:
         weights: Weights = self.model.tensorlift_weights
         return weights
 
-    def adopt(self) -> None:
-        """Ends the building of the model."""
+    def adopt(self, build_on: Callable[[torch.device], "StreamingPatcher"]) -> None:
+        """Ends the building of the model. `build_on` makes another from the same files."""
         self.model.tensorlift_weights = Weights(self.model, self.load_device)
+        self.model.tensorlift_build_on = build_on
         self._move_small(self.offload_device)
 
     def is_dynamic(self) -> bool:
         """A dynamic model is given the file's tensors, not copies. But it is never asked to unload, as this must be."""
         return not hasattr(self.model, "tensorlift_weights")
+
+    def clone(self, *arguments: Any, **options: Any) -> Any:
+        clone = super().clone(*arguments, **options)
+        if not hasattr(clone.model, "tensorlift_weights"):  # ComfyUI has loaded the file anew, as it does to train
+            clone.__class__ = comfy.model_patcher.ModelPatcher
+        return clone
+
+    def deepclone_multigpu(self, new_load_device: torch.device | None = None, *others: Any, **options: Any) -> Any:
+        """ComfyUI would build the copy on its usual device and then move it, which streamed weights cannot do."""
+        theirs: Any = self.cached_patcher_init
+        self.cached_patcher_init: Any = self.model.tensorlift_build_on, (new_load_device or self.load_device,)
+        try:
+            clone = super().deepclone_multigpu(new_load_device, *others, **options)
+        finally:
+            self.cached_patcher_init = theirs
+        clone.cached_patcher_init = theirs
+        return clone
 
     def model_size(self) -> int:
         if not self.size:
@@ -73,21 +92,26 @@ class StreamingPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *others: Any, **options: Any) -> None:
         """The allowance is what may be taken beyond what is held."""
         weights, management = self.weights, comfy.model_management
+        if (self.load_device.type, self.load_device.index or 0) != (weights.device.type, weights.device.index or 0):
+            raise _native.Error(
+                f"this model streams to {weights.device}, and cannot be moved to {self.load_device}. Choose the device "
+                "in Tensorlift's loader node, or set TENSORLIFT_COMFYUI_STREAM=off."
+            )
         free = management.get_free_memory(self.load_device)
-        if lowvram_model_memory and lowvram_model_memory < _UNLIMITED:
-            self._reserve = free - lowvram_model_memory
-        else:
-            self._reserve = None if self.load_device.type == "cpu" else management.minimum_inference_memory()
+        limited = lowvram_model_memory and lowvram_model_memory < _UNLIMITED
+        reserve = self._reserve = free - lowvram_model_memory if limited else management.minimum_inference_memory()
         with self.use_ejected():
             self.unpatch_hooks()
             self._move_small(self.load_device)
             if self.model.current_weight_patches_uuid != self.patches_uuid:
-                self._patch_weights(room=(free - (self._reserve or 0) + self.loaded_size()) / 3)
+                self._patch_weights(room=(free - reserve + self.loaded_size()) / 3)
             self.model.device = self.load_device
             self.model.model_loaded_weight_memory = self._small_bytes() + weights.patch_bytes
-            budget = weights.budget.fit(weights.blocks, self._reserve)
+            weights.budget.fit(reserve)
             weights.prefetch()
-            sizes = map(_native.format_size, (weights.streamed_bytes, budget))
+            sizes = map(
+                _native.format_size, (weights.streamed_bytes, weights.budget.streamer.stats()["budget"]["vram"])
+            )
             logging.info("Tensorlift streams {} of weights through {} on {}".format(*sizes, self.load_device))
             for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
                 callback(self, self.load_device, lowvram_model_memory, False, False)
@@ -95,7 +119,7 @@ class StreamingPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
 
     def pre_run(self) -> None:
         if self._reserve is not None:  # a ControlNet may have been loaded since
-            self.weights.budget.fit(self.weights.blocks, self._reserve)
+            self.weights.budget.fit(self._reserve)
         super().pre_run()
 
     def _move_small(self, device: torch.device) -> None:
@@ -165,8 +189,11 @@ class StreamingPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
             found[key][0] = (self.weights.originals[key], found[key][0][1])
         return found
 
+    def model_state_dict_for_saving(self, model: torch.nn.Module | None = None, prefix: str = "") -> Any:
+        return self.with_values((self.model if model is None else model).state_dict(), prefix)
+
     def state_dict_for_saving(self, *others: Any, **options: Any) -> Any:
-        own = self.with_values(self.model.diffusion_model.state_dict(), "diffusion_model.")
+        own = self.model_state_dict_for_saving(self.model.diffusion_model, "diffusion_model.")
         return self.model.state_dict_for_saving(own, *others, **options)
 
     def with_values(self, state: dict[str, torch.Tensor], prefix: str = "") -> dict[str, torch.Tensor]:

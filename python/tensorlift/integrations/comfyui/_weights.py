@@ -72,12 +72,10 @@ class Weights:
         layout = original.__tensor_flatten__()[1] if isinstance(original, QuantizedTensor) else None
         layer = weakref.proxy(slot.module)
 
-        def make(*ingredients: torch.Tensor) -> torch.Tensor:
+        def make(*ingredients: torch.Tensor) -> Any:
             pairs = zip(stored.items(), ingredients, strict=True)
             parts = constants | {name: part.origin.value(data) for (name, part), data in pairs}
-            weight: torch.Tensor = (
-                QuantizedTensor.__tensor_unflatten__(parts, layout, None, None) if layout else parts["data"]
-            )
+            weight = QuantizedTensor.__tensor_unflatten__(parts, layout, None, None) if layout else parts["data"]
             if key not in self._patches and key not in self.hooked:
                 return weight
             borrowed = not layout and weight.untyped_storage().data_ptr() == ingredients[0].untyped_storage().data_ptr()
@@ -88,19 +86,13 @@ class Weights:
     def _patch_dtype(self, weight: torch.Tensor) -> torch.dtype:
         return weight.dtype if weight.dtype.itemsize > 1 else self._wide
 
-    def _patched(self, key: str, layer: Any, weight: Any, borrowed: bool) -> torch.Tensor:
+    def _patched(self, key: str, layer: Any, weight: Any, borrowed: bool) -> Any:
         quantised = isinstance(weight, QuantizedTensor)
         values = weight.dequantize() if quantised else weight.to(self._patch_dtype(weight), copy=borrowed)
         for patches in (self._patches.get(key), self.hooked.get(key)):
             if patches:
                 values = _lora.apply(patches, values.contiguous(), key, {key: [(self.originals[key],)]})
-        if not quantised or layer._full_precision_mm or layer.comfy_force_cast_weights:
-            return values  # type: ignore[no-any-return]
-        # The layer multiplies in its quantised format, which is what makes it fast.
-        if layer.quant_format != "float8_e4m3fn":
-            return layer.set_weight(values, seed=comfy.utils.string_to_seed(key), return_weight=True)  # type: ignore[no-any-return]
-        data, scale = _lora.to_fp8(values)
-        return QuantizedTensor(data, layer.layout_type, dataclasses.replace(weight.params, scale=scale))  # type: ignore[no-any-return]
+        return _requantised(values, weight, layer, key) if quantised and _multiplies_quantised(layer) else values
 
     def patch(self, patches: dict[str, _lora.Patches], room: float) -> None:
         """LoRAs stay on the device while `room` lasts. ComfyUI's code applies the rest, copying them at each use."""
@@ -120,6 +112,21 @@ class Weights:
         for _, module, attribute, tensor in _tensors_in(model):
             if not isinstance(tensor, Placeholder | Stored):
                 yield module, attribute, tensor
+
+
+def _multiplies_quantised(layer: Any) -> bool:
+    """Which is what makes it fast. An embedding multiplies nothing."""
+    return not getattr(layer, "_full_precision_mm", True) and not layer.comfy_force_cast_weights
+
+
+def _requantised(values: torch.Tensor, like: Any, layer: Any, key: str) -> Any:
+    if layer.quant_format == "float8_e4m3fn":
+        data, scale = _lora.to_fp8(values, like.params.scale)
+        return QuantizedTensor(data, layer.layout_type, dataclasses.replace(like.params, scale=scale))
+    options = {"scale": "recalculate", "stochastic_rounding": comfy.utils.string_to_seed(key), "inplace_ops": True}
+    if hasattr(like, "requantize_from_float"):  # the later layouts have settings, which this keeps
+        return like.requantize_from_float(values, **options)
+    return QuantizedTensor.from_float(values, layer.layout_type, **options)
 
 
 def _tensors_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, torch.Tensor]]:
