@@ -50,7 +50,7 @@ def test_the_fixed_choices_keep_their_spelling(nodes, monkeypatch):
 
 def test_the_example_workflow_gives_each_widget_a_value():
     workflow = json.loads(
-        Path(comfyui.__file__).with_name("pack").joinpath("example_workflows/wan2.2.json").read_text()
+        Path(comfyui.__file__).with_name("_pack").joinpath("example_workflows/wan2.2.json").read_text()
     )
     ours = [node for node in workflow["nodes"] if node["type"] in NODES]
     assert len(ours) == 5

@@ -35,7 +35,7 @@ def _write(pack: Path, variables: "dict[str, str]") -> None:
     """ComfyUI passes over a name that ends in .disabled, so it never meets half a pack."""
     with tempfile.TemporaryDirectory(dir=pack.parent, suffix=".disabled") as scratch:
         draft = Path(scratch, "new")
-        shutil.copytree(_HERE / "pack", draft, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(_HERE / "_pack", draft, ignore=shutil.ignore_patterns("__pycache__"))
         record = {"packages": str(_PACKAGES), "variables": variables}
         (draft / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         if pack.exists():
