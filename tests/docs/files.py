@@ -37,7 +37,7 @@ COPIES = {
 
 def write_language_models(root):
     sizes = {"vocab_size": 1100, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=32, **sizes))
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=32, head_dim=64, **sizes))
     llama.save_pretrained(root / "models/llama")
     transformers.ByT5Tokenizer().save_pretrained(root / "models/llama")
     shutil.copy(root / "models/llama/model.safetensors", root)

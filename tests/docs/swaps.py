@@ -5,16 +5,17 @@ NOT_RUN = {
     r"\bmake\b|\bpytest\b|\bbench/": "it builds, tests or measures the checkout itself",
     r"\bpip\b|\bapt-get\b": "it installs packages; test_wheel.py installs a wheel and a git URL",
     r"\bsudo\b": "it changes the machine, as root",
-    r"^vllm serve": "it starts a server; vLLM's own tests give it the same settings",
 }
 
 # A block with one of these runs only with --full.
-SLOW = (r"torchrun .* train\.py",)
+SLOW = (r"torchrun .* train\.py", r"vllm serve")
 
 # The command needs no swap of devices, since it has the stand-in drivers.
 ALWAYS = {
     r"(?<![\w/.])/(mnt|var)/": r"{root}/\1/",
     r"https://example\.org": "{server}",
+    r"vllm serve MODEL": 'python -m docs.serve_once "$VLLM" serve models/llama',
+    r"--tensor-parallel-size 8": "--tensor-parallel-size 2",
     r"-g 4000": "-g $(id -g)",
     r"height=480, width=832, num_frames=81": "height=16, width=16, num_frames=5, num_inference_steps=1",
 }

@@ -17,8 +17,9 @@ from pathlib import Path
 import pytest
 import yaml
 from docs import storage, swaps
-from docs.pages import PAGES, blocks
+from docs.pages import PAGES, ROOT, blocks
 from remote.scripted import ScriptedServer
+from support import vllm
 
 tensorlift = pytest.importorskip("tensorlift")
 
@@ -45,8 +46,9 @@ def readings():
         code = [block for block in BLOCKS if block.page == page and is_code(block)]
         if quick := [block for block in code if not is_slow(block)]:
             yield pytest.param(quick, 1, id=page.name)
-        if quick != code:
-            yield pytest.param(code, 2, id=f"{page.name}-whole", marks=pytest.mark.full)
+        files = [block for block in code if block.file_name]
+        for block in filter(is_slow, code):
+            yield pytest.param([*files, block], 2, id=str(block), marks=pytest.mark.full)
 
 
 class Reader:
@@ -77,7 +79,7 @@ class Reader:
     def shell(self, block, script):
         # Under -e alone, a failure before && would go unnoticed.
         line = ["bash", "-e", "-o", "pipefail", "-c", script.replace(" && ", "; ")]
-        done = subprocess.run(line, env=self.environment, capture_output=True, text=True, timeout=600)
+        done = subprocess.run(line, env=self.environment, capture_output=True, text=True, timeout=1800)
         assert done.returncode == 0, f"{block}:\n{done.stdout}{done.stderr}"
 
 
@@ -118,6 +120,15 @@ def with_stand_in_gpus(root, build):
     return {"LD_LIBRARY_PATH": str(root / "bin"), "STANDIN_CUDA_DEVICES": "h100,h100-b"}
 
 
+def with_vllm(root, build):
+    """Its command asks for the version of the package `vllm`, and the build for the CPU has another name."""
+    (root / "bin/vllm-0.dist-info").mkdir()
+    (root / "bin/vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
+    python, environment = vllm.python(build), vllm.environment(root / "bin")
+    path = os.pathsep.join([environment["PYTHONPATH"], str(ROOT / "tests")])
+    return environment | vllm.SEPARATE_PROCESSES | {"VLLM": str(python), "PYTHONPATH": path}
+
+
 def with_library(prefix):
     folder = next(prefix.rglob("libtensorlift.so")).parent
     return {"PKG_CONFIG_PATH": f"{folder}/pkgconfig", "CMAKE_PREFIX_PATH": str(prefix), "LD_RUN_PATH": str(folder)}
@@ -132,7 +143,9 @@ def test_the_code_of_a_page_runs(code, ranks, device, root, build, command, stan
     (root / "bin/tensorlift").symlink_to(command)
     path = os.pathsep.join([str(root / "bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = {"HOME": str(root), "PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-    if "torchrun" in text:
+    if "vllm serve" in text:
+        environment = with_vllm(root, build) | environment
+    elif "torchrun" in text:
         environment, ranks = os.environ | environment, ranks if device == "cpu" else 1
     else:
         environment = stand_in | environment | with_stand_in_gpus(root, build)
