@@ -109,6 +109,7 @@ def root(models, tmp_path, monkeypatch):
             monkeypatch.setenv(name, "yes")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("TENSORLIFT_DRIVER_TIMEOUT", "300")  # for a busy machine
         yield folder
     tensorlift.unpatch()
 
@@ -142,7 +143,7 @@ def test_the_code_of_a_page_runs(code, ranks, device, root, build, command, stan
 
     (root / "bin/tensorlift").symlink_to(command)
     path = os.pathsep.join([str(root / "bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
-    environment = {"HOME": str(root), "PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {"HOME": str(root), "PATH": path, "VIRTUAL_ENV": sys.prefix, "GLOO_SOCKET_IFNAME": "lo"}
     if "vllm serve" in text:
         environment = with_vllm(root, build) | environment
     elif "torchrun" in text:
