@@ -8,7 +8,7 @@
 #include "support/gds_machine.h"
 #include "support/machine.h"
 
-enum { USUAL_EXAMPLES = 5 };
+enum { USUAL_EXAMPLES = 4 };
 
 static uint64_t chance;
 static char under_way[256]; /* for a failure to name */

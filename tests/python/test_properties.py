@@ -92,7 +92,7 @@ def server(monkeypatch):
         yield started
 
 
-@pytest.mark.filterwarnings("ignore:.*unused bytes between its tensors")
+@pytest.mark.filterwarnings("ignore:.*bytes (between its tensors|after its last tensor)")
 @pytest.mark.parametrize("path", ["file", "http", "cache"])
 def test_load_gives_what_pytorch_makes_of_the_bytes(request, monkeypatch, server, device, path):
     @hypothesis.settings(max_examples=200 if request.config.getoption("--full") else 6)
