@@ -55,6 +55,10 @@ def as_on_a_gpu(options, replica):
     platform.is_sleep_mode_available = lambda _: True
 
 
+class Extension:
+    """For a worker."""
+
+
 class Engine:
     llm = None
 

@@ -99,7 +99,7 @@ def test_a_model_with_recurrent_layers_is_refused_at_start_up(start, make_model,
 
 
 REFUSED = {
-    "a worker extension": {"worker_extension_cls": "argparse.ArgumentError"},
+    "a worker extension": {"worker_extension_cls": "__main__.Extension"},
     "sleep mode": {"enable_sleep_mode": True},
     "speculative decoding in a pipeline": {
         "pipeline_parallel_size": 2,

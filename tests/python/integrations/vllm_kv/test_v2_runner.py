@@ -3,7 +3,6 @@
 import pytest
 from support.kv import entries, flip_last_byte
 from support.prompts import assert_same, by_transformers, cached, new_prompt
-from support.vllm import SEPARATE_PROCESSES
 
 pytestmark = pytest.mark.full
 
@@ -35,7 +34,7 @@ def test_a_preempted_request_resumes_from_the_store(start, llama, plain, tmp_pat
 
 def test_a_pipeline_with_overlapping_steps(start, llama, plain, tmp_path):
     prompt, options = new_prompt(140), {"pipeline_parallel_size": 2, "async_scheduling": True}
-    with start(llama, tmp_path, runner=2, environment=SEPARATE_PROCESSES, **options) as engine:
+    with start(llama, tmp_path, runner=2, **options) as engine:
         assert [cached(engine, prompt, plain(prompt, 3), count=3) for _ in range(2)] == [0, 128]
     assert len(entries(tmp_path)) == 2 * 2
 
@@ -43,7 +42,7 @@ def test_a_pipeline_with_overlapping_steps(start, llama, plain, tmp_path):
 def test_sliding_windows_beside_full_attention(start, make_model, tmp_path):
     model = make_model("gemma3_text", sliding_window=20, layer_types=["sliding_attention", "full_attention"])
     prompt = new_prompt(200)
-    with start(model, tmp_path, runner=2, async_scheduling=True) as engine:
+    with start(model, tmp_path, runner=2, num_gpu_blocks_override=80, async_scheduling=True) as engine:
         assert [cached(engine, prompt, by_transformers(model, prompt)) for _ in range(2)] == [0, 192]
 
 
