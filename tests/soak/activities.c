@@ -259,7 +259,9 @@ static void fork_in_mid_load(actor *self) {
         alarm(240);
         REQUIRE(tl_transfer_wait(transfer, TL_FOREVER, NULL) == TL_ERROR_FORKED, "a child used its parent's transfer");
         tl_transfer_destroy(transfer);
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* whose own locks may be held in a child */
         on_a_new_site(self, "cpu");
+#endif
         _exit(0);
     }
     int status = -1;

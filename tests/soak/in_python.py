@@ -5,6 +5,7 @@ import ctypes
 import gc
 import json
 import math
+import os
 import random
 import signal
 import sys
@@ -66,7 +67,9 @@ def stay(folder, address):
     from torch_activities import WithTorch
 
     work = WithTorch(folder, address)
-    everything = [*work.all, work.stream_shared, work.fork]
+    everything = [*work.all, work.stream_shared]
+    if "TENSORLIFT_TEST_SANITIZED_PYTHON" not in os.environ:  # a sanitizer's own locks may be held in a child
+        everything.append(work.fork)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     sys.unraisablehook = fail_unless_ctrl_c
     for number, line in enumerate(sys.stdin):

@@ -84,7 +84,7 @@ static tl_status collect(const os_running_probe *self, tl_error *error) {
     if (!ended) {
         /* One that is stuck inside the kernel does not die at once, and is left behind. */
         kill(self->child, SIGKILL);
-        await_end(self->child, self->lifeline, os_now() + 2, &how);
+        await_end(self->child, self->lifeline, os_now() + 0.25, &how);
     }
     if (box->delivered) {
         if (box->status != TL_OK) error_copy(error, &box->error);
