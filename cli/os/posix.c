@@ -36,6 +36,9 @@ static void handle(int number, void (*handler)(int)) {
 static void stop_now(int unused) {
     (void)unused;
     handle(stop_signal, SIG_DFL);
+    sigset_t none; /* the thread sanitizer runs a handler with every signal blocked */
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
     raise(stop_signal);
     _exit(128 + stop_signal); /* a container's first process outlives its own signals */
 }

@@ -46,7 +46,9 @@ def test_ctrl_c_while_a_block_arrives_leaves_it_unheld(tmp_path, monkeypatch):
         streamer.remove(block)  # which refuses a block that is held
 
 
-def test_exit_stops_a_streamer_that_a_daemon_thread_is_inside(python, stand_in, tmp_path):
+def test_exit_stops_a_streamer_that_a_daemon_thread_is_inside(python, stand_in, sanitizers, tmp_path):
+    if "thread" in sanitizers:
+        pytest.skip("the thread sanitizer does not know sem_clockwait, which is behind Python's locks")
     script = """
         import ctypes, os, sys, threading
         from tensorlift import _native

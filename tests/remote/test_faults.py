@@ -73,12 +73,18 @@ def test_retry_after_is_obeyed(user, server, single):
     assert times[1] - times[0] >= 1
 
 
+def gives_up(user, server):
+    """The message after half a second of retries. On a busy machine one reply can take as long, which is a stall."""
+    messages = (user.fails(server.model, TENSORLIFT_TIMEOUT=0.5) for _ in range(20))
+    return next(message for message in messages if "stopped answering" not in message)
+
+
 def test_giving_up_names_the_real_cause(user, server):
     for wait in (3600, "Mon, 01 Jan 2024 01:00:00 GMT"):
         server.script = lambda _, wait=wait: Reply(429, headers={"Retry-After": wait, "Date": LONG_AGO})
         assert "asks for a wait of 3600 seconds" in user.fails(server.model)
     server.script = lambda request: Reply(502) if request.first else server.serve(request)
-    assert "(HTTP 502)" in user.fails(server.model, TENSORLIFT_TIMEOUT=0.5)
+    assert "(HTTP 502)" in gives_up(user, server)
 
 
 def test_a_refusal_is_not_tried_again(user, server):
@@ -102,7 +108,7 @@ def test_one_stream_starts_again_after_a_break(user, server, single, chunked):
 
 def test_one_stream_that_always_breaks_at_one_place_ends(user, server, single):
     server.script = lambda _: Reply(200, single.content).cut(3 * MIB, "close")
-    assert "Gave up after" in user.fails(server.model, TENSORLIFT_TIMEOUT=0.5)
+    assert "Gave up after" in gives_up(user, server)
 
 
 def test_replies_that_are_shorter_or_wider_than_asked_are_used(user, server, single):

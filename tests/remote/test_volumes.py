@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import subprocess
 import sys
 import time
@@ -126,11 +127,13 @@ def test_retrying_a_dead_mount_strands_no_more_threads_and_finds_its_replacement
             return process.stdout.readline()
 
         try:
-            threads = [int(attempt().removesuffix(" threads\n")) for _ in range(4)]
+            with open("/proc/self/mounts") as table:
+                threads = [int(attempt().removesuffix(" threads\n")) for _ in range(4)]
+                others_mounted = select.select([], [], [table], 0)[2]
             subprocess.run(["fusermount3", "-uz", point], check=True)
             point.rmdir()
             with mounted([build / "bench/slowfs", healthy, point], point):
                 assert attempt() == "8 tensors\n"
         finally:
             (export / ".stall").unlink()
-    assert threads[-1] <= threads[0] + 1  # any mount on this machine meanwhile allows one more try
+    assert others_mounted or threads[-1] <= threads[0] + 1  # each mount on this machine allows one more try

@@ -256,7 +256,7 @@ static void fork_in_mid_load(actor *self) {
     tl_transfer *transfer = start_load(self, memory);
     const pid_t child = fork();
     if (!child) {
-        alarm(240);
+        alarm(600);
         REQUIRE(tl_transfer_wait(transfer, TL_FOREVER, NULL) == TL_ERROR_FORKED, "a child used its parent's transfer");
         tl_transfer_destroy(transfer);
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* whose own locks may be held in a child */

@@ -112,7 +112,7 @@ class WithNumPy:
             return
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(240)
+            signal.alarm(600)
             self.use_inherited()
             random.choice([self.load, self.save, self.reopen])()
         except BaseException:

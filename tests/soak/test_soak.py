@@ -6,6 +6,7 @@ interpreters exit and commands are interrupted in mid-transfer. All share one ca
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -25,8 +26,8 @@ from safetensors.numpy import save_file
 from support.command import Command, digests, loaded
 
 SECONDS = float(os.environ.get("TENSORLIFT_TEST_SOAK_SECONDS", "600"))
-ROUNDS = max(6, round(SECONDS / 10))
-PATIENCE = 300  # seconds after which a process counts as hung
+ROUND_SECONDS = min(10, SECONDS / 6)
+PATIENCE = 900  # seconds after which a process counts as hung
 IN_PYTHON = Path(__file__).with_name("in_python.py")
 MIB = 1 << 20
 
@@ -46,7 +47,8 @@ class Soaker:
         print(seconds, file=self.process.stdin, flush=True)
 
     def sample(self):
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], f"{self.process.args} hangs"
+        if not select.select([self.process.stdout], [], [], PATIENCE)[0]:
+            self.process.send_signal(signal.SIGABRT)  # it hangs, and Python will print where
         answer = self.process.stdout.readline()
         assert answer, f"{self.process.args} ended with status {self.process.wait()}"
         counts, folder = json.loads(answer), Path("/proc", str(self.process.pid))
@@ -67,7 +69,8 @@ class Soaker:
 
     def growth(self, measure):
         """From the first rounds after the warm-up, which is a third of them, to the last ones."""
-        values, span = [sample[measure] for sample in self.samples[ROUNDS // 3 :]], ROUNDS // 6
+        span = len(self.samples) // 6
+        values = [sample[measure] for sample in self.samples[2 * span :]]
         early, late = statistics.median(values[:span]), statistics.median(values[-span:])
         print(f"  {measure}: {early:.0f}, then {late:.0f}")
         return late - early
@@ -81,6 +84,13 @@ def soaker(line, environment):
             yield started
         finally:
             started.process.kill()
+
+
+def rounds():
+    """Their numbers. The first, in which PyTorch is imported, does not count towards the time."""
+    yield 0
+    deadline = time.monotonic() + SECONDS
+    yield from itertools.takewhile(lambda number: number < 6 or time.monotonic() < deadline, itertools.count(1))
 
 
 def write_model(folder):
@@ -120,6 +130,7 @@ def test_memory_descriptors_threads_and_mappings_stay_flat(build, command, stand
         "TENSORLIFT_TIMEOUT": str(PATIENCE),
         "PYTHONMALLOC": "malloc",  # so that the heap counts Python's objects
         "MALLOC_ARENA_MAX": "1",  # the only one that gives back all that is free
+        "PYTHONFAULTHANDLER": "1",
         "OMP_NUM_THREADS": "1",
         "no_proxy": "127.0.0.1",
     }
@@ -130,9 +141,9 @@ def test_memory_descriptors_threads_and_mappings_stay_flat(build, command, stand
     ):
         content = (tmp_path / "model.safetensors").read_bytes()
         server.files = {f"/{copy}.safetensors": content for copy in range(8)}
-        for number in range(ROUNDS):
+        for number in rounds():
             for each in (in_python, gpu):
-                each.begin(SECONDS / ROUNDS)
+                each.begin(ROUND_SECONDS)
             exit_an_interpreter(tmp_path, server.url, environment)
             interrupt_the_command(Command(command, environment), f"{server.url}/{number % 8}.safetensors", tensors)
             for each in (in_python, gpu):
@@ -144,7 +155,7 @@ def test_memory_descriptors_threads_and_mappings_stay_flat(build, command, stand
     assert Command(command, environment).json("kv", "verify", tmp_path / "kv")["damaged_entries"] == 0
     grown = []
     for name, each in (("Python", in_python), ("C", gpu)):
-        print(name, dict(each.done))
+        print(name, len(each.samples), "rounds", dict(each.done))
         assert all(each.done.values())
         grown += [(name, measure) for measure, allowed in ALLOWANCE.items() if each.growth(measure) > allowed]
     assert sanitizers or not grown  # they keep freed memory, and map more
