@@ -124,14 +124,14 @@ tl_status tl_cache_add(tl_transfer *transfer, const char *source, const tl_cache
     return status;
 }
 
-static tl_status make_copy(tl_engine *engine, storage_file *file, const tl_cache_options *options, const char **path,
+static tl_status make_copy(tl_engine *engine, storage_file *file, const tl_cache_options *options, char **path,
                            tl_error *error) {
     tl_transfer *transfer;
     TRY(tl_transfer_create(engine, NULL, &transfer, error));
     tl_status status = add_files(transfer, &file, 1, error);
     if (status == TL_OK) status = transfer_finish(transfer, &options->interrupt, error);
     tl_transfer_destroy(transfer);
-    return status == TL_OK ? cache_copy_path(file, path, error) : status;
+    return status == TL_OK ? cache_whole_path(file, path, error) : status;
 }
 
 static void pack_file(parcel *out, const void *from) {
@@ -150,7 +150,7 @@ static tl_status serve(tl_engine *engine, const char *source, storage_file *file
 
     tl_cache_file found = {.path = storage_scheme_length(source) ? file->name : source};
     tl_error trouble;
-    const char *copy = NULL;
+    char *copy = NULL;
     if (options->cache && volume_is_remote(file->kind) && make_copy(engine, file, options, &copy, &trouble) != TL_OK) {
         if (!has_path || trouble.code == TL_ERROR_CANCELLED || trouble.code == TL_ERROR_TIMEOUT)
             return error_copy(error, &trouble);
@@ -159,6 +159,7 @@ static tl_status serve(tl_engine *engine, const char *source, storage_file *file
         found.path = copy;
     }
     *served = parcel_pack(pack_file, &found);
+    free(copy);
     return *served ? TL_OK : OUT_OF_MEMORY(error);
 }
 

@@ -9,6 +9,7 @@ import re
 import shutil
 import struct
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -395,6 +396,17 @@ def test_cached_path_gives_a_whole_copy_and_mends_it_each_time(cache, server, te
         tensorlift.cached_path(f"{server.url}/empty.pth")
     with pytest.raises(FileNotFoundError):
         tensorlift.cached_path(f"{server.url}/missing.pth", cache)
+
+
+def test_cached_path_never_leads_to_a_later_copy_with_holes(user, cache, server, tensorlift):
+    environment = {name: str(value) for name, value in user.variables.items()}
+    script = "import sys, tensorlift; print(tensorlift.cached_path(sys.argv[1]), end='')"
+    path = Path(subprocess.check_output([sys.executable, "-c", script, server.model], env=environment, text=True))
+    cache_command(user, "remove", server.model)
+    assert not any(cache.glob("v1/*/*"))
+    tensorlift.metadata(server.model, cache=cache)
+    assert copy_of(cache).exists()
+    assert not path.exists()
 
 
 def test_cached_path_falls_back_on_the_volume_and_leaves_local_files_alone(cache, volume, export, tensorlift):

@@ -74,7 +74,7 @@ class WithNumPy:
             if error.errno in (errno.ENOENT, errno.ENOSPC):  # it is evicted already, or every entry is in use
                 return
             raise
-        assert content == self.path.read_bytes()
+        assert content == self.path.read_bytes(), "a copy is wrong"
 
     def block(self, number):
         return [values[number : number + 50] for values in list(self.truth.values())[:3]]
@@ -97,7 +97,7 @@ class WithNumPy:
             job.cancel()
         if fate != "drop":
             for number, room, found in zip(numbers, rooms, job.wait(), strict=True):
-                assert not found or room.tobytes() == np.array(self.block(number)).tobytes()
+                assert not found or room.tobytes() == np.array(self.block(number)).tobytes(), "a block is wrong"
             assert set(job.results()) <= {"ok", "absent", "vanished", "cancelled"}, job.results()
 
     def reopen(self):

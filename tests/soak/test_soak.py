@@ -106,7 +106,7 @@ def write_model(folder):
 def exit_an_interpreter(folder, address, environment):
     line = [sys.executable, IN_PYTHON, folder, address, "exit"]
     done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
 
 
 def interrupt_the_command(command, address, tensors):

@@ -1,5 +1,6 @@
 #include "storage/cache/file.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -336,4 +337,31 @@ tl_status cache_copy_path(storage_file *file, const char **path, tl_error *error
     int cause = os_file_facts_of(copy->handle, &facts);
     if (!cause && facts.size != file->size) cause = os_file_resize(copy->handle, file->size);
     return cause ? os_file_error(error, cause, "mend", *path) : TL_OK;
+}
+
+/* False on a file system without hard links, and in a cache that this user may only read. */
+static bool link_copy(const entry *from, const char *folder, const char *path) {
+    const mounted_file *copy = &from->copy;
+    if (os_folder_join(folder, from->shelf.folder_permissions)) return false;
+    if (os_path_link(copy->base.name, path) == EEXIST && !os_file_has_name(copy->handle, path) && !os_path_remove(path))
+        os_path_link(copy->base.name, path); /* in place of the link to a copy that someone has deleted */
+    return os_file_has_name(copy->handle, path);
+}
+
+tl_status cache_whole_path(storage_file *file, char **path, tl_error *error) {
+    const char *own;
+    TRY(cache_copy_path(file, &own, error));
+    if (file->ops != &cached_ops) return (*path = text_copy(own)) ? TL_OK : OUT_OF_MEMORY(error);
+
+    const entry *from = ((cached_file *)file)->entry;
+    char *folder = text_format("%s/%s/" CACHE_WHOLE_NAME, from->shelf.path, from->key.text);
+    char *name = storage_base_name(own);
+    *path = folder && name ? storage_join(folder, name) : NULL;
+    if (*path && !link_copy(from, folder, *path)) {
+        free(*path);
+        *path = text_copy(own);
+    }
+    free(name);
+    free(folder);
+    return *path ? TL_OK : OUT_OF_MEMORY(error);
 }

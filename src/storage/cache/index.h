@@ -6,6 +6,7 @@
 #include "os/file.h"
 
 #define CACHE_INDEX_NAME ".index"
+#define CACHE_WHOLE_NAME ".whole"
 
 /* Small enough to be summed while it is still in the processor's cache from being read. */
 enum { CACHE_BLOCK = 256 << 10 };

@@ -157,8 +157,7 @@ uint64_t shelf_bytes_kept(const shelf *self, const shelf_item *item) {
     return counted.kept;
 }
 
-/* The index goes last: until then its lock keeps others from making a new copy that would be removed with the old. */
-static int remove_files(const char *folder, const char *index_path) {
+static int remove_all_but_the_index(const char *folder) {
     text_list names = {0};
     int cause = os_folder_list(folder, &names);
     for (size_t i = 0; i < names.count && !cause; i++) {
@@ -168,6 +167,18 @@ static int remove_files(const char *folder, const char *index_path) {
         free(path);
     }
     text_list_release(&names);
+    return cause;
+}
+
+/* The index goes last: until then its lock keeps others from making a new copy that would be removed with the old. */
+static int remove_files(const char *folder, const char *index_path) {
+    char *whole = storage_join(folder, CACHE_WHOLE_NAME);
+    os_tenure tenure = {0};
+    int cause = whole ? os_path_tenure(whole, &tenure) : ENOMEM;
+    if (!cause && !tenure.is_link) cause = remove_all_but_the_index(whole);
+    if (!cause) cause = os_path_remove(whole);
+    free(whole);
+    if (!cause || cause == ENOENT) cause = remove_all_but_the_index(folder);
     return cause ? cause : os_path_remove(index_path);
 }
 
