@@ -126,10 +126,19 @@ static tl_status replace_with_one_file(const replacement *self, tl_error *error)
     return remove_old_shards(self, error);
 }
 
+/* Shards that no index names are of no use, and the disk that they fill may be why the save failed. */
+static tl_status publish_interim_shards(const replacement *self, tl_error *error) {
+    const size_t count = self->names->shard_count;
+    const tl_status status = publish_shards(self, self->names->interim, INTERIM_INDEX, error);
+    for (size_t i = 0; i < count && !draft_is_published(self->drafts[count + INTERIM_INDEX]); i++)
+        draft_withdraw(self->drafts[i]);
+    return status;
+}
+
 /* Every old shard goes before a new one takes its final name, so even a reader that ignores the index sees no
  * mixture. */
 static tl_status replace_through_interim(const replacement *self, tl_error *error) {
-    TRY(publish_shards(self, self->names->interim, INTERIM_INDEX, error));
+    TRY(publish_interim_shards(self, error));
     TRY(remove_file(self, self->names->single, error));
     TRY(remove_old_shards(self, error));
     TRY(publish_shards(self, self->names->shards, FINAL_INDEX, error));
@@ -158,8 +167,9 @@ static tl_status replace(replacement *self, tl_error *error) {
     const int cause = os_folder_list(self->folder, &self->before);
     if (cause) return os_file_error(error, cause, "list", self->folder);
     if (self->names->shard_count == 1) return replace_with_one_file(self, error);
-    return draft_takes_two_names(self->drafts[0]) ? replace_through_interim(self, error)
-                                                  : replace_without_links(self, error);
+    bool has_links;
+    TRY(draft_try_two_names(self->drafts[0], &has_links, error));
+    return has_links ? replace_through_interim(self, error) : replace_without_links(self, error);
 }
 
 /* Two processes that save under one name take turns. */

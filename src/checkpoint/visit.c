@@ -7,6 +7,7 @@
 #include "base/array.h"
 #include "checkpoint/folder.h"
 #include "engine/engine.h"
+#include "os/file.h"
 #include "storage/cache/cache.h"
 
 /* Enough for the header of 500 tensors, or where a round trip is dear, of 2,000. */
@@ -159,14 +160,11 @@ static tl_status check_finished(const trip *self) {
             "%s is named like an unfinished download: its header and size are right, but parts may be missing",
             to->file->name));
     if (volume_is_remote(to->file->kind) || storage_scheme_length(to->location)) return TL_OK;
-    char *control = with_ending(to->location, ".aria2"), *resolved = NULL;
+    char *control = with_ending(to->location, ".aria2");
     if (!control) return OUT_OF_MEMORY(self->error);
-    tl_error ignored;
-    bool is_folder;
-    const bool exists = storage_resolve(self->store, control, self->watch, &resolved, &is_folder, &ignored) == TL_OK;
+    const int cause = os_path_facts(control, &(os_file_facts){0});
     free(control);
-    free(resolved);
-    if (!exists) return TL_OK;
+    if (cause) return os_is_mishap(cause) ? os_file_error(self->error, cause, "look beside", to->file->name) : TL_OK;
     return FAIL(self->error, TL_ERROR_FORMAT,
                 "%s is an unfinished download: aria2's control file lies beside it. Run aria2 again to finish it.",
                 to->file->name);
@@ -246,15 +244,18 @@ static bool looks_like_hub_name(const char *location) {
            !strstr(slash, ".gguf");
 }
 
+/* A sharded save to "model.safetensors" leaves an index and no file of that name. Without one, that absence stands. */
+static tl_status open_index_instead(const trip *self) {
+    tl_error failure;
+    const tl_status status = open_instead(self, with_ending(self->to->location, ".index.json"), &failure);
+    if (status == TL_ERROR_MEMORY || status == TL_ERROR_IO) return error_copy(self->error, &failure);
+    return status == TL_OK ? TL_OK : TL_ERROR_NOT_FOUND;
+}
+
 static tl_status visit_source(const trip *self) {
     visit *to = self->to;
     tl_status status = resolve(self);
-
-    /* A sharded save to "model.safetensors" leaves an index and no file of that name. */
-    tl_error ignored;
-    if (status == TL_ERROR_NOT_FOUND && !to->single_file &&
-        open_instead(self, with_ending(to->location, ".index.json"), &ignored) == TL_OK)
-        status = TL_OK;
+    if (status == TL_ERROR_NOT_FOUND && !to->single_file) status = open_index_instead(self);
     if (status == TL_ERROR_NOT_FOUND && !to->single_file && looks_like_hub_name(to->shown))
         return FAIL(self->error, status, "%s. For a model on the hub, write hf://%s", self->error->message, to->shown);
     TRY(status);

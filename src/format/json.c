@@ -1,5 +1,6 @@
 #include "format/json.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -95,15 +96,23 @@ tl_status json_members(json_walk *walk, tl_status (*read)(void *context), void *
     }
 }
 
-/* Reads a string, a number or a word. */
+/* False if memory ran out. jansson then blames the text, or leaves a letter out, so only errno tells. */
+static bool try_decoding(const json_walk *walk, json_t **value, json_error_t *failure) {
+    errno = 0;
+    *value = json_loadb(walk->at, bytes_left(walk),
+                        JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, failure);
+    if (errno != ENOMEM) return true;
+    json_decref(*value);
+    return false;
+}
+
+/* Reads a string, a number or a word. It tries twice, since malloc can set errno as it finds memory another way. */
 static tl_status decode(json_walk *walk, json_t **value) {
     json_error_t failure;
-    *value = json_loadb(walk->at, bytes_left(walk),
-                        JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &failure);
+    for (unsigned tries = 1; !try_decoding(walk, value, &failure); tries++)
+        if (tries == 2) return OUT_OF_MEMORY(walk->error);
     walk->at += smaller((size_t)failure.position, bytes_left(walk));
-    if (*value) return TL_OK;
-    if (json_error_code(&failure) == json_error_out_of_memory) return OUT_OF_MEMORY(walk->error);
-    return complain(walk, failure.text);
+    return *value ? TL_OK : complain(walk, failure.text);
 }
 
 static tl_status set_text(json_walk *walk, const char *text, size_t size) {

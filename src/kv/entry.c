@@ -18,7 +18,7 @@ typedef struct entry_file {
 static void entry_close(storage_file *file) {
     entry_file *self = (entry_file *)file;
     file_finish(&self->file); /* first, or NFS would keep it under yet another name */
-    if (self->unpublished && file->name) os_path_remove(file->name);
+    if (self->unpublished) os_path_remove(file->name);
     free(self);
 }
 
@@ -37,9 +37,9 @@ static tl_status wrap(storage *store, os_file handle, const char *path, bool is_
         os_file_close(handle);
         return OUT_OF_MEMORY(error);
     }
-    self->unpublished = is_draft;
     self->file.checksummed = true;
     const tl_status status = file_init(&self->file, &entry_ops, store, handle, path, is_draft, error);
+    self->unpublished = is_draft && status == TL_OK;
     if (status == TL_OK)
         *file = &self->file.base;
     else
@@ -159,7 +159,11 @@ static tl_status create_at(const char *path, const kv_place *place, storage *sto
     if (cause) return os_file_error(error, cause, "write to", place->folder);
 
     os_file_lock(handle, KV_DRAFT_LOCK, 1, true);
-    TRY(wrap(store, handle, path, true, draft, error));
+    const tl_status status = wrap(store, handle, path, true, draft, error);
+    if (status != TL_OK) {
+        os_path_remove(path);
+        return status;
+    }
     (*draft)->size = size;
     if (!(cause = os_file_reserve(handle, size))) return TL_OK;
     storage_release(*draft);

@@ -34,8 +34,9 @@ static int describe(const char *path, kv_folder_facts *facts) {
 
     os_file handle = OS_NO_FILE;
     os_mount mount = {0};
-    if (!os_file_open(facts->path, &handle)) os_file_mount(handle, false, &mount);
+    if (!(cause = os_file_open(facts->path, &handle))) os_file_mount(handle, false, &mount);
     os_file_close(handle);
+    if (os_is_mishap(cause) || mount.trouble) return cause ? cause : mount.trouble;
     facts->remote = mount.kind >= OS_MOUNT_NETWORK;
     os_folder_space(facts->path, &facts->space);
     return 0;

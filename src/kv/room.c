@@ -88,6 +88,7 @@ static void end_removal(kv_task *self) {
     victim->writers--;
     if (result == TL_KV_OK) count_eviction(store, folder, self->size);
     if (result == TL_KV_FAILED) kv_note_error(store, &self->error);
+    store->eviction = result == TL_KV_FAILED ? self->error : (tl_error){0};
     if (victim->presence != KV_LEAVING) return; /* it has been put again meanwhile */
 
     kv_index_set(&store->index, victim,
@@ -107,6 +108,7 @@ static bool evict_one(tl_kv *store) {
     kv_task *task =
         kv_folder_is_silent(store, folder) ? NULL : kv_task_create(store, folder, NULL, remove_victim, end_removal);
     if (!task) {
+        if (!kv_folder_is_silent(store, folder)) (void)OUT_OF_MEMORY(&store->eviction);
         kv_index_set(&store->index, victim, KV_STUCK, now);
         return true;
     }
@@ -162,7 +164,10 @@ kv_room kv_room_find(tl_kv *store, kv_folder *folder, uint64_t size, uint64_t fo
     if (!evicting_can_help(store, folder, size)) return refuse(store, folder, size, error);
 
     evict_for(store, folder, size + following, size);
-    return under_way(store).count || store->reserved ? KV_ROOM_LATER : refuse(store, folder, size, error);
+    if (under_way(store).count || store->reserved) return KV_ROOM_LATER;
+    if (!store->eviction.code) return refuse(store, folder, size, error);
+    error_set(error, TL_ERROR_NO_SPACE, "the KV store cannot make room: %s", store->eviction.message);
+    return KV_ROOM_NEVER;
 }
 
 /* Just after an eviction, a reading that is lower than expected may only be late. Believing it would evict more and

@@ -74,6 +74,9 @@ static void begin_shard(tl_kv *store, kv_folder *folder) {
     kv_task *task = kv_task_create(store, folder, NULL, scan, take_scan);
     if (!task) {
         end_shard(store, folder);
+        os_lock(&store->lock);
+        kv_call(store); /* as the task's end would have: a put may be waiting for the round */
+        os_unlock(&store->lock);
         return;
     }
     task->is_scan = true;

@@ -35,15 +35,15 @@ static int see_entry(kv_scan *self, const char *path, const kv_name *name, const
 static bool is_abandoned(const kv_scan *self, const char *shard, const char *path, const os_file_facts *facts) {
     os_file handle;
     if (os_file_open(path, &handle)) return false;
-    const bool locked = os_file_locked_by_another(handle, KV_DRAFT_LOCK);
+    const bool locked = os_file_locked_by_another(handle, KV_DRAFT_LOCK), has_locks = os_file_has_locks(handle);
     os_file_close(handle);
     if (locked) return false;
 
     /* An empty one may be about to take its lock, and another host's lock may not show here. Their age is told by
      * the clock that stamped them, which is the file system's. */
     os_file_facts now = {0};
-    return (facts->size && !self->remote) || (!os_path_touch(shard) && !os_path_facts(shard, &now) &&
-                                              facts->modified_ns < now.modified_ns - TEN_MINUTES_NS);
+    return (has_locks && facts->size && !self->remote) || (!os_path_touch(shard) && !os_path_facts(shard, &now) &&
+                                                           facts->modified_ns < now.modified_ns - TEN_MINUTES_NS);
 }
 
 static void see_draft(kv_scan *self, const char *shard, const char *path, const os_file_facts *facts) {

@@ -197,6 +197,7 @@ struct tl_kv {
     kv_ram ram;
     kv_index index;
     uint64_t reserved; /* bytes of the drafts that have been given room */
+    tl_error eviction; /* why the latest failed; its code is TL_OK if it did not */
 
     os_mutex lock; /* guards all that follows */
     os_condition wake;

@@ -38,6 +38,11 @@ tl_status os_file_error(tl_error *error, int cause, const char *verb, const char
     return FAIL(error, status_of(cause), "cannot %s %s: %s%s", verb, path, os_cause_text(cause), way_out(cause));
 }
 
+bool os_is_mishap(int cause) {
+    const tl_status kind = status_of(cause);
+    return cause == EIO || kind == TL_ERROR_MEMORY || kind == TL_ERROR_NO_SPACE || kind == TL_ERROR_TIMEOUT;
+}
+
 int os_file_read(os_file file, void *buffer, size_t size, uint64_t offset, size_t *done) {
     for (*done = 0; *done < size;) {
         size_t got;

@@ -22,6 +22,10 @@ const char *os_cause_text(int cause);
 /* "cannot VERB PATH: the cause", with the fitting code. */
 tl_status os_file_error(tl_error *error, int cause, const char *verb, const char *path);
 
+/* Whether a call failed for want of something, or with its disk. It has then not found that a file is absent or that a
+ * feature is lacking, and its caller must not go on as if it had. */
+bool os_is_mishap(int cause);
+
 typedef enum os_file_type { OS_REGULAR, OS_FOLDER, OS_SPECIAL } os_file_type;
 
 typedef struct os_file_facts {
@@ -91,6 +95,7 @@ typedef struct os_mount {
     char source[256];    /* "server:/export" */
     bool layered;        /* overlayfs */
     bool lasting_inodes; /* a file has the same number on every host and after every mount */
+    int trouble;         /* 0, or the errno value that has left these facts incomplete */
 } os_mount;
 
 void os_file_mount(os_file file, bool in_full, os_mount *mount);

@@ -11,6 +11,7 @@
 bool os_file_lock(os_file file, uint64_t offset, uint64_t size, bool exclusive);
 void os_file_unlock(os_file file, uint64_t offset, uint64_t size); /* a size of 0 means all that follows */
 bool os_file_locked_by_another(os_file file, uint64_t offset);
+bool os_file_has_locks(os_file file); /* without them, that answer is always false */
 
 /* Opens for reading and writing, or creates with exactly these permissions, whatever the umask. It refuses a link. */
 int os_file_join(const char *path, uint32_t permissions, os_file *file);
@@ -18,8 +19,12 @@ int os_file_join(const char *path, uint32_t permissions, os_file *file);
 /* The same for one folder, whose parent must exist. */
 int os_folder_join(const char *path, uint32_t permissions);
 
-/* Whether `path` names the file that `file` has open. */
-bool os_file_has_name(os_file file, const char *path);
+/* 0 if `path` names the file that `file` has open, and ESTALE if it names another or none. */
+int os_file_check_name(os_file file, const char *path);
+
+static inline bool os_file_has_name(os_file file, const char *path) {
+    return os_file_check_name(file, path) == 0;
+}
 
 /* Reports what closing the file would: some network file systems send its bytes, or find the disk full, only then. */
 int os_file_flush(os_file file);

@@ -46,11 +46,12 @@ static bool is_abandoned(const draft_file *self, const char *name, const char *p
     if (os_file_open(path, &other)) return false;
     os_file_facts facts = {0};
     const bool unlocked = !os_file_facts_of(other, &facts) && !os_file_locked_by_another(other, ALIVE_AT);
+    const bool has_locks = os_file_has_locks(other);
     os_file_close(other);
 
     /* An empty one may be about to take its lock, and another host's lock may not show here. */
     const bool lock_tells =
-        facts.size && (!volume_is_remote(self->file.base.kind) || text_starts_with(name, self->prefix));
+        has_locks && facts.size && (!volume_is_remote(self->file.base.kind) || text_starts_with(name, self->prefix));
     return unlocked && (lock_tells || facts.modified_ns < self->file.opened.modified_ns - HOUR_NS);
 }
 
@@ -196,14 +197,24 @@ static int link_as(const draft_file *self, const char *path) {
     return unless_done(self, self->path ? os_path_link(self->path, path) : os_file_link(self->file.handle, path), path);
 }
 
-bool draft_takes_two_names(storage_file *draft) {
+tl_status draft_try_two_names(storage_file *draft, bool *possible, tl_error *error) {
     const draft_file *self = (draft_file *)draft;
-    if (!self->path) return true; /* even its first name will be a link */
+    *possible = true;
+    if (!self->path) return TL_OK; /* even its first name will be a link */
     char *trial = new_hidden_path(self);
-    const bool linked = trial && !link_as(self, trial);
-    if (linked) os_path_remove(trial);
+    const int cause = trial ? link_as(self, trial) : ENOMEM;
+    if (!cause) os_path_remove(trial);
     free(trial);
-    return linked;
+    *possible = !cause;
+    return os_is_mishap(cause) ? os_file_error(error, cause, "write", draft->name) : TL_OK;
+}
+
+bool draft_is_published(const storage_file *draft) {
+    return ((const draft_file *)draft)->published;
+}
+
+void draft_withdraw(storage_file *draft) {
+    ((draft_file *)draft)->published = false;
 }
 
 /* A link cannot replace a file, so it is made beside it and renamed. */

@@ -236,6 +236,7 @@ tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, 
                     path);
 
     os_file_mount(handle, false, &self->mount);
+    if (self->mount.trouble) return os_file_error(error, self->mount.trouble, "open", path);
     self->probe = os_cache_probe_for(handle, &self->mount);
     file->size = self->opened.size;
     file->kind = kinds[self->mount.kind];
@@ -246,8 +247,8 @@ tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, 
     text_print(file->volume, sizeof file->volume, "%s %" PRIx64, self->mount.type, self->opened.device);
     if (writable) return TL_OK;
     if (volume_is_remote(file->kind)) return identify(self, error);
-    file->identity =
-        text_format("%s inode %" PRIu64 " changed %" PRId64, file->volume, self->opened.inode, self->opened.changed_ns);
+    file->identity = text_format("device %" PRIx64 " inode %" PRIu64 " changed %" PRId64, self->opened.device,
+                                 self->opened.inode, self->opened.changed_ns);
     return file->identity ? TL_OK : OUT_OF_MEMORY(error);
 }
 

@@ -14,14 +14,16 @@ bool lock_pause(double waited, storage_watch *watch) {
 
 int lock_take(const lock_request *request, os_file *file) {
     for (const double start = os_now();;) {
-        const int cause = request->permissions ? os_file_join(request->path, request->permissions, file)
-                                               : os_file_open(request->path, file);
+        int cause = request->permissions ? os_file_join(request->path, request->permissions, file)
+                                         : os_file_open(request->path, file);
         if (cause) return cause;
         /* The last holder may have removed the file since it was opened here. */
-        if (os_file_lock(*file, 0, 1, request->exclusive) && os_file_has_name(*file, request->path)) return 0;
+        cause = os_file_lock(*file, 0, 1, request->exclusive) ? os_file_check_name(*file, request->path) : EAGAIN;
+        if (!cause) return 0;
 
         lock_release(*file);
         *file = OS_NO_FILE;
+        if (cause != EAGAIN && cause != ESTALE) return cause;
         const double waited = os_now() - start;
         if (waited >= request->patience || !lock_pause(waited, request->watch)) return ETIMEDOUT;
     }

@@ -13,7 +13,7 @@ typedef struct lock_request {
     storage_watch *watch;
 } lock_request;
 
-/* Opens a file and locks its first byte. Returns 0, ETIMEDOUT if another kept it, or what opening gave. */
+/* Opens a file and locks its first byte. Returns 0, ETIMEDOUT if another kept it, or what the file system gave. */
 int lock_take(const lock_request *request, os_file *file);
 
 /* Ends all of a handle's locks, which a forked child would otherwise keep, and closes it. Accepts OS_NO_FILE. */

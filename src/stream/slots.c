@@ -16,7 +16,7 @@ static bool allocate(tl_streamer *self, stream_slot *slot, uint64_t size) {
     const tl_slot_allocator *from = &self->allocator;
     tl_memory memory = {0};
     if (from->allocate ? !from->allocate(from->context, size, &memory)
-                       : tl_memory_allocate(self->device, size, &memory, NULL) != TL_OK) {
+                       : tl_memory_allocate(self->device, size, &memory, &self->refusal) != TL_OK) {
         self->ceiling = larger(self->used.vram + self->scratch, 1);
         self->stale = true;
         text_list_warn(&self->warnings, NULL, "%s ran out of memory within the budget, so fewer weights stay on it",
@@ -142,6 +142,7 @@ bool slot_find_spare(tl_streamer *self, stream_block *block) {
 
 tl_status slot_demand(tl_streamer *self, stream_block *block, tl_error *error) {
     const uint64_t ceiling = self->ceiling;
+    self->refusal.code = TL_OK;
     if (block->plan.tier == TL_TIER_DEVICE && enter_own(self, block, OFF_PLAN)) return TL_OK;
     if (enter_shared(self, block, true)) return TL_OK;
     do {
@@ -150,6 +151,7 @@ tl_status slot_demand(tl_streamer *self, stream_block *block, tl_error *error) {
 
     /* Fewer weights were no cure, and a caller who makes room and tries again should get the whole budget back. */
     self->ceiling = ceiling;
+    if (self->refusal.code == TL_ERROR_DEVICE) return error_copy(error, &self->refusal);
     const uint64_t least = self->used.vram + block->plan.bytes + self->scratch;
     if (least <= self->budget.vram)
         return FAIL(error, self->unified ? TL_ERROR_MEMORY : TL_ERROR_DEVICE_FULL,

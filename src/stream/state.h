@@ -95,6 +95,7 @@ struct tl_streamer {
 
     tl_budget asked, budget, used;
     uint64_t ceiling; /* on the device's budget, since an allocation failed there; or 0 */
+    tl_error refusal; /* why the latest failed, where the driver said */
     uint64_t highest_pool;
     uint64_t scratch;
     uint64_t reread_bytes; /* what the plan leaves to come from storage at every step */

@@ -91,7 +91,7 @@ static void read_index(const uint8_t *bytes, size_t size, const input *sums) {
     os_file file;
     index_header header;
     assert(!os_file_open(CACHE_INDEX_NAME, &file));
-    if (index_header_read(file, &header)) {
+    if (index_header_read(file, &header) == 0) {
         assert(!memcmp(&header, bytes, sizeof header) && strlen(header.source) < sizeof header.source);
         assert(blocks_in(header.size) * CACHE_BLOCK >= header.size);
         index_visit(file, 0, blocks_in(header.size), count_block, (void *)sums);

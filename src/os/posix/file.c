@@ -55,12 +55,12 @@ int os_file_open(const char *path, os_file *file) {
 
 int posix_keep_if_same(os_file file, os_file *again) {
     os_file_facts first = {0}, second = {0};
-    if (!os_file_facts_of(file, &first) && !os_file_facts_of(*again, &second) && first.device == second.device &&
-        first.inode == second.inode)
-        return 0;
+    int cause = os_file_facts_of(file, &first);
+    if (!cause) cause = os_file_facts_of(*again, &second);
+    if (!cause && first.device == second.device && first.inode == second.inode) return 0;
     close(*again);
     *again = OS_NO_FILE;
-    return ESTALE;
+    return cause && cause != ENOENT ? cause : ESTALE;
 }
 
 int os_file_create(const char *path, os_creation how, uint32_t permissions, os_file *file) {
@@ -89,6 +89,13 @@ int os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset
         done += (size_t)put;
     }
     return 0;
+}
+
+int posix_sync(os_file file) {
+    int cause;
+    do cause = posix_outcome(fsync(file));
+    while (cause == EINTR);
+    return cause;
 }
 
 int os_file_set_permissions(os_file file, uint32_t permissions) {
@@ -121,8 +128,11 @@ int os_folder_make(const char *path, uint32_t permissions) {
         free(parent);
         if (!cause) cause = posix_outcome(mkdir(path, (mode_t)permissions));
     }
+    if (!cause) return 0;
     os_file_facts facts = {0};
-    return cause && !os_path_facts(path, &facts) && facts.type == OS_FOLDER ? 0 : cause;
+    const int unseen = os_path_facts(path, &facts);
+    if (os_is_mishap(unseen)) return unseen;
+    return !unseen && facts.type == OS_FOLDER ? 0 : cause;
 }
 
 int os_folder_sync(const char *path) {

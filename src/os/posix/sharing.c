@@ -25,6 +25,11 @@ bool os_file_locked_by_another(os_file file, uint64_t offset) {
     return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
+bool os_file_has_locks(os_file file) {
+    struct flock lock = range_lock(F_WRLCK, 0, 1);
+    return fcntl(file, F_OFD_GETLK, &lock) == 0;
+}
+
 int os_file_join(const char *path, uint32_t permissions, os_file *file) {
     for (;;) {
         int cause = os_file_create(path, OS_CREATE_NEW, permissions, file);
@@ -48,10 +53,10 @@ int os_folder_join(const char *path, uint32_t permissions) {
     return S_ISDIR(found.st_mode) ? 0 : ENOTDIR;
 }
 
-bool os_file_has_name(os_file file, const char *path) {
+int os_file_check_name(os_file file, const char *path) {
     struct stat opened, named;
-    return fstat(file, &opened) == 0 && lstat(path, &named) == 0 && opened.st_dev == named.st_dev &&
-           opened.st_ino == named.st_ino;
+    if (fstat(file, &opened) != 0 || lstat(path, &named) != 0) return errno == ENOENT ? ESTALE : errno;
+    return opened.st_dev == named.st_dev && opened.st_ino == named.st_ino ? 0 : ESTALE;
 }
 
 int os_file_flush(os_file file) {
@@ -60,7 +65,9 @@ int os_file_flush(os_file file) {
 }
 
 int os_file_resize(os_file file, uint64_t size) {
-    return ftruncate(file, (off_t)size) == 0 ? 0 : errno;
+    while (ftruncate(file, (off_t)size) != 0)
+        if (errno != EINTR) return errno;
+    return 0;
 }
 
 int os_path_touch(const char *path) {

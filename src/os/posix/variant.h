@@ -17,6 +17,7 @@ static inline int posix_outcome(int result) {
     return errno == ENOTSUP ? EOPNOTSUPP : errno; /* one number on Linux, two on macOS */
 }
 
+int posix_sync(os_file file);
 int posix_open(const char *path, int flags, uint32_t permissions, os_file *file);
 os_file_facts posix_facts(const struct stat *found);
 

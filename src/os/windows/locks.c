@@ -102,6 +102,11 @@ bool os_file_locked_by_another(os_file file, uint64_t offset) {
     return file != OS_NO_FILE && !try_twice(file, range_of(offset, 1, true), false);
 }
 
+bool os_file_has_locks(os_file file) {
+    (void)file;
+    return true;
+}
+
 void os_file_unlock(os_file file, uint64_t offset, uint64_t size) {
     if (file == OS_NO_FILE) return;
     open_file *self = file_of(file);

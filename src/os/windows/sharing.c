@@ -55,12 +55,13 @@ int os_folder_join(const char *path, uint32_t permissions) {
     return is_folder ? 0 : ENOTDIR;
 }
 
-bool os_file_has_name(os_file file, const char *path) {
+/* A name that is being removed refuses to open in several ways, so no failure is told from an absence. */
+int os_file_check_name(os_file file, const char *path) {
     HANDLE named;
-    if (open_itself(path, 0, &named)) return false;
+    if (open_itself(path, 0, &named)) return ESTALE;
     const bool same = is_same_file(handle_of(file), named);
     CloseHandle(named);
-    return same;
+    return same ? 0 : ESTALE;
 }
 
 /* Closing reports nothing here. */

@@ -1,5 +1,6 @@
 #include "storage/cache/index.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -26,11 +27,14 @@ void index_header_make(index_header *header, const char *source, uint64_t size) 
     header->sum = checksum(header, offsetof(index_header, sum));
 }
 
-bool index_header_read(os_file index, index_header *header) {
+int index_header_read(os_file index, index_header *header) {
     size_t done;
-    return !os_file_read(index, header, sizeof *header, 0, &done) && done == sizeof *header &&
-           memcmp(header->magic, MAGIC, sizeof MAGIC) == 0 && header->size <= INT64_MAX &&
-           header->sum == checksum(header, offsetof(index_header, sum)) && !header->source[sizeof header->source - 1];
+    const int cause = os_file_read(index, header, sizeof *header, 0, &done);
+    if (cause) return cause;
+    const bool sound = done == sizeof *header && memcmp(header->magic, MAGIC, sizeof MAGIC) == 0 &&
+                       header->size <= INT64_MAX && header->sum == checksum(header, offsetof(index_header, sum)) &&
+                       !header->source[sizeof header->source - 1];
+    return sound ? 0 : EILSEQ;
 }
 
 uint64_t index_sum(const cache_key *key, uint64_t block, const void *bytes, size_t size) {

@@ -38,7 +38,7 @@ typedef struct index_header {
 } index_header;
 
 void index_header_make(index_header *header, const char *source, uint64_t size);
-bool index_header_read(os_file index, index_header *header); /* false if it is damaged */
+int index_header_read(os_file index, index_header *header); /* 0, EILSEQ if it is damaged, or what reading gave */
 
 static inline uint64_t blocks_in(uint64_t bytes) {
     return round_up(bytes, CACHE_BLOCK) / CACHE_BLOCK;

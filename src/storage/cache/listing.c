@@ -37,6 +37,15 @@ static tl_status begin(listing *self, const char *folder, const tl_engine_option
     return self->chosen ? TL_OK : OUT_OF_MEMORY(error);
 }
 
+/* An entry that could not be read may be any file's copy. Removing everything does not ask. */
+static tl_status check_all_read(const listing *self, tl_error *error) {
+    for (size_t i = 0; i < self->survey.count; i++) {
+        const int cause = self->survey.items[i].unread;
+        if (cause) return os_file_error(error, cause, "read an entry of", self->shelf.path);
+    }
+    return TL_OK;
+}
+
 static tl_cache_entry *choose(listing *self, const shelf_item *item) {
     self->bytes += item->tenant.taken;
     self->chosen[self->count] = (tl_cache_entry){.source = item->source,
@@ -71,7 +80,8 @@ static tl_status finish(listing *self, tl_status status, tl_cache_listing **resu
 tl_status listing_of_all(const char *folder, const tl_engine_options *settings, tl_cache_listing **all,
                          tl_error *error) {
     listing self = {0};
-    const tl_status status = begin(&self, folder, settings, error);
+    tl_status status = begin(&self, folder, settings, error);
+    if (status == TL_OK) status = check_all_read(&self, error);
     for (size_t i = self.survey.count; status == TL_OK && i-- > 0;) choose(&self, &self.survey.items[i]);
     return finish(&self, status, all, error);
 }
@@ -79,6 +89,7 @@ tl_status listing_of_all(const char *folder, const tl_engine_options *settings, 
 /* `names` are the ways in which entries may spell the source; with none, all match. */
 static tl_status remove_matching(listing *self, char *const *names, size_t name_count, tl_error *error) {
     if (!self->chosen) return TL_OK; /* there is no cache yet */
+    if (name_count) TRY(check_all_read(self, error));
     bool emptied = true;
     for (size_t i = self->survey.count; i-- > 0;) {
         bool matches = !name_count;

@@ -54,12 +54,12 @@ static char *path_in_entry(const shelf *self, const char *key, const char *name)
     return text_format("%s/%s/%s", self->path, key, name);
 }
 
-static os_file open_index(const shelf *self, const char *key) {
+static int open_index(const shelf *self, const char *key, os_file *index) {
     char *path = path_in_entry(self, key, CACHE_INDEX_NAME);
-    os_file index;
-    if (!path || os_file_open(path, &index)) index = OS_NO_FILE;
+    const int cause = path ? os_file_open(path, index) : ENOMEM;
+    if (cause) *index = OS_NO_FILE;
     free(path);
-    return index;
+    return cause;
 }
 
 static uint64_t room_taken(const shelf *self, const char *key) {
@@ -85,9 +85,12 @@ static uint64_t room_granted(os_file index, uint64_t size) {
 }
 
 static tl_status describe(const shelf *self, shelf_item *item, tl_error *error) {
-    const os_file index = open_index(self, item->key);
+    os_file index;
     index_header header;
-    if (index == OS_NO_FILE || !index_header_read(index, &header)) header = (index_header){0};
+    int cause = open_index(self, item->key, &index);
+    if (!cause) cause = index_header_read(index, &header);
+    if (cause) header = (index_header){0};
+    if (os_is_mishap(cause)) item->unread = cause;
     item->size = header.size;
     item->tenant.taken = room_taken(self, item->key);
 
@@ -150,9 +153,9 @@ static void count_block(void *context, uint64_t block, uint64_t sum) {
 }
 
 uint64_t shelf_bytes_kept(const shelf *self, const shelf_item *item) {
-    const os_file index = open_index(self, item->key);
+    os_file index;
     tally counted = {.size = item->size};
-    if (index != OS_NO_FILE) index_visit(index, 0, blocks_in(item->size), count_block, &counted);
+    if (!open_index(self, item->key, &index)) index_visit(index, 0, blocks_in(item->size), count_block, &counted);
     os_file_close(index);
     return counted.kept;
 }
@@ -216,7 +219,7 @@ int shelf_remove(const shelf *self, shelf_survey *survey, size_t item) {
 }
 
 /* Sets `again` if an entry that had to go could not, and marks that one as in use. */
-static tl_status evict_from(const shelf *self, shelf_survey *survey, cache_tenant *tenants, bool *again,
+static tl_status evict_from(const shelf *self, shelf_survey *survey, cache_tenant *tenants, bool *again, int *mishap,
                             tl_error *error) {
     size_t evict;
     if (!cache_choose_evictions(tenants, survey->count, survey->limits, survey->disk_free, &evict))
@@ -228,7 +231,9 @@ static tl_status evict_from(const shelf *self, shelf_survey *survey, cache_tenan
     *again = false;
     for (size_t i = 0; i < smaller(evict, survey->count); i++) {
         if (tenants[i].in_use) continue;
-        if (shelf_remove(self, survey, i) == 0) {
+        const int cause = shelf_remove(self, survey, i);
+        if (os_is_mishap(cause)) *mishap = cause;
+        if (!cause) {
             survey->disk_free += tenants[i].taken;
             tenants[i].taken = 0;
         } else {
@@ -245,7 +250,10 @@ static tl_status evict(const shelf *self, tl_error *error) {
     cache_tenant *tenants = calloc(survey.count + 1, sizeof *tenants);
     if (status == TL_OK && !tenants) status = OUT_OF_MEMORY(error);
     for (size_t i = 0; status == TL_OK && i < survey.count; i++) tenants[i] = survey.items[i].tenant;
-    for (bool again = true; again && status == TL_OK;) status = evict_from(self, &survey, tenants, &again, error);
+    int mishap = 0;
+    for (bool again = true; again && status == TL_OK;)
+        status = evict_from(self, &survey, tenants, &again, &mishap, error);
+    if (status != TL_OK && mishap) status = os_file_error(error, mishap, "evict from", self->path);
     free(tenants);
     shelf_survey_release(&survey);
     return status;

@@ -20,6 +20,7 @@ void shelf_close(shelf *self);
 typedef struct shelf_item {
     char key[CACHE_KEY_DIGITS + 1];
     char *source; /* "" if the header is damaged */
+    int unread;   /* or if this errno value kept it from being read */
     uint64_t size;
     cache_tenant tenant;
     bool removed;

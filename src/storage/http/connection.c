@@ -275,7 +275,10 @@ static tl_status send_request(http_connection *self, const http_request *request
     wait->fault = FAULT_FINAL;
 
     TRY(set_headers(self, request->headers, error));
-    if (!set_options(self, request, wait) || self->curl->multi_add_handle(self->multi, self->easy) != CURLM_OK)
+    const CURLMcode added =
+        set_options(self, request, wait) ? self->curl->multi_add_handle(self->multi, self->easy) : CURLM_UNKNOWN_OPTION;
+    if (added == CURLM_OUT_OF_MEMORY) return OUT_OF_MEMORY(error);
+    if (added != CURLM_OK)
         return FAIL(error, TL_ERROR_UNSUPPORTED, "this libcurl cannot make a request to %s", self->origin.text);
     self->running = true;
     TRY(pump(self, wait, error));

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "os/posix/variant.h"
+#include "os/sharing.h"
 
 static int facts_at(int folder, const char *path, int flags, os_file_facts *facts) {
 #ifdef STATX_DIOALIGN
@@ -80,9 +81,9 @@ int os_file_reserve(os_file file, uint64_t size) {
     do cause = posix_outcome(fallocate(file, 0, 0, (off_t)size));
     while (cause == EINTR);
     const bool unsupported = cause == EOPNOTSUPP || cause == ENOSYS || cause == EINVAL;
-    return unsupported ? posix_outcome(ftruncate(file, (off_t)size)) : cause;
+    return unsupported ? os_file_resize(file, size) : cause;
 }
 
 int os_file_sync(os_file file) {
-    return posix_outcome(fsync(file));
+    return posix_sync(file);
 }

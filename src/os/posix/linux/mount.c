@@ -1,4 +1,5 @@
 /* Which file system a file is on. */
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,12 +43,13 @@ static void copy_field(char *out, size_t capacity, const char *line, unsigned sk
 }
 
 /* A line reads "ID PARENT MAJOR:MINOR ROOT POINT OPTIONS... - TYPE SOURCE OPTIONS". */
-static void read_mount_table(uint64_t device, os_mount *mount) {
+static int read_mount_table(uint64_t device, os_mount *mount) {
     FILE *table = fopen("/proc/self/mountinfo", "re");
-    if (!table) return;
+    if (!table) return errno;
     char wanted[32], number[32], *line = NULL;
     size_t capacity = 0;
     text_print(wanted, sizeof wanted, "%u:%u", major(device), minor(device));
+    errno = 0;
     while (!mount->point[0] && getline(&line, &capacity, table) > 0) {
         const char *dash = strstr(line, " - ");
         copy_field(number, sizeof number, line, 2);
@@ -56,8 +58,10 @@ static void read_mount_table(uint64_t device, os_mount *mount) {
         copy_field(mount->type, sizeof mount->type, dash, 2);
         copy_field(mount->source, sizeof mount->source, dash, 3);
     }
+    const int cause = mount->point[0] ? 0 : errno;
     free(line);
     (void)fclose(table);
+    return cause;
 }
 
 uint64_t os_mount_table_checksum(void) {
@@ -70,18 +74,28 @@ uint64_t os_mount_table_checksum(void) {
     return sum;
 }
 
+/* By its number; or without one, by the start of the name that the mount table gave, such as "nfs4". */
+static void recognise(uint32_t magic, os_mount *mount) {
+    for (size_t i = 0; i < COUNT_OF(file_systems); i++) {
+        if (magic ? file_systems[i].magic != magic : !text_starts_with(mount->type, file_systems[i].type)) continue;
+        mount->kind = file_systems[i].kind;
+        mount->lasting_inodes = file_systems[i].lasting_inodes;
+        mount->layered = file_systems[i].magic == OVERLAY_MAGIC;
+        if (magic) text_print(mount->type, sizeof mount->type, "%s", file_systems[i].type);
+    }
+}
+
 void os_file_mount(os_file file, bool in_full, os_mount *mount) {
     struct statfs found;
     const uint32_t magic = fstatfs(file, &found) == 0 ? (uint32_t)found.f_type : 0;
-    *mount = (os_mount){.kind = OS_MOUNT_DISK, .type = "unknown", .layered = magic == OVERLAY_MAGIC};
-    for (size_t i = 0; i < COUNT_OF(file_systems); i++) {
-        if (file_systems[i].magic != magic) continue;
-        mount->kind = file_systems[i].kind;
-        mount->lasting_inodes = file_systems[i].lasting_inodes;
-        text_print(mount->type, sizeof mount->type, "%s", file_systems[i].type);
-    }
+    *mount = (os_mount){.kind = OS_MOUNT_DISK, .type = "unknown"};
+    recognise(magic, mount);
+    if (!in_full && magic && mount->kind != OS_MOUNT_NETWORK) return;
+
     os_file_facts facts = {0};
-    if ((in_full || !magic || mount->kind == OS_MOUNT_NETWORK) && !os_file_facts_of(file, &facts))
-        read_mount_table(facts.device, mount);
+    if ((mount->trouble = os_file_facts_of(file, &facts))) return;
+    const int cause = read_mount_table(facts.device, mount);
+    if (os_is_mishap(cause)) mount->trouble = cause; /* else there is no table */
+    if (!magic) recognise(0, mount);
     if (text_starts_with(mount->type, "fuse")) mount->kind = os_fuse_kind(mount->type, mount->source);
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "os/posix/variant.h"
+#include "os/sharing.h"
 
 int os_path_facts(const char *path, os_file_facts *facts) {
     struct stat found;
@@ -79,7 +80,7 @@ int os_file_reserve(os_file file, uint64_t size) {
     if (more.fst_length > 0 && fcntl(file, F_PREALLOCATE, &more) != 0 && (errno == ENOSPC || errno == EDQUOT))
         return errno;
 #endif
-    return posix_outcome(ftruncate(file, (off_t)size));
+    return os_file_resize(file, size);
 }
 
 int os_file_sync(os_file file) {
@@ -88,5 +89,5 @@ int os_file_sync(os_file file) {
     const int cause = posix_outcome(fcntl(file, F_FULLFSYNC));
     if (cause != EOPNOTSUPP && cause != EINVAL && cause != ENOTTY) return cause;
 #endif
-    return posix_outcome(fsync(file));
+    return posix_sync(file);
 }
