@@ -101,6 +101,8 @@ add_standin(standin_cufile cufile.c libcufile.so.0 standin)
 add_standin(standin_old_cufile cufile.c libcufile.so.0 standin/old)
 target_compile_definitions(standin_old_cufile PRIVATE STANDIN_OLD)
 
+include(faults/faults.cmake)
+
 # From the CUDA toolkit, conda-forge's libcufile-dev, or the wheel that comes with PyTorch.
 file(GLOB cufile_places $ENV{CONDA_PREFIX}/targets/*/include
      ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/nvidia/*/include)

@@ -19,6 +19,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t starter;
 static bool ruined; /* by an illegal address, until FAIL is set anew */
 static _Thread_local result last_error;
+static int (*interceptor)(const char *symbol);
 
 static struct {
     const char *name;
@@ -116,7 +117,7 @@ result begin(const char *symbol, need what) {
     if (starter ? starter != getpid() : what != NEEDS_NOTHING) return NOT_INITIALISED;
     if (what >= NEEDS_CONTEXT && current_device() < 0) misuse("a call needs a context, and none is current");
     if (what == NEEDS_SOUND_CONTEXT && ruined) return ILLEGAL_ADDRESS;
-    const result fault = injected_fault(call);
+    const result fault = interceptor ? (result)interceptor(symbol) : injected_fault(call);
     if (fault == ILLEGAL_ADDRESS) {
         ruined = true;
         streams_drop_work();
@@ -205,6 +206,10 @@ static size_t control_count(const char *name) {
     return value;
 }
 
+static void control_intercept(int (*judge)(const char *symbol)) {
+    LOCKED(interceptor = judge);
+}
+
 static void *control_stream_create(int device) {
     stream *created;
     LOCKED(created = stream_create(device, false));
@@ -246,6 +251,7 @@ EXPORTED const standin standin_controls = {
     .set = control_set,
     .reset = control_reset,
     .count = control_count,
+    .intercept = control_intercept,
     .stream_create = control_stream_create,
     .stream_destroy = control_stream_destroy,
     .hold = control_hold,

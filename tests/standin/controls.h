@@ -43,6 +43,9 @@ typedef struct standin {
 
     /* For a stand-in library on top of the driver: aborts unless this thread may allocate and wait for copies. */
     void (*synchronise)(void);
+
+    /* `judge` sees each call's symbol first, and returns 0 to let it run, or else its result. */
+    void (*intercept)(int (*judge)(const char *symbol));
 } standin;
 
 #endif

@@ -44,7 +44,8 @@ enum { LINUX_BUILD = true };
 
 /* Starts the body that replaces a function which wrap_functions names in CMakeLists.txt. It may call __real_NAME. */
 #define WRAP(type, name, ...)                                                                                          \
-    type __real_##name(__VA_ARGS__), __wrap_##name(__VA_ARGS__);                                                       \
+    type __real_##name(__VA_ARGS__);                                                                                   \
+    type __wrap_##name(__VA_ARGS__);                                                                                   \
     type __wrap_##name(__VA_ARGS__)
 
 /* A path in a folder that is this program's own, and that goes when it ends. The string lasts as long. */

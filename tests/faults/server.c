@@ -1,0 +1,71 @@
+#include "faults/server.h"
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "faults/scenario.h"
+
+static bool receive(int client, char *request, size_t capacity) {
+    size_t length = 0;
+    for (request[0] = '\0'; !strstr(request, "\r\n\r\n"); request[length] = '\0') {
+        const ssize_t got = recv(client, request + length, capacity - 1 - length, 0);
+        if (got <= 0) return false;
+        length += (size_t)got;
+    }
+    return true;
+}
+
+static void send_range(int client, const char *request, int file, off_t size) {
+    char *range = strstr(request, "bytes=");
+    off_t first = range ? strtol(range + strlen("bytes="), &range, 10) : 0;
+    const off_t last = range && range[1] != '\r' ? strtol(range + 1, NULL, 10) : size;
+    const off_t end = last < size ? last + 1 : size;
+    dprintf(client,
+            "HTTP/1.1 206 Partial Content\r\nConnection: close\r\nETag: \"1\"\r\nContent-Length: %ld\r\n"
+            "Content-Range: bytes %ld-%ld/%ld\r\n\r\n",
+            (long)(end - first), (long)first, (long)end - 1, (long)size);
+    while (first < end && sendfile(client, file, &first, (size_t)(end - first)) > 0) continue;
+}
+
+static void answer(int client, int folder) {
+    char request[4096], name[256];
+    if (!receive(client, request, sizeof request) || sscanf(request, "GET /%255s", name) != 1) return;
+    const int file = openat(folder, name, O_RDONLY);
+    struct stat facts;
+    if (file >= 0 && fstat(file, &facts) == 0 && S_ISREG(facts.st_mode))
+        send_range(client, request, file, facts.st_size);
+    else
+        dprintf(client, "HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+    close(file);
+}
+
+static _Noreturn void serve(int listener, int folder) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    signal(SIGPIPE, SIG_IGN);
+    for (int client; (client = accept(listener, NULL, NULL)) >= 0; close(client)) answer(client, folder);
+    _exit(1);
+}
+
+unsigned server_start(const char *folder) {
+    enum { CLIENTS_AT_ONCE = 4 };
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t size = sizeof address;
+    const int listener = socket(AF_INET, SOCK_STREAM, 0);
+    require(bind(listener, (struct sockaddr *)&address, size) == 0 && listen(listener, 64) == 0 &&
+                getsockname(listener, (struct sockaddr *)&address, &size) == 0,
+            "cannot listen on loopback");
+    for (int i = 0; i < CLIENTS_AT_ONCE; i++)
+        if (fork() == 0) serve(listener, open(folder, O_RDONLY));
+    close(listener);
+    setenv("no_proxy", "*", 1);
+    return ntohs(address.sin_port);
+}
