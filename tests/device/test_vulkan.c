@@ -138,10 +138,21 @@ static void import_nothing(VkPhysicalDevice device, const VkPhysicalDeviceExtern
     answer->externalMemoryProperties = (VkExternalMemoryProperties){0};
 }
 
+/* Wine has the extension, and yet answers no. */
+static bool offers_imports(const vulkan_device *device) {
+    const VkPhysicalDeviceExternalBufferInfo asked = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_BUFFER_INFO,
+                                                      .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT,
+                                                      .handleType =
+                                                          VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT};
+    VkExternalBufferProperties answer = {.sType = VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
+    if (device->imports) device->vk.GetPhysicalDeviceExternalBufferProperties(device->physical.handle, &asked, &answer);
+    return answer.externalMemoryProperties.externalMemoryFeatures & VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT;
+}
+
 static void test_pages_are_imported_only_as_far_as_the_driver_allows_and_they_reach(void **state) {
     (void)state;
     vulkan_device *device = (vulkan_device *)open_ours();
-    if (!device->imports) skip_because("this driver cannot import host memory");
+    if (!offers_imports(device)) skip_because("this driver cannot import host memory");
     assert_true(stages_in_our_pages(device));
 
     const vulkan_api real = device->vk;
