@@ -56,7 +56,6 @@ typedef enum tl_value_type {
     TL_VALUE_F64 = 12,
 } tl_value_type;
 
-/* */
 typedef struct tl_value {
     tl_value_type type;
     tl_value_type item_type; /* of an array */

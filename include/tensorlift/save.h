@@ -7,7 +7,6 @@
 
 typedef struct tl_writer tl_writer;
 
-/* */
 typedef struct tl_declaration {
     const char *name;
     const uint64_t *shape; /* in elements, outermost first */
