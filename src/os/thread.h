@@ -54,9 +54,6 @@ double os_date(void);
 /* Seconds for which the calling thread has used a processor. */
 double os_thread_seconds(void);
 
-/* How often the calling thread has blocked, as opposed to losing its processor; 0 where the system does not tell. */
-uint64_t os_thread_sleeps(void);
-
 void os_sleep(double seconds);
 
 #endif

@@ -381,14 +381,14 @@ static double load_with_a_pause_of(double seconds) {
 
 static void test_a_disk_that_pauses_is_waited_for_and_loses_nothing(void **state) {
     (void)state;
-    assert_true(load_with_a_pause_of(0.9) >= 0.9);
+    assert_true(load_with_a_pause_of(0.2) >= 0.2);
     assert_int_equal(list()->entries[0]->bytes, LARGE);
     assert_string_equal(warning, "");
 }
 
-static void test_a_stalled_disk_costs_a_second_and_a_warning(void **state) {
+static void test_a_stalled_disk_costs_a_quarter_second_and_a_warning(void **state) {
     (void)state;
-    assert_true(load_with_a_pause_of(3600) < 1.1);
+    assert_true(load_with_a_pause_of(3600) < 0.3);
     assert_int_equal(list()->entries[0]->bytes, 32 * MIB);
     assert_non_null(strstr(warning, "could not keep up"));
 }
@@ -482,7 +482,7 @@ int main(void) {
         TEST(test_processes_that_start_together_fetch_each_byte_once),
         TEST(test_a_holder_that_is_stuck_or_dead_blocks_nobody_for_long),
         TEST(test_a_disk_that_pauses_is_waited_for_and_loses_nothing),
-        TEST(test_a_stalled_disk_costs_a_second_and_a_warning),
+        TEST(test_a_stalled_disk_costs_a_quarter_second_and_a_warning),
         TEST(test_insisting_keeps_every_block_or_fails),
         TEST(test_the_least_recently_used_idle_entry_goes),
         TEST(test_a_file_that_cannot_fit_evicts_nothing_and_nor_does_a_header),

@@ -39,33 +39,29 @@ static void test_the_floor_of_free_space_evicts_too(void **state) {
     assert_int_equal(evictions(1000, 50, 44), -1);
 }
 
-/* How many blocks are written, one every millisecond with more always queued, before readers may wait no longer. */
-static int writes_until_patience_ends(unsigned waiting, unsigned readers, double seconds_a_write) {
-    cache_delay delay = {.readers = readers, .waiting = waiting};
-    int writes = 0;
-    while (++writes < 100000 && cache_delay_update(&delay, writes * 1e-3))
-        cache_delay_note_write(&delay, writes * 1e-3, seconds_a_write, false);
-    return writes;
+/* For how many milliseconds so many of 40 readers may wait, up to 100,000. */
+static int patience(cache_delay delay, unsigned waiting) {
+    const double start = delay.at;
+    delay.readers = 40;
+    delay.waiting = waiting;
+    int waited = 0;
+    while (waited < 100000 && cache_delay_update(&delay, start + waited * 1e-3)) waited++;
+    return waited;
 }
 
-static void test_a_disk_is_waited_for_until_it_costs_a_second_and_a_quarter_of_the_time(void **state) {
+static void test_a_disk_is_waited_for_until_it_costs_a_quarter_second_and_a_twentieth_of_the_time(void **state) {
     (void)state;
-    assert_int_equal(writes_until_patience_ends(3, 16, 1e-3), 100000);
-    assert_in_range(writes_until_patience_ends(8, 16, 1e-3), 3990, 4010);  /* t / 2 = 1 + t / 4 */
-    assert_in_range(writes_until_patience_ends(16, 16, 1e-3), 1330, 1340); /* t = 1 + t / 4 */
+    assert_int_equal(patience((cache_delay){0}, 1), 100000);
+    assert_in_range(patience((cache_delay){0}, 20), 555, 557); /* t / 2 = 1 / 4 + t / 20 */
+    assert_in_range(patience((cache_delay){0}, 40), 263, 265); /* t = 1 / 4 + t / 20 */
 }
 
-static void test_a_quick_disk_whose_writer_lacks_a_processor_is_waited_for(void **state) {
+static void test_patience_returns_with_time_and_is_not_saved_up(void **state) {
     (void)state;
-    assert_int_equal(writes_until_patience_ends(14, 16, 1e-4), 100000);
-}
-
-static void test_a_disk_that_catches_up_starts_afresh(void **state) {
-    (void)state;
-    cache_delay delay = {.readers = 1, .waiting = 1};
-    assert_false(cache_delay_update(&delay, 60));
-    cache_delay_note_write(&delay, 60, 60, true);
-    assert_true(cache_delay_update(&delay, 60.9));
+    cache_delay delay = {.seconds = 0.3};
+    assert_false(cache_delay_update(&delay, 0.5));
+    assert_true(cache_delay_update(&delay, 3600));
+    assert_in_range(patience(delay, 40), 263, 265);
 }
 
 static void test_only_a_whole_commit_pins_an_address(void **state) {
@@ -97,9 +93,8 @@ int main(void) {
         cmocka_unit_test(test_default_is_half_the_disk_and_leaves_a_floor),
         cmocka_unit_test(test_the_oldest_idle_entries_go_until_promises_fit),
         cmocka_unit_test(test_the_floor_of_free_space_evicts_too),
-        cmocka_unit_test(test_a_disk_is_waited_for_until_it_costs_a_second_and_a_quarter_of_the_time),
-        cmocka_unit_test(test_a_quick_disk_whose_writer_lacks_a_processor_is_waited_for),
-        cmocka_unit_test(test_a_disk_that_catches_up_starts_afresh),
+        cmocka_unit_test(test_a_disk_is_waited_for_until_it_costs_a_quarter_second_and_a_twentieth_of_the_time),
+        cmocka_unit_test(test_patience_returns_with_time_and_is_not_saved_up),
         cmocka_unit_test(test_only_a_whole_commit_pins_an_address),
         cmocka_unit_test(test_a_source_covers_what_lies_under_it_and_no_neighbour),
     };

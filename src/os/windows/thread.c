@@ -149,10 +149,6 @@ double os_thread_seconds(void) {
     return seconds_in(kernel) + seconds_in(user);
 }
 
-uint64_t os_thread_sleeps(void) {
-    return 0;
-}
-
 void os_sleep(double seconds) {
     if (!(seconds > 0)) return;
     const LARGE_INTEGER due = {.QuadPart = -(LONGLONG)ceil(fmin(seconds, 1e9) * 1e7)};

@@ -4,10 +4,9 @@
 
 #include "base/arithmetic.h"
 
-/* A full queue does not show a slow disk: parallel requests end together, the kernel pauses writers for up to 0.2 s,
- * and on a busy machine one writer gets a processor only when many readers rest. So readers wait, until the disk has
- * cost them a second and a quarter of the time that it spent writing. A stalled one earns no more than the second. */
-static const double LONGEST_DELAY = 1, SHARE_FORGIVEN = 0.25;
+/* A full queue does not show a slow disk: parallel requests end together, and the kernel pauses writers for up to 0.2
+ * s. So readers wait, until that has cost them a quarter of a second and a twentieth of the time. */
+static const double LONGEST_DELAY = 0.25, SHARE_FORGIVEN = 0.05;
 
 cache_limits cache_limits_for(uint64_t asked, uint64_t disk_bytes) {
     return (cache_limits){.capacity = asked ? asked : disk_bytes / 2, .least_free = smaller(disk_bytes / 10, 16 * GIB)};
@@ -30,15 +29,8 @@ bool cache_choose_evictions(const cache_tenant *tenants, size_t count, cache_lim
 }
 
 bool cache_delay_update(cache_delay *self, double now) {
-    if (self->waiting)
-        self->seconds = fmin(self->seconds + (now - self->at) * self->waiting / self->readers, LONGEST_DELAY);
+    const double share_lost = self->waiting ? (double)self->waiting / self->readers : 0;
+    self->seconds = fmax(self->seconds + (now - self->at) * (share_lost - SHARE_FORGIVEN), 0);
     self->at = now;
     return self->seconds < LONGEST_DELAY;
-}
-
-void cache_delay_note_write(cache_delay *self, double now, double seconds, bool caught_up) {
-    cache_delay_update(self, now);
-    const double forgiven = fmax(now - self->written_at - seconds, 0) + seconds * SHARE_FORGIVEN;
-    self->seconds = caught_up ? 0 : fmax(self->seconds - forgiven, 0);
-    self->written_at = now;
 }

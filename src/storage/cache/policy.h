@@ -28,15 +28,10 @@ bool cache_choose_evictions(const cache_tenant *tenants, size_t count, cache_lim
 typedef struct cache_delay {
     double seconds;
     double at;                 /* when that was last brought up to date */
-    double written_at;         /* when the last write ended */
     unsigned readers, waiting; /* those that are fetching blocks or handing them over; those of them that wait */
 } cache_delay;
 
 /* Call it before `readers` or `waiting` changes. Returns whether a reader may go on waiting. */
 bool cache_delay_update(cache_delay *self, double now);
-
-/* A write has ended that cost `seconds`, not counting waits for a processor. The disk has `caught_up` if no other
- * block is queued. */
-void cache_delay_note_write(cache_delay *self, double now, double seconds, bool caught_up);
 
 #endif

@@ -46,27 +46,18 @@ static void free_writer(cache_writer *self) {
     free(self);
 }
 
-/* Returns the seconds that it cost. A write that never blocked took any longer only for want of a processor. */
-static double write_block(const job *next, const uint8_t *bytes) {
-    const double began = os_now(), processor_before = os_thread_seconds();
-    const uint64_t sleeps = os_thread_sleeps();
-    if (atomic_load(&next->to->refusing))
-        entry_unclaim(next->to, next->block, next->block + 1);
-    else
-        entry_store(next->to, next->block, bytes, next->sum);
-    return sleeps && sleeps == os_thread_sleeps() ? os_thread_seconds() - processor_before : os_now() - began;
-}
-
 static void write_next(cache_writer *self) {
     job *next = &self->jobs[self->head % SLOTS];
     entry *to = next->to;
     os_unlock(&self->lock);
-    const double seconds = write_block(next, bytes_of(self, self->head));
+    if (atomic_load(&to->refusing))
+        entry_unclaim(to, next->block, next->block + 1);
+    else
+        entry_store(to, next->block, bytes_of(self, self->head), next->sum);
 
     os_lock(&self->lock);
     next->filled = false;
     self->head++;
-    cache_delay_note_write(&self->delay, os_now(), seconds, self->head == self->tail);
     os_signal(&self->room);
     os_unlock(&self->lock);
     storage_release(&to->copy.base);

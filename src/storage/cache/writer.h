@@ -16,8 +16,7 @@ void cache_writer_destroy(cache_writer *self); /* accepts NULL */
 void cache_writer_enter(cache_writer *self);
 void cache_writer_leave(cache_writer *self);
 
-/* Queues a copy of a claimed block, or returns false. It waits for room unless the disk has shown itself slower than
- * the source. */
+/* Queues a copy of a claimed block, or returns false. It waits for room only as long as a load can spare. */
 bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, storage_watch *watch);
 
 /* Copies a block out of the queue, if it is there. */

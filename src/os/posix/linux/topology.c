@@ -3,7 +3,6 @@
 #include <glob.h>
 #include <sched.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -71,9 +70,4 @@ void os_thread_move_to_node(int node, unsigned least) {
         if ((unsigned)CPU_COUNT(&allowed) < least) return;
     }
     sched_setaffinity(0, sizeof allowed, &allowed);
-}
-
-uint64_t os_thread_sleeps(void) {
-    struct rusage usage;
-    return getrusage(RUSAGE_THREAD, &usage) == 0 ? (uint64_t)usage.ru_nvcsw : 0;
 }

@@ -48,10 +48,6 @@ int os_pci_numa_node(const char *address) {
     return -1;
 }
 
-uint64_t os_thread_sleeps(void) {
-    return 0;
-}
-
 void os_thread_move_to_node(int node, unsigned least) {
     (void)node, (void)least;
 }
