@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import numpy.ma  # NumPy would import it on first use, which fails if another thread imports ml_dtypes meanwhile
 from numpy.typing import NDArray
 
 from . import _dtypes, _native
