@@ -17,6 +17,14 @@ static tl_status find_library(void **library, tl_error *error) {
     return FAIL(error, TL_ERROR_UNSUPPORTED, "addresses need libcurl (%s). %s", first.message, os_curl_advice);
 }
 
+/* OpenSSL would free its state as the process exits, under workers that are still in a request. This is too late if
+ * the host has already started the same library. */
+static void keep_openssl_to_the_end(void *library) {
+    enum { OPENSSL_INIT_NO_ATEXIT = 0x00080000 };
+    int (*start)(uint64_t options, const void *settings);
+    if (os_library_symbol(library, "OPENSSL_init_crypto", &start)) start(OPENSSL_INIT_NO_ATEXIT, NULL);
+}
+
 static tl_status load(tl_error *error) {
     void *library;
     TRY(find_library(&library, error));
@@ -33,6 +41,7 @@ static tl_status load(tl_error *error) {
     const curl_version_info_data *about = functions.version_info(CURLVERSION_FIRST);
     if (about->version_num < OLDEST_VERSION)
         return FAIL(error, TL_ERROR_UNSUPPORTED, "libcurl %s is too old. Install 7.54 or later.", about->version);
+    keep_openssl_to_the_end(library);
     const CURLcode code = functions.global_init(CURL_GLOBAL_DEFAULT);
     if (code != CURLE_OK)
         return FAIL(error, TL_ERROR_UNSUPPORTED, "libcurl cannot start: %s", functions.easy_strerror(code));
