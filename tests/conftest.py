@@ -134,6 +134,12 @@ def sanitizers(build):
 
 
 @pytest.fixture(scope="session")
+def forks():
+    if SANITIZED_PYTHON:
+        pytest.skip("a sanitizer's own locks may be held in a child that was forked beside other threads")
+
+
+@pytest.fixture(scope="session")
 def linux_build(portable):
     if portable:
         pytest.skip("this build leaves out what only Linux has")

@@ -294,6 +294,7 @@ def test_exit_finishes_the_puts_of_a_store_that_was_left_open(python, tmp_path):
     assert len(entries(tmp_path)) == 30
 
 
+@pytest.mark.usefixtures("forks")
 def test_forked_child_is_refused_the_parents_store_and_opens_its_own(python, tmp_path):
     script = """
         import os, sys, numpy, tensorlift

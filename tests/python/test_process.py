@@ -65,6 +65,7 @@ def test_repeated_loads_leave_no_object_or_descriptor(write, python):
     assert descriptors == 0
 
 
+@pytest.mark.usefixtures("forks")
 def test_forked_children_load_while_the_parent_does(write, tensors, python):
     script = """
         import os, sys, threading, tensorlift

@@ -263,6 +263,7 @@ def test_threads_that_take_one_tensor_at_a_time_get_read_ahead(layers, monkeypat
     assert all(torch.equal(each.cpu(), tensors[name]) for name, each in loaded.items())
 
 
+@pytest.mark.usefixtures("forks")
 def test_a_forked_worker_can_use_its_parents_handle(layers, python):
     script = """
         import os, sys

@@ -465,6 +465,7 @@ print(model(torch.ones(1024, device="{device}")).shape)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.usefixtures("forks")
 def test_a_child_forked_while_another_thread_runs_the_model_is_refused(pair):
     _, model = pair(Block, device="cpu")
     running, forked = threading.Event(), threading.Event()
