@@ -2,7 +2,7 @@
 
 # A block with one of these is skipped.
 NOT_RUN = {
-    r"\bmake\b|\bpytest\b|\bbench/": "it builds, tests or measures the checkout itself",
+    r"\bmake\b|\bpytest\b|\bbench/|\bbuild/tests/": "it builds, tests or measures the checkout itself",
     r"\bpip\b|\bapt-get\b": "it installs packages; test_wheel.py installs a wheel and a git URL",
     r"\bsudo\b": "it changes the machine, as root",
 }
