@@ -1,5 +1,5 @@
-/* What Tensorlift itself keeps on a disk: KV entries and their names, and the cache's indexes and notes. No fuzzer
- * would find a checksum, so each input is tried with its own and with the right one. */
+/* What Tensorlift itself keeps on a disk: KV entries and their names, and the cache's indexes and notes. A fuzzer
+ * seldom finds a checksum, so each input is tried with its own and with the right one. */
 #include "base/checksum.h"
 #include "kv/header.h"
 #include "storage/cache/listing.h"
@@ -130,8 +130,12 @@ static bool read_note(const uint8_t *bytes, size_t size) {
 }
 
 static void check_note(const input *given) {
-    assert(!read_note(given->bytes, given->size));
     const cache_key key = cache_key_of("list " PINNED);
+    const size_t word = sizeof(uint64_t);
+    const bool sound =
+        given->size >= word && word_at(given->bytes) == index_sum(&key, 0, given->bytes + word, given->size - word);
+    assert(read_note(given->bytes, given->size) == sound);
+
     const uint64_t sum = index_sum(&key, 0, given->bytes, given->size);
     uint8_t *bytes = memcpy(malloc(sizeof sum + given->size), &sum, sizeof sum);
     memcpy(bytes + sizeof sum, given->bytes, given->size);
