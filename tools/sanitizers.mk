@@ -3,7 +3,7 @@
 test-full: test-addresses test-threads
 
 # All but the host programs, and the wheel, which has a build of its own.
-sanitized_tests = tests/cli tests/remote $(filter-out %/test_wheel.py,$(wildcard tests/python/test_*.py))
+sanitized_tests = tests/cli tests/remote tests/python/stream $(filter-out %/test_wheel.py,$(wildcard tests/python/test_*.py))
 sanitized_pytest = TENSORLIFT_BUILD=$(abspath $(folder)) tools/with-sanitizers $(folder)/python/python -m pytest
 
 test-addresses: folder = $(BUILD)-sanitized

@@ -112,9 +112,10 @@ class Placeholder(torch.Tensor):
             return function(*args, **kwargs)
         if self is not None and (name.endswith("_like") or name.startswith("new_")):
             return function(_shaped_stand_in(self), *args[1:], **kwargs)
-        if isinstance(kwargs.get("out"), Placeholder):
-            kwargs["out"]._refuse("change")
+        _refuse_to_change(kwargs.get("out"))
         if self is None:
+            if _WRITES.fullmatch(name.partition(".")[0]):  # a GPU's kernel for a list may leave the versions alone
+                _refuse_to_change(args[:1])
             return _run(function, args, kwargs)
         return self._call(name, attribute, function, args, kwargs)
 
@@ -144,13 +145,19 @@ class Placeholder(torch.Tensor):
         """Only `.data`, and calls that go around Python, come this far."""
         if function is torch.ops.aten.detach.default:
             return Placeholder(args[0].block, args[0].place, args[0])
-        if function._schema.is_mutable and isinstance(args[0], Placeholder):
-            args[0]._refuse("change")
+        if function._schema.is_mutable:
+            _refuse_to_change(args[0])
         return _run(function, args, kwargs or {})
 
 
 def _first(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Placeholder:
     return next(each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Placeholder))
+
+
+def _refuse_to_change(targets: object) -> None:
+    for each in tree_flatten(targets)[0]:
+        if isinstance(each, Placeholder):
+            each._refuse("change")
 
 
 def _stand_in(weight: Placeholder) -> torch.Tensor:
