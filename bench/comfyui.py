@@ -160,7 +160,7 @@ def compare_speed(case: str, report: harness.Report, trials: dict[str, list[Tria
         note = " + ".join(f"{seconds:.1f}" for seconds in runs[0]["seconds"]) + f"; {runs[0]['facts']}"
         seconds = report.add(case, name, [sum(run["seconds"]) for run in runs], unit="s", note=note)
         ram = report.add(case, f"{name}, RAM", [run["ram"] / 1e9 for run in runs], unit="GB")
-        sides.append((seconds, ram, runs[0]["outputs"]))
+        sides.append((seconds, ram, runs[0]))
     if len(sides) == 2:
         (their_seconds, their_ram, theirs), (seconds, ram, ours) = sides
         report.add(
@@ -168,9 +168,9 @@ def compare_speed(case: str, report: harness.Report, trials: dict[str, list[Tria
         )
         if case != "volume":
             report.add(case, "share of their RAM", [ram / their_ram], unit="x", note="target: 0.5")
-        report.add(
-            case, "outputs differ by", [100 * distance(*pair) for pair in zip(ours, theirs, strict=True)], unit="%"
-        )
+        for what in filter(ours.get, ("prompts", "outputs")):
+            pairs = zip(ours[what], theirs[what], strict=True)
+            report.add(case, f"{what} differ by", [100 * distance(*pair) for pair in pairs], unit="%")
 
 
 def run_case(case: str, report: harness.Report, options: argparse.Namespace) -> None:

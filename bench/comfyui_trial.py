@@ -113,7 +113,7 @@ def sample(model: Any, prompt: Any, steps: int, first: int = 0, last: int = 10_0
 
 def experts() -> dict[str, Any]:
     """Wan 2.2's workflow for two prompts. Its FP8 form is unchanged: the same nodes run on both sides."""
-    began, seconds, latents = time.perf_counter(), [], []
+    began, seconds, latents, prompts = time.perf_counter(), [], [], []
     clip = run("CLIPLoader", clip_name="umt5.safetensors", type="wan") if job.encoder else None
     suffix = "q4.gguf" if job.case == "gguf" else "fp8.safetensors"
     high, low = (load(f"{name}-{suffix}", job.tensorlift and job.case == "gguf", 2) for name in ("high", "low"))
@@ -122,8 +122,9 @@ def experts() -> dict[str, Any]:
         half = sample(high, prompt, job.steps, last=job.steps // 2)
         latents.append(sample(low, prompt, job.steps, first=job.steps // 2, latent=half)["samples"])
         seconds.append(time.perf_counter() - began - sum(seconds))
+        prompts.append(prompt[0][0])
     log_statistics()
-    return {"seconds": seconds, "outputs": latents}
+    return {"seconds": seconds, "outputs": latents, "prompts": prompts}
 
 
 def merged_exactly(name: str) -> Any:
