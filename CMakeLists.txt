@@ -46,6 +46,7 @@ list(FILTER sources EXCLUDE REGEX "^src/os/(${unused_os_sources})")
 add_library(tensorlift_objects OBJECT ${sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/checksum_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O2") # -O3 is slower
+    set_source_files_properties(src/base/checksum_avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-O2")
 endif()
 target_include_directories(tensorlift_objects PUBLIC include src)
 target_link_libraries(tensorlift_objects PUBLIC deps::jansson deps::xxhash deps::curl deps::vulkan Threads::Threads

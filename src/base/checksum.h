@@ -1,5 +1,5 @@
-/* XXH3-64, with AVX2 where the processor has it. The system's xxHash is built without, and takes three times as long.
- */
+/* XXH3-64, with the widest vectors that the processor has. The system's xxHash is built without AVX2, and takes three
+ * times as long. */
 #ifndef TL_BASE_CHECKSUM_H
 #define TL_BASE_CHECKSUM_H
 
@@ -11,6 +11,7 @@ uint64_t checksum_seeded(const void *bytes, size_t size, uint64_t seed);
 
 #ifdef __x86_64__
 uint64_t checksum_avx2(const void *bytes, size_t size, uint64_t seed);
+uint64_t checksum_avx512(const void *bytes, size_t size, uint64_t seed);
 #endif
 
 #endif

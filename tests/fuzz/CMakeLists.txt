@@ -20,6 +20,7 @@ set(guidance -fsanitize=fuzzer-no-link -fno-sanitize-coverage=stack-depth) # whi
 set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS "${sanitizers};${guidance}")
 set_source_files_properties(${rest} PROPERTIES COMPILE_OPTIONS "-O0;-g0")
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/base/checksum_avx2.c APPEND PROPERTY COMPILE_OPTIONS -mavx2)
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/base/checksum_avx512.c APPEND PROPERTY COMPILE_OPTIONS -mavx512f)
 target_include_directories(fuzzed PUBLIC $<TARGET_PROPERTY:tensorlift_objects,INCLUDE_DIRECTORIES>)
 target_link_libraries(fuzzed PUBLIC $<TARGET_PROPERTY:tensorlift_objects,LINK_LIBRARIES>)
 
