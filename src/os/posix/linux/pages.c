@@ -16,7 +16,12 @@ size_t variant_huge_page(void) {
 bool variant_prepare_pages(void *pages, size_t size, bool populate) {
     madvise(pages, size, MADV_HUGEPAGE);
     madvise(pages, size, MADV_DONTFORK);
-    return populate && madvise(pages, size, MADV_POPULATE_WRITE) == 0;
+    if (!populate) return false;
+
+    /* Faults first: the advice holds the address space's lock while it clears pages, and no thread can start then. */
+    const size_t huge = variant_huge_page();
+    for (size_t at = 0; at < size; at += huge) ((volatile char *)pages)[at] = 0;
+    return madvise(pages, size, MADV_POPULATE_WRITE) == 0;
 }
 
 /* Applies to the units that lie wholly inside the range. */
