@@ -59,12 +59,11 @@ typedef struct gpu_driver {
     } call;
 } gpu_driver;
 
-/* A second stream keeps the link full between the first one's copies. With four, copies share the link and end
- * together, which leaves it idle. */
-enum { GPU_STREAMS = 2 };
+/* The streams of one direction, each made when first needed. */
+enum { GPU_STREAMS = 4 };
 typedef struct gpu_lanes {
     gpu_stream streams[GPU_STREAMS];
-    unsigned next;
+    atomic_uint submitting[GPU_STREAMS]; /* threads that are in the driver for each */
 } gpu_lanes;
 
 struct gpu_device {
@@ -75,7 +74,7 @@ struct gpu_device {
     gpu_context context;
     atomic_bool batch_refused;
 
-    os_mutex lock; /* guards the lanes */
+    os_mutex lock; /* guards the lanes' streams */
     gpu_lanes uploads, downloads;
 };
 

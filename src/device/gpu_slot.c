@@ -6,6 +6,9 @@
 #include "device/gpu.h"
 #include "os/system.h"
 
+/* Up to so many copies, a call for each is quicker than one for all. */
+enum { FEW_COPIES = 3 };
+
 typedef enum slot_memory { NO_MEMORY, REGISTERED_PAGES, DRIVER_PAGES, UNPINNED_PAGES, DEVICE_MEMORY } slot_memory;
 
 typedef struct gpu_slot {
@@ -106,10 +109,19 @@ void gpu_slot_destroy(device_slot *slot) {
     free(self);
 }
 
-static tl_status next_stream(gpu_device *device, gpu_lanes *lanes, gpu_stream *stream, tl_error *error) {
+/* Copies that alternate between streams lose a tenth of the link, so large ones all take the first. But the driver
+ * lets one thread at a time add to a stream, and takes longer to add many small ones than the link to carry them. */
+static size_t enter_lane(gpu_lanes *lanes, size_t copies) {
+    size_t best = 0;
+    for (size_t i = 1; copies > FEW_COPIES && i < GPU_STREAMS; i++)
+        if (lanes->submitting[i] < lanes->submitting[best]) best = i;
+    lanes->submitting[best]++;
+    return best;
+}
+
+static tl_status stream_of(gpu_device *device, gpu_stream *lane, gpu_stream *stream, tl_error *error) {
     gpu_result result = GPU_SUCCESS;
     os_lock(&device->lock);
-    gpu_stream *lane = &lanes->streams[lanes->next++ % GPU_STREAMS];
     *stream = *lane;
     if (!*stream) result = device->driver->call.stream_create(stream, GPU_STREAM_NON_BLOCKING);
     if (result == GPU_SUCCESS) *lane = *stream;
@@ -134,8 +146,8 @@ static gpu_result copy_one_by_one(const gpu_slot *self, bool upload, const gpu_b
 /* One call for all is five times as fast for pieces of 32 KiB. What a refused call did start is merely copied twice. */
 static gpu_result copy_batch(const gpu_slot *self, bool upload, gpu_batch *batch, gpu_stream stream) {
     gpu_device *device = self->device;
-    const bool together =
-        batch->count > 1 && self->memory != UNPINNED_PAGES && device->driver->copy_batch && !device->batch_refused;
+    const bool together = batch->count > FEW_COPIES && self->memory != UNPINNED_PAGES && device->driver->copy_batch &&
+                          !device->batch_refused;
     if (together && device->driver->copy_batch(device, batch, stream)) return GPU_SUCCESS;
     const gpu_result result = copy_one_by_one(self, upload, batch, stream);
     if (together && result == GPU_SUCCESS) device->batch_refused = true;
@@ -162,10 +174,10 @@ static gpu_result enqueue(const gpu_slot *self, bool upload, const device_copy *
 }
 
 static tl_status submit(gpu_slot *self, const gpu_slot *bytes, bool upload, const device_copy *copies, size_t count,
-                        tl_error *error) {
+                        gpu_stream *lane, tl_error *error) {
     gpu_device *device = self->device;
     gpu_stream stream;
-    TRY(next_stream(device, upload ? &device->uploads : &device->downloads, &stream, error));
+    TRY(stream_of(device, lane, &stream, error));
     gpu_result result = enqueue(bytes, upload, copies, count, stream);
     if (result == GPU_SUCCESS) result = device->driver->call.event_record(self->done, stream);
     if (result == GPU_SUCCESS)
@@ -180,7 +192,11 @@ tl_status gpu_copy_pinned(device_slot *slot, const device_slot *pinned, bool upl
     gpu_slot *self = (gpu_slot *)slot;
     device_visit visit;
     TRY(gpu_enter(slot->device, &visit, error));
-    const tl_status status = submit(self, (const gpu_slot *)pinned, upload, copies, count, error);
+    gpu_lanes *lanes = upload ? &self->device->uploads : &self->device->downloads;
+    const size_t lane = enter_lane(lanes, count);
+    const tl_status status =
+        submit(self, (const gpu_slot *)pinned, upload, copies, count, &lanes->streams[lane], error);
+    lanes->submitting[lane]--;
     gpu_leave(&visit);
     return status;
 }
@@ -220,7 +236,7 @@ tl_status gpu_wait(device_slot *slot, tl_error *error) {
 
 static tl_status read_back(gpu_device *device, gpu_address from, size_t size, void *out, tl_error *error) {
     gpu_stream stream;
-    TRY(next_stream(device, &device->downloads, &stream, error));
+    TRY(stream_of(device, &device->downloads.streams[0], &stream, error));
     const gpu_result copied = device->driver->call.copy_to_host(out, from, size, stream);
     const gpu_result waited = device->driver->call.stream_wait(stream);
     return gpu_status(device, copied != GPU_SUCCESS ? copied : waited, "copy from", error);

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/arithmetic.h"
-#include "device/device.h"
+#include "device/gpu.h"
 #include "os/system.h"
 #include "support/standin.h"
 #include "support/support.h"
@@ -97,10 +97,10 @@ static void test_each_driver_version_gets_the_batch_call_that_it_has(void **stat
     }
 }
 
-static void test_one_copy_takes_the_plain_call(void **state) {
+static void test_a_few_copies_take_the_plain_call(void **state) {
     (void)state;
-    assert_ok(gpu->ops->upload(slot, pieces, 1, &error));
-    assert_int_equal(driver->count("cuMemcpyHtoDAsync"), 1);
+    assert_ok(gpu->ops->upload(slot, pieces, 3, &error));
+    assert_int_equal(driver->count("cuMemcpyHtoDAsync"), 3);
     assert_int_equal(driver->count("cuMemcpyBatchAsync"), 0);
 }
 
@@ -131,9 +131,20 @@ static void test_streams_are_few_made_on_demand_and_apart_for_downloads(void **s
     (void)state;
     assert_int_equal(driver->count("cuStreamCreate"), 0);
     for (int i = 0; i < 10; i++) assert_pieces_arrive();
-    assert_int_equal(driver->count("cuStreamCreate"), 2);
+    assert_int_equal(driver->count("cuStreamCreate"), 1);
     assert_ok(gpu->ops->download(slot, pieces, 1, &error));
-    assert_int_equal(driver->count("cuStreamCreate"), 3);
+    assert_int_equal(driver->count("cuStreamCreate"), 2);
+}
+
+static void test_only_many_copies_avoid_a_stream_that_is_being_added_to(void **state) {
+    (void)state;
+    assert_pieces_arrive();
+    ((gpu_device *)gpu)->uploads.submitting[0]++; /* as another thread would */
+    assert_ok(gpu->ops->upload(slot, pieces, 3, &error));
+    assert_ok(gpu->ops->wait(slot, &error));
+    assert_int_equal(driver->count("cuStreamCreate"), 1);
+    for (int i = 0; i < 10; i++) assert_pieces_arrive();
+    assert_int_equal(driver->count("cuStreamCreate"), 2);
 }
 
 static void test_a_busy_default_stream_holds_up_no_copy(void **state) {
@@ -324,7 +335,7 @@ static void test_the_stand_in_finishes_copies_late_and_out_of_order(void **state
     size_t overtaken = 0;
     for (int round = 0; round < 50; round++) {
         assert_ok(gpu->ops->upload(slot, &pieces[0], 1, &error));
-        assert_ok(gpu->ops->upload(second, &pieces[1], 1, &error));
+        assert_ok(gpu->ops->download(second, &pieces[1], 1, &error));
         assert_int_equal(driver->count("pending"), 2);
         assert_ok(gpu->ops->wait(second, &error));
         overtaken += driver->count("pending");
@@ -354,11 +365,12 @@ int main(void) {
     standin_library("libvulkan.so.1");
     const struct CMUnitTest tests[] = {
         ON_CUDA(test_each_driver_version_gets_the_batch_call_that_it_has),
-        ON_CUDA(test_one_copy_takes_the_plain_call),
+        ON_CUDA(test_a_few_copies_take_the_plain_call),
         ON_CUDA(test_a_refused_batch_is_copied_piece_by_piece_and_not_tried_again),
         ON_CUDA(test_refused_registration_falls_back_to_the_drivers_pinned_memory),
         ON_CUDA(test_refused_pinning_still_copies_and_says_why_it_is_slow),
         ON_CUDA(test_streams_are_few_made_on_demand_and_apart_for_downloads),
+        ON_CUDA(test_only_many_copies_avoid_a_stream_that_is_being_added_to),
         ON_CUDA(test_a_busy_default_stream_holds_up_no_copy),
         ON_CUDA(test_only_the_chosen_device_and_the_asked_memory_are_taken),
         ON_CUDA(test_a_full_device_names_the_sizes),
