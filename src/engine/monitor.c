@@ -88,7 +88,8 @@ static bool has_work(const tl_engine *engine) {
 
 /* Workers leave copies for each other, and all of them may since have gone into long reads. */
 static void reap_forgotten_copies(tl_engine *engine, double now) {
-    while (engine->staging.copying && now - engine->staging.copying->copy_began > TICK_SECONDS) staging_reap(engine);
+    while (engine->staging.copying && now - engine->staging.copying->copy_began > TICK_SECONDS)
+        staging_reap(engine, &engine->staging.copying);
 }
 
 static void *watch(void *argument) {

@@ -32,16 +32,18 @@ static void make_idle(staging *pool, slot *used) {
     pool->idle = used;
 }
 
-/* A slot that suits; else, if the pool is full, the one that has been idle longest, to be replaced; else NULL. */
-static slot *take_idle(staging *pool, const tl_device *device, bool on_device) {
-    for (slot **link = &pool->idle; *link; link = &(*link)->next) {
-        slot *found = *link;
-        if (suits(found, device, on_device) || (!found->next && pool->count == pool->capacity)) {
-            *link = found->next;
-            return found;
-        }
+/* A slot that suits, and by choice the worker's own, which the caches nearest to it hold; else, if the pool is full,
+ * the one that has been idle longest, to be replaced; else NULL. */
+static slot *take_idle(const worker *self, const tl_device *device, bool on_device) {
+    staging *pool = &self->engine->staging;
+    slot **best = NULL;
+    for (slot **link = &pool->idle; *link && !(best && (*best)->filler == self); link = &(*link)->next) {
+        const bool last_resort = !(*link)->next && pool->count == pool->capacity;
+        if (suits(*link, device, on_device) ? !best || (*link)->filler == self : !best && last_resort) best = link;
     }
-    return NULL;
+    slot *found = best ? *best : NULL;
+    if (found) *best = found->next;
+    return found;
 }
 
 static tl_status make_slot(worker *self, tl_device *device, bool on_device, slot **made, tl_error *error) {
@@ -72,7 +74,7 @@ tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error
     tl_status status = TL_OK;
     os_lock(&engine->lock);
     make_idle(pool, job->slot);
-    job->slot = take_idle(pool, device, on_device);
+    job->slot = take_idle(self, device, on_device);
     if (!suits(job->slot, device, on_device)) {
         slot *replaced = job->slot;
         job->slot = NULL;
@@ -86,6 +88,7 @@ tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error
         else
             pool->count--;
     }
+    if (job->slot) job->slot->filler = self;
     if (job->slot && job->slot->buffer->slower[0]) transfer_warn(job->part->batch->transfer, job->slot->buffer->slower);
     os_unlock(&engine->lock);
     return status;
@@ -103,7 +106,7 @@ void staging_leave_copying(tl_engine *engine, slot *used, batch *owner) {
     owner->holds++;
     *pool->copying_end = used;
     pool->copying_end = &used->next;
-    pool->copying_count++;
+    used->turn = pool->turns++;
 }
 
 tl_status slot_wait(const tl_engine *engine, slot *used, tl_error *error) {
@@ -113,27 +116,26 @@ tl_status slot_wait(const tl_engine *engine, slot *used, tl_error *error) {
     return status;
 }
 
-void staging_reap(tl_engine *engine) {
-    staging *pool = &engine->staging;
-    slot *oldest = pool->copying;
-    pool->copying = oldest->next;
-    if (!--pool->copying_count) pool->copying_end = &pool->copying;
+void staging_reap(tl_engine *engine, slot **link) {
+    slot *used = *link;
+    *link = used->next;
+    if (!*link) engine->staging.copying_end = link;
 
     /* It counts as busy, or a full link would draw in ever more workers and buffers. */
     engine->busy++;
     os_unlock(&engine->lock);
     tl_error error;
-    const tl_status status = slot_wait(engine, oldest, &error);
+    const tl_status status = slot_wait(engine, used, &error);
     os_lock(&engine->lock);
     engine->busy--;
 
-    batch *owner = oldest->batch;
+    batch *owner = used->batch;
     if (status == TL_OK)
-        transfer_count_bytes(owner->transfer, oldest->bytes);
+        transfer_count_bytes(owner->transfer, used->bytes);
     else
         batch_fail(owner, &error);
-    oldest->batch = NULL;
-    staging_give_back(engine, oldest);
+    used->batch = NULL;
+    staging_give_back(engine, used);
     batch_drop_hold(owner);
 }
 

@@ -137,10 +137,11 @@ typedef struct slot {
     device_slot *buffer;
     storage_gpu_buffer on_gpu; /* the same, as storage sees one that is on the device */
     unsigned number;
+    const worker *filler; /* the last to take it; only compared */
 
     /* While its upload runs on with no worker. */
     batch *batch;
-    uint64_t bytes;
+    uint64_t bytes, turn;
     double copy_began;
 } slot;
 
@@ -150,7 +151,7 @@ typedef struct staging {
     unsigned made;
     slot *idle;
     slot *copying, **copying_end; /* oldest first; each keeps its reservation */
-    size_t copying_count;
+    uint64_t turns;               /* copies that have been left to run */
 } staging;
 
 typedef struct request {
@@ -260,8 +261,8 @@ tl_status slot_wait(const tl_engine *engine, slot *used, tl_error *error);
 tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error *error);
 void staging_give_back(tl_engine *engine, slot *used); /* ends a reservation; `used` may be NULL */
 void staging_leave_copying(tl_engine *engine, slot *used, batch *owner);
-void staging_reap(tl_engine *engine); /* waits for the oldest copy, unlocking meanwhile */
-void staging_destroy(slot *first);    /* a list of slots, without the lock */
+void staging_reap(tl_engine *engine, slot **link); /* waits for one of `copying`, unlocking meanwhile */
+void staging_destroy(slot *first);                 /* a list of slots, without the lock */
 
 /* move.c, without the lock. TL_PENDING if it is done but for an upload from its slot; an error if the worker was
  * abandoned. */

@@ -4,9 +4,6 @@
 #include "base/arithmetic.h"
 #include "engine/state.h"
 
-/* Copies that may run on while their workers read the next windows: enough to keep the link busy. */
-enum { COPIES_AHEAD = 8 };
-
 static void follow_device(worker *self) {
     const tl_device *device = self->request.range.contents.pieces[0].whole->memory.device;
     const int node = device ? device->numa_node : -1;
@@ -53,15 +50,30 @@ static bool run_request(worker *self) {
 }
 
 /* If every processor is taken, one of those workers will come by. */
-static bool reap_beyond(tl_engine *engine, size_t copies) {
-    if (engine->staging.copying_count <= copies || engine->busy >= engine->settings.threads) return false;
-    staging_reap(engine);
+static bool reap(tl_engine *engine, slot **link) {
+    if (!*link || engine->busy >= engine->settings.threads) return false;
+    staging_reap(engine, link);
     return true;
 }
 
+static slot **next_filled_by(const worker *self, slot **link) {
+    while (*link && (*link)->filler != self) link = &(*link)->next;
+    return link;
+}
+
+/* A worker fills two slots in turn. One that has gone on to something slow leaves its last copy to the others. */
+static bool reap_what_is_due(const worker *self) {
+    tl_engine *engine = self->engine;
+    staging *pool = &engine->staging;
+    if (pool->copying && pool->turns - pool->copying->turn > 4 * (uint64_t)engine->settings.threads)
+        return reap(engine, &pool->copying);
+    slot **older = next_filled_by(self, &pool->copying);
+    return *older && *next_filled_by(self, &(*older)->next) && reap(engine, older);
+}
+
 static bool do_some_work(worker *self) {
-    return reap_beyond(self->engine, COPIES_AHEAD) || errand_run(self) || run_request(self) ||
-           reap_beyond(self->engine, 0);
+    return reap_what_is_due(self) || errand_run(self) || run_request(self) ||
+           reap(self->engine, &self->engine->staging.copying);
 }
 
 static void rest(worker *self) {
