@@ -36,6 +36,26 @@ static tl_status convert_columns(const run *self, tl_checkpoint *checkpoint, tl_
     return TL_OK;
 }
 
+/* So many pieces of one window go to the driver in one call. */
+static tl_status row_by_row(const run *self, tl_checkpoint *checkpoint, tl_target *targets, tl_error *error) {
+    enum { ROWS = 8 };
+    const uint64_t columns = model_tensors[0].shape[1], row_bytes = columns * sizeof(float);
+    tl_range slices[ROWS][2];
+    tl_target rows[ROWS];
+    for (uint64_t i = 0; i < ROWS; i++) {
+        slices[i][0] = (tl_range){i, i + 1, 1};
+        slices[i][1] = (tl_range){0, columns, 1};
+        rows[i] = targets[0];
+        rows[i].slice = slices[i];
+        rows[i].bytes = row_bytes;
+        rows[i].memory.offset += i * row_bytes;
+    }
+    TRY(load_targets(self->engine, checkpoint, NULL, rows, ROWS, error));
+    require(memcmp(view_of(targets[0].memory, ROWS * row_bytes), model_bytes(OLD), ROWS * row_bytes) == 0,
+            "wrong bytes");
+    return TL_OK;
+}
+
 static bool receive(void *context, const tl_piece *piece) {
     require(memcmp(piece->bytes, (const uint8_t *)piece->context + piece->offset, piece->size) == 0, "wrong bytes");
     *(uint64_t *)context += piece->size;
@@ -73,11 +93,14 @@ static tl_status digest(const run *self, tl_checkpoint *checkpoint, tl_target *t
     return TL_OK;
 }
 
-enum { COLUMNS_AS_BF16, CALLBACK, READER, DIGEST };
+enum { COLUMNS_AS_BF16, ROW_BY_ROW, CALLBACK, READER, DIGEST };
 
 static tl_status load_otherwise(const run *self, tl_error *error) {
-    static way_to_load *const ways[] = {
-        [COLUMNS_AS_BF16] = convert_columns, [CALLBACK] = call_back, [READER] = read_in_turn, [DIGEST] = digest};
+    static way_to_load *const ways[] = {[COLUMNS_AS_BF16] = convert_columns,
+                                        [ROW_BY_ROW] = row_by_row,
+                                        [CALLBACK] = call_back,
+                                        [READER] = read_in_turn,
+                                        [DIGEST] = digest};
     tl_checkpoint *checkpoint;
     tl_memory memory = {0};
     tl_target targets[TENSORS];
@@ -94,7 +117,7 @@ static tl_status load_otherwise(const run *self, tl_error *error) {
 }
 
 const scenario load_scenarios[] = {
-    {"load/file", "cuda:0", "model.safetensors", .reaches = "cuMemcpyBatchAsync_v2", .attempt = load_whole},
+    {"load/file", "cuda:0", "model.safetensors", .reaches = "cuMemcpyHtoDAsync_v2", .attempt = load_whole},
     {"load/shards", "cpu", "shards", .reaches = "opendir", .attempt = load_whole},
     {"load/index-nfs", "cpu", "shards/model.safetensors", .network_volume = true, .reaches = "getline",
      .attempt = load_whole},
@@ -102,6 +125,7 @@ const scenario load_scenarios[] = {
     {"load/gds", "cuda:0", "model.gguf", .gds = true, .reaches = "cufile_Read", .attempt = load_whole},
     {"load/http", "cpu", "http:model.gguf", .reaches = "curl_multi_perform", .attempt = load_whole},
     {"load/columns", "cuda:0", "model.gguf", COLUMNS_AS_BF16, .reaches = "pread", .attempt = load_otherwise},
+    {"load/rows", "cuda:0", "model.gguf", ROW_BY_ROW, .reaches = "cuMemcpyBatchAsync_v2", .attempt = load_otherwise},
     {"load/callback", "cpu", "model.gguf", CALLBACK, .reaches = "pread", .attempt = load_otherwise},
     {"load/reader-nfs", "cpu", "model.gguf", READER, .network_volume = true, .reaches = "getline",
      .attempt = load_otherwise},
