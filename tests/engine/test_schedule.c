@@ -214,6 +214,26 @@ static void test_callback_transfers_that_nobody_waits_for_leave_buffers_to_other
     rig_close(&self);
 }
 
+static void test_a_stalled_link_draws_in_no_more_than_two_buffers_for_each_thread(void **state) {
+    (void)state;
+    tl_error error;
+    tl_stats *stats;
+    rig self = rig_open("cuda:0", (tl_engine_options){.threads = 3});
+    script disk = {.bytes = self.bytes, .at_hand = true};
+    storage_file *file = scripted_file(&disk, RIG_BYTES, VOLUME_DISK, "disk");
+    self.driver->pause(true);
+    tl_transfer *transfer = rig_start(&self, file, 0, RIG_BYTES, PLAIN);
+    await_that(self.driver->count("pending") >= 2);
+    linger();
+    assert_ok(tl_transfer_stats(transfer, &stats, &error));
+    self.driver->pause(false);
+    assert_in_range(stats->staging_bytes, 2 * MIB, 6 * MIB);
+    tl_free(stats);
+    rig_finish(&self, transfer, 0, RIG_BYTES);
+    storage_release(file);
+    rig_close(&self);
+}
+
 static void test_a_cancel_is_not_over_until_copies_in_flight_are(void **state) {
     (void)state;
     tl_error error;
@@ -339,6 +359,7 @@ int main(void) {
         cmocka_unit_test(test_an_urgent_transfer_goes_to_the_front_of_its_volume),
         cmocka_unit_test(test_objects_are_read_in_forward_runs_and_each_byte_once),
         cmocka_unit_test(test_callbacks_run_on_the_waiting_thread_while_reads_go_on_and_can_abort),
+        cmocka_unit_test(test_a_stalled_link_draws_in_no_more_than_two_buffers_for_each_thread),
         cmocka_unit_test(test_a_cancel_is_not_over_until_copies_in_flight_are),
         cmocka_unit_test(test_a_wrong_batch_is_refused_whole_and_the_transfer_goes_on),
         cmocka_unit_test(test_the_parents_engine_fails_at_once_in_a_forked_child),
