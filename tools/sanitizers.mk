@@ -11,7 +11,7 @@ test-addresses: sanitizers = address,undefined
 test-threads: folder = $(BUILD)-tsan
 test-threads: sanitizers = thread
 test-addresses test-threads: venv
-	tools/with-sanitizers $(MAKE) --no-print-directory test-c BUILD=$(folder) \
+	tools/with-sanitizers $(MAKE) --no-print-directory test-c BUILD=$(folder) JOBS=$(JOBS) \
 	    CMAKE_FLAGS='$(CMAKE_FLAGS) $(with_python) -DTENSORLIFT_SANITIZE=$(sanitizers)'
 	$(sanitized_pytest) $(sanitized_tests)
 	TENSORLIFT_TEST_SOAK_SECONDS=60 $(sanitized_pytest) --full tests/soak

@@ -381,7 +381,7 @@ static double load_with_a_pause_of(double seconds) {
 
 static void test_a_disk_that_pauses_is_waited_for_and_loses_nothing(void **state) {
     (void)state;
-    assert_true(load_with_a_pause_of(0.2) >= 0.2);
+    assert_true(load_with_a_pause_of(0.2) > 0.199); /* a difference of two times is rounded */
     assert_int_equal(list()->entries[0]->bytes, LARGE);
     assert_string_equal(warning, "");
 }
