@@ -38,7 +38,6 @@ def pytest_configure():
         os.environ[name] = os.devnull
     # A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    prefer_developer_build()
     if SANITIZED_PYTHON:  # its runtime is for Python's children alone, not for servers and shells
         del os.environ["LD_PRELOAD"], os.environ["LSAN_OPTIONS"]
         sys.executable = SANITIZED_PYTHON
@@ -50,6 +49,10 @@ def prefer_developer_build():
     if sys.platform != "win32" and any(sources.glob("tensorlift/_native.*.so")):
         sys.path.insert(0, str(sources))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(sources), os.environ.get("PYTHONPATH")]))
+
+
+# Not in pytest_configure: a named folder's conftest.py is read before that, and may import the package.
+prefer_developer_build()
 
 
 @functools.cache
@@ -137,6 +140,12 @@ def sanitizers(build):
 def forks():
     if SANITIZED_PYTHON:
         pytest.skip("a sanitizer's own locks may be held in a child that was forked beside other threads")
+
+
+@pytest.fixture(scope="session")
+def other_pythons():
+    if SANITIZED_PYTHON:
+        pytest.skip("a sanitized extension loads only into the interpreter that has the sanitizer's runtime")
 
 
 @pytest.fixture(scope="session")

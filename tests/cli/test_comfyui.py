@@ -9,6 +9,7 @@ import venv
 import pytest
 
 pytest.importorskip("tensorlift")
+pytestmark = pytest.mark.usefixtures("other_pythons")
 PACK = "custom_nodes/ComfyUI-Tensorlift"
 
 

@@ -122,7 +122,8 @@ def test_the_hook_stands_back_in_one_line_where_the_package_does_not_work(file, 
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "tensorlift" / "_autopatch")}
     done = subprocess.run(line, env=environment, capture_output=True, text=True, check=True)
     assert done.stdout == "runs\n"
-    assert done.stderr.startswith(f"tensorlift: left {sys.executable} alone")
+    its_own_name = python("import sys; print(sys.executable, end='')").stdout  # ours may be a sanitizer's wrapper
+    assert done.stderr.startswith(f"tensorlift: left {its_own_name} alone")
     assert done.stderr.count("\n") == 1
 
 

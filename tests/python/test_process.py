@@ -148,3 +148,7 @@ def test_module_runs_the_command(write, command):
     done = subprocess.run([*line, write({"w": noise((2, 3))})], capture_output=True, check=True)
     assert json.loads(done.stdout)["tensors"][0]["shape"] == [2, 3]
     assert subprocess.run(line, capture_output=True).returncode == 2
+
+
+def test_the_tests_and_their_children_import_the_same_package(python):
+    assert python("import tensorlift; print(tensorlift.__file__, end='')").stdout == tensorlift.__file__
