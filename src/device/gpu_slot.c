@@ -239,6 +239,7 @@ static tl_status read_back(gpu_device *device, gpu_address from, size_t size, vo
     TRY(stream_of(device, &device->downloads.streams[0], &stream, error));
     const gpu_result copied = device->driver->call.copy_to_host(out, from, size, stream);
     const gpu_result waited = device->driver->call.stream_wait(stream);
+    if (waited != GPU_SUCCESS) (void)device->driver->call.stream_wait(stream); /* the copy must not outlive `out` */
     return gpu_status(device, copied != GPU_SUCCESS ? copied : waited, "copy from", error);
 }
 

@@ -183,6 +183,17 @@ static void test_a_failed_batch_leaves_no_copy_running(void **state) {
     assert_int_equal(driver->count("pending"), 0);
 }
 
+static void test_a_failed_read_back_leaves_no_copy_running(void **state) {
+    (void)state;
+    device_slot *on_gpu;
+    static char out[PIECE];
+    assert_ok(gpu->ops->slot_create(gpu, SIZE, true, &on_gpu, &error));
+    driver->set("FAIL", "cuStreamSynchronize:1");
+    assert_fails(gpu->ops->slot_read(on_gpu, 0, sizeof out, out, &error), TL_ERROR_DEVICE, "CUDA error 999");
+    assert_int_equal(driver->count("pending"), 0);
+    gpu->ops->slot_destroy(on_gpu);
+}
+
 static void test_after_a_sticky_error_all_work_fails_and_names_the_way_out(void **state) {
     (void)state;
     device_fence *fence;
@@ -375,6 +386,7 @@ int main(void) {
         ON_CUDA(test_only_the_chosen_device_and_the_asked_memory_are_taken),
         ON_CUDA(test_a_full_device_names_the_sizes),
         ON_CUDA(test_a_failed_batch_leaves_no_copy_running),
+        ON_CUDA(test_a_failed_read_back_leaves_no_copy_running),
         ON_CUDA(test_after_a_sticky_error_all_work_fails_and_names_the_way_out),
         ON_CUDA(test_each_reason_for_not_starting_has_its_own_way_out),
         ON_CUDA(test_a_busy_stream_of_another_device_is_named),
