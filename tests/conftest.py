@@ -143,12 +143,6 @@ def forks():
 
 
 @pytest.fixture(scope="session")
-def other_pythons():
-    if SANITIZED_PYTHON:
-        pytest.skip("a sanitized extension loads only into the interpreter that has the sanitizer's runtime")
-
-
-@pytest.fixture(scope="session")
 def linux_build(portable):
     if portable:
         pytest.skip("this build leaves out what only Linux has")

@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
-pytest.importorskip("tensorlift")
-pytestmark = pytest.mark.usefixtures("other_pythons")
+pytestmark = pytest.mark.skipif(
+    not any(Path(__file__).parents[2].glob("python/tensorlift/_native.*.so")),
+    reason="the command lends ComfyUI the checkout's package, whose extension is not built: run make test",
+)
 PACK = "custom_nodes/ComfyUI-Tensorlift"
 
 

@@ -115,8 +115,9 @@ static void test_not_even_a_put_replaces_an_unknown_version(void **state) {
 
 static void test_a_pipe_or_a_folder_in_an_entrys_place_is_foreign(void **state) {
     (void)state;
+    assert_int_equal(mkfifo(scratch_path("pipe"), 0600), 0); /* first, since on Windows it skips the test */
     tl_kv *store = open_store((tl_kv_options){0});
-    assert_true(!mkfifo(path_of('a'), 0600) && !mkdir(path_of('b'), 0700));
+    assert_true(!rename(scratch_path("pipe"), path_of('a')) && !mkdir(path_of('b'), 0700));
     assert_get(store, "ab", "FF");
     tl_kv_close(store);
 }
