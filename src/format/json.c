@@ -1,13 +1,11 @@
 #include "format/json.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include <jansson.h>
-
 #include "base/arithmetic.h"
 #include "base/array.h"
+#include "base/json_tree.h"
 #include "format/reader.h"
 
 enum { DOS_END_OF_FILE = 0x1A };
@@ -96,21 +94,11 @@ tl_status json_members(json_walk *walk, tl_status (*read)(void *context), void *
     }
 }
 
-/* False if memory ran out. jansson then blames the text, or leaves a letter out, so only errno tells. */
-static bool try_decoding(const json_walk *walk, json_t **value, json_error_t *failure) {
-    errno = 0;
-    *value = json_loadb(walk->at, bytes_left(walk),
-                        JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, failure);
-    if (errno != ENOMEM) return true;
-    json_decref(*value);
-    return false;
-}
-
-/* Reads a string, a number or a word. It tries twice, since malloc can set errno as it finds memory another way. */
+/* Reads a string, a number or a word. */
 static tl_status decode(json_walk *walk, json_t **value) {
+    const size_t flags = JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL;
     json_error_t failure;
-    for (unsigned tries = 1; !try_decoding(walk, value, &failure); tries++)
-        if (tries == 2) return OUT_OF_MEMORY(walk->error);
+    TRY(json_tree_read(walk->at, bytes_left(walk), flags, value, &failure, walk->error));
     walk->at += smaller((size_t)failure.position, bytes_left(walk));
     return *value ? TL_OK : complain(walk, failure.text);
 }

@@ -1,8 +1,11 @@
 #include "storage/http/aws_role.h"
 
+#include <errno.h>
 #include <math.h>
 #include <string.h>
 
+#include "base/json_tree.h"
+#include "os/file.h"
 #include "os/program.h"
 #include "os/vendors.h"
 #include "storage/http/environment.h"
@@ -61,17 +64,20 @@ static bool is_exhausted(void *context) {
     return storage_watch_cancelled(self->watch) || os_now() > self->deadline;
 }
 
-/* NULL when memory runs out. */
-static json_t *ask_botocore(const aws_role_request *request) {
+/* An answer without keys is no failure. Being unable to ask, for want of something that may soon be had, is one. */
+static tl_status ask_botocore(const aws_role_request *request, json_t **answer, tl_error *error) {
     const char *const arguments[] = {interpreter(), "-c", SCRIPT, NULL};
     patience limit = {request->watch, os_now() + request->timeout};
     builder output = {0};
     const int cause = os_program_run(arguments, is_exhausted, &limit, &output);
     const char *last_line = !cause && output.bytes ? strrchr(output.bytes, '\n') : NULL;
-    json_t *answer = last_line ? json_loads(last_line, 0, NULL) : NULL;
+    *answer = NULL;
+    const tl_status status = last_line ? json_tree_read(last_line, strlen(last_line), 0, answer, NULL, error) : TL_OK;
     builder_release(&output);
-    if (answer) return answer;
-    return json_pack("{ss}", "failure", os_now() > limit.deadline ? "it took too long" : "Python cannot be run");
+    if (status != TL_OK || *answer) return status;
+    if (cause == EAGAIN || os_is_mishap(cause)) return os_file_error(error, cause, "run", arguments[0]);
+    *answer = json_pack("{ss}", "failure", os_now() > limit.deadline ? "it took too long" : "Python cannot be run");
+    return *answer ? TL_OK : OUT_OF_MEMORY(error);
 }
 
 static const char *field(const aws_role *self, const char *name) {
@@ -84,8 +90,8 @@ static bool has_keys(const aws_role *self) {
 
 /* Keys are renewed early, so where `may_keep` says that they still work, a failure loses nothing. */
 static tl_status renew(aws_role *self, const aws_role_request *request, bool may_keep, tl_error *error) {
-    json_t *answer = ask_botocore(request);
-    if (!answer) return OUT_OF_MEMORY(error);
+    json_t *answer;
+    const tl_status status = ask_botocore(request, &answer, error);
     if (storage_watch_cancelled(request->watch)) {
         json_decref(answer);
         return FAIL(error, TL_ERROR_CANCELLED, "cancelled");
@@ -95,6 +101,7 @@ static tl_status renew(aws_role *self, const aws_role_request *request, bool may
         self->stale_at = os_now() + FAILURE_LASTS;
         return TL_OK;
     }
+    TRY(status);
     json_decref(self->answer);
     self->answer = answer;
     self->fingerprint = request->settings->fingerprint;

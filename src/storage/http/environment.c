@@ -62,21 +62,32 @@ char *environment_trim(char *text) {
     return text;
 }
 
-static void add_file(builder *out, const char *path) {
+/* Returns 0 or an errno value. */
+static int add_file(builder *out, const char *path) {
     os_file file;
-    if (os_file_open(path, &file) != 0) return;
+    int cause = os_file_open(path, &file);
+    if (cause) return cause;
     char bytes[4096];
-    size_t done = sizeof bytes;
-    while (done == sizeof bytes && out->size < MOST_FILE_BYTES && !out->failed &&
-           os_file_read(file, bytes, sizeof bytes, out->size, &done) == 0)
+    for (size_t done = sizeof bytes; done == sizeof bytes && out->size < MOST_FILE_BYTES && !out->failed;) {
+        cause = os_file_read(file, bytes, sizeof bytes, out->size, &done);
+        if (cause) break;
         builder_add(out, bytes, done);
+    }
     os_file_close(file);
+    return cause;
 }
 
 tl_status environment_read(char *path, char **text, tl_error *error) {
     builder content = {.failed = !path};
-    if (path) add_file(&content, path);
+    const int cause = path ? add_file(&content, path) : 0;
+    const bool is_lost = cause && (content.size || os_is_mishap(cause));
+    const tl_status status = is_lost ? os_file_error(error, cause, "read", path) : TL_OK;
     free(path);
+    *text = NULL;
+    if (status != TL_OK) {
+        builder_release(&content);
+        return status;
+    }
     *text = builder_finish(&content);
     if (!*text) return OUT_OF_MEMORY(error);
     if (text_starts_with(*text, "\xEF\xBB\xBF")) memset(*text, ' ', 3); /* the byte order mark of Windows' editors */

@@ -15,8 +15,9 @@ bool environment_means_yes(const char *text);
  * when memory runs out. */
 char *environment_path(const char *path);
 
-/* Reads a file of settings without the white space around its text. One that cannot be read counts as empty. It takes
- * `path`, which is NULL if memory ran out. */
+/* Reads a file of settings without the white space around its text. One that is absent or forbidden counts as empty,
+ * as it does for its owner's program. A mishap, or a failure halfway, is an error: without the file, a request could go
+ * to another server. It takes `path`, which is NULL if memory ran out. */
 tl_status environment_read(char *path, char **text, tl_error *error);
 
 /* Cuts white space from both ends, in place. */

@@ -3,8 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <jansson.h>
-
+#include "base/json_tree.h"
 #include "storage/http/environment.h"
 #include "storage/http/object.h"
 #include "storage/http/url.h"
@@ -180,7 +179,7 @@ static tl_status fetch_json(http_client *client, char **url, storage_watch *watc
     call_resume(&call, watch);
     tl_status status = call_fetch_text(&call, &text, error);
     if (status == TL_OK) status = find_next_page(&call, url, error);
-    if (status == TL_OK) *json = json_loads(text, JSON_DECODE_INT_AS_REAL, NULL);
+    if (status == TL_OK) status = json_tree_read(text, strlen(text), JSON_DECODE_INT_AS_REAL, json, NULL, error);
     free(text);
     call_end(&call);
     target_destroy(call.target);
@@ -210,8 +209,10 @@ tl_status hub_find_commit(http_client *client, const hub_address *address, stora
 static tl_status add_entries(const json_t *page, text_list *names, tl_error *error) {
     if (!json_is_array(page)) return no_hub(error);
     for (size_t i = 0; i < json_array_size(page); i++) {
-        const char *path, *type;
-        if (json_unpack(json_array_get(page, i), "{ssss}", "path", &path, "type", &type) != 0) return no_hub(error);
+        const json_t *entry = json_array_get(page, i);
+        const char *path = json_string_value(json_object_get(entry, "path"));
+        const char *type = json_string_value(json_object_get(entry, "type"));
+        if (!path || !type) return no_hub(error);
         const char *slash = strrchr(path, '/');
         char *name = text_format("%s%s", slash ? slash + 1 : path, strcmp(type, "directory") == 0 ? "/" : "");
         const tl_status status = name ? text_list_add(names, name, error) : OUT_OF_MEMORY(error);

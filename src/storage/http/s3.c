@@ -256,7 +256,8 @@ static tl_status ask_if_folder(s3_target *self, storage_watch *watch, bool *is_f
     const tl_status as_folder = list_folder(self, true, watch, &names, &cause);
     *is_folder = as_folder == TL_OK && names.count;
     text_list_release(&names);
-    if (storage_is_out_of_reach(as_folder) || as_folder == TL_ERROR_CANCELLED) return error_copy(error, &cause);
+    if (storage_is_out_of_reach(as_folder) || as_folder == TL_ERROR_CANCELLED || as_folder == TL_ERROR_MEMORY)
+        return error_copy(error, &cause);
     return *is_folder ? TL_OK : as_file;
 }
 
