@@ -10,10 +10,11 @@ endif()
 
 file(GLOB fault_sources CONFIGURE_DEPENDS faults/*.c)
 add_executable(faults ${fault_sources})
-target_link_libraries(faults PRIVATE test_support)
+target_link_libraries(faults PRIVATE test_support deps::vulkan)
 set_target_properties(faults PROPERTIES RUNTIME_OUTPUT_NAME fault_sweep)
 
-set(wrapper_sources ${CMAKE_CURRENT_LIST_DIR}/libc.c ${CMAKE_CURRENT_LIST_DIR}/vendors.c)
+set(wrapper_sources libc.c vendors.c vulkan.c)
+list(TRANSFORM wrapper_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${wrapper_sources})
 set(wrapped "")
 foreach(source IN LISTS wrapper_sources)

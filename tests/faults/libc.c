@@ -1,13 +1,16 @@
 /* Each function of glibc's that can fail, with the causes that it has in real life. faults.cmake reads the names. */
 #include <dirent.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <sys/vfs.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/arithmetic.h"
@@ -111,6 +114,16 @@ WRAP(int, pthread_join, pthread_t thread, void **result) {
 WRAP(int, pthread_detach, pthread_t thread) {
     held.threads--;
     return __real_pthread_detach(thread);
+}
+
+WRAP(int, posix_spawnp, pid_t *child, const char *name, const posix_spawn_file_actions_t *files,
+     const posix_spawnattr_t *how, char *const *arguments, char *const *variables) {
+    const int cause = FAULT("posix_spawnp", EAGAIN, ENOMEM);
+    return cause ? cause : __real_posix_spawnp(child, name, files, how, arguments, variables);
+}
+
+WRAP(pid_t, waitpid, pid_t child, int *how, int flags) {
+    return !(flags & WNOHANG) && FAULT("waitpid", EINTR) ? -1 : __real_waitpid(child, how, flags);
 }
 
 /* Pauses between retries would take most of the sweep's time. */
@@ -227,6 +240,8 @@ FALLIBLE(int, fchmod, (int file, mode_t mode), (file, mode), EIO)
 FALLIBLE(int, utimensat, (int in, const char *path, const struct timespec *times, int flags),
          (in, path, times, flags), EIO)
 FALLIBLE(int, pipe, (int *ends), (ends), EMFILE)
+FALLIBLE(int, pipe2, (int *ends, int flags), (ends, flags), EMFILE)
+FALLIBLE(int, poll, (struct pollfd *files, nfds_t count, int wait), (files, count, wait), EINTR)
 FALLIBLE(int, madvise, (void *at, size_t size, int advice), (at, size, advice), ENOMEM)
 FALLIBLE(int, mincore, (void *at, size_t size, unsigned char *resident), (at, size, resident), ENOMEM)
 FALLIBLE(ssize_t, getrandom, (void *out, size_t size, unsigned flags), (out, size, flags), ENOSYS)

@@ -1,4 +1,5 @@
 /* Loading: the right bytes, or an error. */
+#include <stdlib.h>
 #include <string.h>
 
 #include <xxhash.h>
@@ -116,6 +117,16 @@ static tl_status load_otherwise(const run *self, tl_error *error) {
     return status;
 }
 
+static void take_a_role(const run *self) {
+    (void)self;
+    setenv("AWS_PROFILE", "role", 1);
+}
+
+static void stage_in_mapped_memory(const run *self) {
+    (void)self;
+    setenv("TENSORLIFT_VULKAN_STAGING", "mapped", 1);
+}
+
 const scenario load_scenarios[] = {
     {"load/file", "cuda:0", "model.safetensors", .reaches = "cuMemcpyHtoDAsync_v2", .attempt = load_whole},
     {"load/shards", "cpu", "shards", .reaches = "opendir", .attempt = load_whole},
@@ -124,6 +135,14 @@ const scenario load_scenarios[] = {
     {"load/gguf-direct", "cpu", "model.gguf", .io = TL_IO_DIRECT, .reaches = "pread", .attempt = load_whole},
     {"load/gds", "cuda:0", "model.gguf", .gds = true, .reaches = "cufile_Read", .attempt = load_whole},
     {"load/http", "cpu", "http:model.gguf", .reaches = "curl_multi_perform", .attempt = load_whole},
+    {"load/s3-folder", "cpu", "s3://bucket/shards", .reaches = "curl_multi_perform", .attempt = load_whole},
+    {"load/s3-role", "cpu", "s3://bucket/model.gguf", .reaches = "posix_spawnp", .prepare = take_a_role,
+     .attempt = load_whole},
+    {"load/hub", "cpu", "hf://org/repo/shards", .reaches = "curl_multi_perform", .attempt = load_whole},
+    {"load/hip", "hip:0", "model.gguf", .reaches = "hipMemcpyHtoDAsync", .attempt = load_whole},
+    {"load/vulkan", LAVAPIPE, "model.gguf", .reaches = "vkQueueSubmit", .attempt = load_whole},
+    {"load/vulkan-mapped", LAVAPIPE, "model.gguf", .reaches = "vkMapMemory", .prepare = stage_in_mapped_memory,
+     .attempt = load_whole},
     {"load/columns", "cuda:0", "model.gguf", COLUMNS_AS_BF16, .reaches = "pread", .attempt = load_otherwise},
     {"load/rows", "cuda:0", "model.gguf", ROW_BY_ROW, .reaches = "cuMemcpyBatchAsync_v2", .attempt = load_otherwise},
     {"load/callback", "cpu", "model.gguf", CALLBACK, .reaches = "pread", .attempt = load_otherwise},

@@ -1,8 +1,11 @@
 #include "faults/model.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "device/device.h"
 #include "faults/server.h"
+#include "faults/vulkan.h"
 #include "support/headers.h"
 #include "support/standin.h"
 #include "support/support.h"
@@ -15,7 +18,7 @@ const tl_declaration model_tensors[TENSORS] = {
 };
 
 static uint8_t *editions[2];
-static const standin *cuda;
+static const standin *cuda, *hip;
 static const char *folder;
 static unsigned port;
 
@@ -89,6 +92,40 @@ static void write_gguf(void) {
     write_image("model.gguf", image, 0, TENSORS);
 }
 
+static void set_to_file(const char *variable, const char *name, const char *text) {
+    setenv(variable, scratch_file(name, text, strlen(text)), 1);
+}
+
+static void forget_variables(const char *prefix) {
+    for (char **entry = environ; *entry;) {
+        char name[256];
+        text_print(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+        entry = text_starts_with(name, prefix) && unsetenv(name) == 0 ? environ : entry + 1;
+    }
+}
+
+/* The endpoints are in variables, which no fault hides, and a script stands for botocore: nothing leaves loopback. */
+static void name_the_server(void) {
+    char endpoint[64];
+    text_print(endpoint, sizeof endpoint, "http://127.0.0.1:%u", port);
+    forget_variables("AWS_");
+    setenv("AWS_ENDPOINT_URL", endpoint, 1);
+    set_to_file("AWS_CONFIG_FILE", "config", "[profile role]\nrole_arn = a-role\n");
+    set_to_file("AWS_SHARED_CREDENTIALS_FILE", "credentials",
+                "[default]\naws_access_key_id = " SERVER_KEY "\naws_secret_access_key = a-secret\n");
+    set_to_file("TENSORLIFT_PYTHON", "python",
+                "#!/bin/sh\ntest \"$AWS_PROFILE\" = role &&\n"
+                "printf '\\n{\"id\": \"" SERVER_KEY
+                "\", \"secret\": \"a-secret\", \"token\": \"a-token\", \"seconds\": 900}'\n");
+    require(chmod(getenv("TENSORLIFT_PYTHON"), 0700) == 0, "cannot make a script");
+    forget_variables("HF_");
+    forget_variables("HUGGING");
+    forget_variables("TRANSFORMERS_");
+    setenv("HF_ENDPOINT", endpoint, 1);
+    setenv("HF_HOME", folder, 1);
+    set_to_file("HF_TOKEN_PATH", "token", SERVER_KEY);
+}
+
 void models_publish(void) {
     for (size_t which = 0; which < COUNT_OF(editions); which++) {
         uint32_t *values = (uint32_t *)(editions[which] = noise(model_offset(TENSORS), which + 1));
@@ -98,8 +135,10 @@ void models_publish(void) {
     write_shards();
     write_gguf();
     cuda = standin_cuda();
+    hip = standin_hip();
     folder = scratch_path("");
     port = server_start(folder);
+    name_the_server();
 }
 
 path model_source(const run *self) {
@@ -108,13 +147,15 @@ path model_source(const run *self) {
     if (text_starts_with(name, "http:"))
         text_print(source.text, sizeof source.text, "http://127.0.0.1:%u/%s", port, name + strlen("http:"));
     else
-        text_print(source.text, sizeof source.text, "%s%s", folder, name);
+        text_print(source.text, sizeof source.text, "%s%s", strstr(name, "://") ? "" : folder, name);
     return source;
 }
 
 uint8_t *view_of(tl_memory memory, uint64_t size) {
-    uint8_t *address = (uint8_t *)memory.base + memory.offset, *on_gpu = cuda->peek(address, size);
-    return on_gpu ? on_gpu : address;
+    uint8_t *address = (uint8_t *)memory.base + memory.offset;
+    const device_ops *api = memory.device->identity.ops;
+    if (api == &vulkan_ops) return vulkan_view(memory, size);
+    return api == &cuda_ops ? cuda->peek(address, size) : api == &hip_ops ? hip->peek(address, size) : address;
 }
 
 void model_targets(const tl_checkpoint *checkpoint, tl_memory memory, tl_target targets[TENSORS]) {

@@ -18,10 +18,10 @@ uint64_t model_size(size_t tensor);
  * until this process ends. */
 void models_publish(void);
 
-/* The scenario's source: one of those names, or "http:" and a name. */
+/* The scenario's source: one of those names, "http:" and a name, or an address that server.h describes. */
 path model_source(const run *self);
 
-/* What a range of the CPU's or the stand-in's memory holds now. */
+/* What a range of a device's memory holds now. */
 uint8_t *view_of(tl_memory memory, uint64_t size);
 
 /* Loads a whole checkpoint onto a device, and requires it to be one edition or the other. */

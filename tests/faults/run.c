@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "faults/vulkan.h"
 #include "support/support.h"
 
 enum { HANG_SECONDS = 120, ENGINE_TIMEOUT = 60, MOST_PAUSES = 200 };
@@ -91,7 +92,8 @@ static void check_error(const fault *planned, tl_status status, const tl_error *
     require(cause != EINTR && cause != SHORT && cause != ENOSYS, "it failed over nothing: %s", error->message);
     require(error->code == status, "status %d came with code %d: %s", status, error->code, error->message);
     const bool full = (cause == ENOMEM || cause == DEVICE_FULL) && strstr(error->message, "no room");
-    require(full || strcasestr(error->message, cause_text(cause)), "the message hides the cause: \"%s\"",
+    const bool lost = cause == DEVICE_LOST && strstr(error->message, "the device was lost");
+    require(full || lost || strcasestr(error->message, cause_text(cause)), "the message hides the cause: \"%s\"",
             error->message);
 }
 
@@ -131,6 +133,7 @@ static void prepare(run self, const inventory *before) {
 ending run_scenario(const scenario *chosen, const char *folder, const fault *planned, census *sites) {
     alarm(HANG_SECONDS);
     run self = {.scenario = chosen, .folder = folder};
+    if (!planned && strcmp(chosen->device, LAVAPIPE) == 0 && !has_lavapipe()) return NO_LAVAPIPE;
     if (chosen->network_volume) pretend_network_volume();
     const inventory before = take_inventory();
     if (chosen->prepare) prepare(self, &before);
@@ -145,7 +148,7 @@ ending run_scenario(const scenario *chosen, const char *folder, const fault *pla
     const bool device_lost = inject_struck(NULL) && planned->cause == DEVICE_LOST;
     if (device_lost) tl_engine_destroy(self.engine), self.engine = NULL;
     inject_switch(false);
-    if (!planned && chosen->io == TL_IO_DIRECT && status == TL_ERROR_UNSUPPORTED) return UNSUPPORTED_HERE;
+    if (!planned && chosen->io == TL_IO_DIRECT && status == TL_ERROR_UNSUPPORTED) return NO_DIRECT_IO;
     if (status != TL_OK) check_error(planned, status, &error);
 
     if (!self.engine) require_ok(start_engine(&self, &error));

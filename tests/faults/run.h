@@ -6,7 +6,7 @@
 #include "faults/scenario.h"
 
 /* The exit status of a run that broke no rule. */
-typedef enum ending { NOT_STRUCK = 10, ABSORBED, REPORTED, UNSUPPORTED_HERE } ending;
+typedef enum ending { NOT_STRUCK = 10, ABSORBED, REPORTED, NO_DIRECT_IO, NO_LAVAPIPE } ending;
 
 /* In a process of its own. With no fault, it counts the calls into `sites`. */
 ending run_scenario(const scenario *chosen, const char *folder, const fault *planned, census *sites);

@@ -73,6 +73,8 @@ const scenario save_scenarios[] = {
     {"save/new", "cuda:0", .reaches = "fallocate64", SAVING},
     {"save/over-direct", "cpu", .io = TL_IO_DIRECT, .reaches = "rename", .prepare = save_old, SAVING},
     {"save/gds", "cuda:0", .gds = true, .reaches = "cufile_Write", SAVING},
+    {"save/hip", "hip:0", .reaches = "hipMemcpyDtoHAsync", SAVING},
+    {"save/vulkan", LAVAPIPE, .reaches = "vkQueueSubmit", SAVING},
     {"save/shards-disk", "cpu", NULL, SHARDED, .reaches = "remove", .prepare = save_old, SAVING},
     {"save/shards-nfs", "cpu", NULL, SHARDED, .network_volume = true, .reaches = "link", .prepare = save_old, SAVING},
     {0},

@@ -8,6 +8,9 @@
 #include "base/error.h"
 #include "base/text.h"
 
+/* A part of its name, which has every driver list its devices. */
+#define LAVAPIPE "llvmpipe"
+
 typedef struct scenario scenario;
 
 /* Each run has a process, an engine and an empty folder of its own. */

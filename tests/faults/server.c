@@ -14,6 +14,8 @@
 
 #include "faults/scenario.h"
 
+#define COMMIT "0123456789abcdef0123456789abcdef01234567"
+
 static bool receive(int client, char *request, size_t capacity) {
     size_t length = 0;
     for (request[0] = '\0'; !strstr(request, "\r\n\r\n"); request[length] = '\0') {
@@ -22,6 +24,11 @@ static bool receive(int client, char *request, size_t capacity) {
         length += (size_t)got;
     }
     return true;
+}
+
+static void send_text(int client, const char *status, const char *headers, const char *body) {
+    dprintf(client, "HTTP/1.1 %s\r\nConnection: close\r\n%sContent-Length: %zu\r\n\r\n%s", status, headers,
+            strlen(body), body);
 }
 
 static void send_range(int client, const char *request, int file, off_t size) {
@@ -36,16 +43,62 @@ static void send_range(int client, const char *request, int file, off_t size) {
     while (first < end && sendfile(client, file, &first, (size_t)(end - first)) > 0) continue;
 }
 
-static void answer(int client, int folder) {
-    char request[4096], name[256];
-    if (!receive(client, request, sizeof request) || sscanf(request, "GET /%255s", name) != 1) return;
+static void send_file(int client, const char *request, int folder, const char *name) {
     const int file = openat(folder, name, O_RDONLY);
     struct stat facts;
     if (file >= 0 && fstat(file, &facts) == 0 && S_ISREG(facts.st_mode))
         send_range(client, request, file, facts.st_size);
     else
-        dprintf(client, "HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+        send_text(client, "404 Not Found", "", "");
     close(file);
+}
+
+/* Only "shards" is ever listed, in two pages. */
+static void answer_as_bucket(int client, const char *request, int folder, const char *rest) {
+    if (!strchr(rest, '?'))
+        send_file(client, request, folder, rest + 1);
+    else if (strstr(rest, "continuation-token=next%26last&"))
+        send_text(client, "200 OK", "",
+                  "<ListBucketResult><Key>shards/one.safetensors</Key><Key>shards/two.safetensors</Key>"
+                  "</ListBucketResult>");
+    else
+        send_text(client, "200 OK", "",
+                  "<ListBucketResult><Key>shards/model.safetensors.index.json</Key><IsTruncated>true</IsTruncated>"
+                  "<NextContinuationToken>next&amp;last</NextContinuationToken></ListBucketResult>");
+}
+
+static void answer_as_hub(int client, const char *target) {
+    static const char files[] = "/org/repo/resolve/" COMMIT, tree[] = "/api/models/org/repo/tree/" COMMIT "/shards";
+    char location[512];
+    if (text_starts_with(target, files)) {
+        text_print(location, sizeof location, "Location: %s\r\n", target + strlen(files));
+        send_text(client, "302 Found", location, "");
+    } else if (strcmp(target, "/api/models/org/repo/revision/main") == 0) {
+        send_text(client, "200 OK", "", "{\"sha\":\"" COMMIT "\"}");
+    } else if (strcmp(target, tree) == 0) {
+        send_text(client, "200 OK", "Link: <shards?page=2>; rel=\"next\"\r\n",
+                  "[{\"type\":\"file\",\"path\":\"shards/model.safetensors.index.json\"}]");
+    } else if (text_starts_with(target, tree) && strcmp(target + strlen(tree), "?page=2") == 0) {
+        send_text(client, "200 OK", "",
+                  "[{\"type\":\"file\",\"path\":\"shards/one.safetensors\"},"
+                  "{\"type\":\"file\",\"path\":\"shards/two.safetensors\"}]");
+    } else {
+        send_text(client, "404 Not Found", "", "");
+    }
+}
+
+static void answer(int client, int folder) {
+    char request[4096], target[256];
+    if (!receive(client, request, sizeof request) || sscanf(request, "GET %255s", target) != 1) return;
+    const bool to_bucket = text_starts_with(target, "/bucket"), to_hub = strstr(target, "/org/repo/");
+    if (to_bucket && strstr(request, "Credential=" SERVER_KEY "/"))
+        answer_as_bucket(client, request, folder, target + strlen("/bucket"));
+    else if (to_hub && strstr(request, "Bearer " SERVER_KEY "\r\n"))
+        answer_as_hub(client, target);
+    else if (to_bucket || to_hub)
+        send_text(client, "403 Forbidden", "", "");
+    else
+        send_file(client, request, folder, target + 1);
 }
 
 static _Noreturn void serve(int listener, int folder) {

@@ -68,5 +68,6 @@ static tl_status stream(const run *self, tl_error *error) {
 const scenario stream_scenarios[] = {
     {"stream/storage", "cpu", "model.gguf", .reaches = "pread", .attempt = stream},
     {"stream/ram", "cuda:0", "model.gguf", WITH_RAM, .reaches = "cuMemcpyDtoHAsync_v2", .attempt = stream},
+    {"stream/vulkan", LAVAPIPE, "model.gguf", WITH_RAM, .reaches = "vkQueueSubmit", .attempt = stream},
     {0},
 };

@@ -109,7 +109,8 @@ static bool sweep_scenario(sweep self, bool all) {
     memset(self.sites->sites, 0, self.sites->count * sizeof *self.sites->sites);
     self.sites->count = 0;
     const int status = run_apart(&self, NULL);
-    if (ended(status, UNSUPPORTED_HERE)) return printf("skipped: the scratch folder has no direct I/O\n");
+    if (ended(status, NO_DIRECT_IO)) return printf("skipped: the scratch folder has no direct I/O\n");
+    if (ended(status, NO_LAVAPIPE)) return printf("skipped: Mesa's lavapipe is not installed\n");
     if (!ended(status, NOT_STRUCK)) return !fprintf(stderr, "  in %s, with no fault\n", name);
     if (!reaches(self.sites, self.scenario->reaches))
         return !fprintf(stderr, "%s never calls %s\n", name, self.scenario->reaches);

@@ -1,4 +1,4 @@
-/* The calls into other libraries that can fail: jansson's and xxHash's allocations, libcurl, CUDA and cuFile. */
+/* The calls into other libraries that can fail: jansson's and xxHash's allocations, libcurl, CUDA, HIP and cuFile. */
 #include <dlfcn.h>
 
 #include <jansson.h>
@@ -14,7 +14,7 @@
 
 enum { CUDA_OUT_OF_MEMORY = 2, CUDA_UNKNOWN = 999 };
 
-static const standin *cuda;
+static const standin *cuda, *hip;
 static const cufile_tally *cufile_objects;
 static const libcurl *curl;
 static libcurl failing_curl;
@@ -38,11 +38,11 @@ static bool has_any(const char *symbol, const char *const *words, size_t count) 
 }
 
 /* Giving something back fails only once the context is dead, and entering or leaving one not even then. */
-static int judge_cuda(const char *symbol) {
-    static const char *const visiting[] = {"Push", "Pop", "CaptureMode", "Release"};
+static int judge_gpu(const char *symbol) {
+    static const char *const visiting[] = {"Push", "Pop", "CaptureMode", "Release", "hipSetDevice", "LastError"};
     static const char *const returning[] = {"Free", "Unregister", "Destroy"};
-    static const char *const taking[] = {"Alloc", "Register", "Create", "Retain"};
-    if (has_any(symbol, visiting, COUNT_OF(visiting))) return 0;
+    static const char *const taking[] = {"Alloc", "Malloc", "Register", "Create", "Retain"};
+    if (has_any(symbol, visiting, COUNT_OF(visiting)) || strcmp(symbol, "hipGetDevice") == 0) return 0;
     const int cause = has_any(symbol, returning, COUNT_OF(returning)) ? FAULT(symbol, DEVICE_LOST)
                       : has_any(symbol, taking, COUNT_OF(taking))     ? FAULT(symbol, DEVICE_FULL, DEVICE_LOST)
                                                                       : FAULT(symbol, DEVICE_ERROR, DEVICE_LOST);
@@ -112,11 +112,13 @@ static void intercept_cufile(void) {
 void intercept_vendors(void) {
     json_set_alloc_funcs(malloc, free);
     cuda = standin_cuda();
-    cuda->intercept(judge_cuda);
+    hip = standin_hip();
+    cuda->intercept(judge_gpu);
+    hip->intercept(judge_gpu);
     intercept_curl();
     intercept_cufile();
 }
 
 size_t driver_objects(void) {
-    return cuda->count("live") + (size_t)(cufile_objects->handles + cufile_objects->buffers);
+    return cuda->count("live") + hip->count("live") + (size_t)(cufile_objects->handles + cufile_objects->buffers);
 }
