@@ -16,8 +16,8 @@ import pytest
 def without_comfyui():
     """Lets the integration's modules be imported, for what in them makes no use of ComfyUI."""
     comfy = mock.MagicMock(**{"model_patcher.ModelPatcher": object})
-    parts = "lora memory_management model_management model_patcher patcher_extension quant_ops sd utils weight_adapter"
-    absent = {f"comfy.{name}": getattr(comfy, name) for name in parts.split()}
+    parts = "cli_args lora memory_management model_management model_patcher patcher_extension quant_ops sd utils"
+    absent = {f"comfy.{name}": getattr(comfy, name) for name in [*parts.split(), "weight_adapter"]}
     absent |= {"comfy": comfy, "folder_paths": mock.MagicMock(), "nodes": mock.MagicMock()}
     package = importlib.import_module("tensorlift.integrations.comfyui")
     before = set(sys.modules)
@@ -70,11 +70,11 @@ def models(checkout, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def start(checkout, its_python, command, models, tmp_path_factory):
-    """Starts a ComfyUI. `pack` holds the flags with which to install the pack, and `run` those of `tensorlift run`."""
+    """Starts a ComfyUI. `pack` holds the flags of the pack's installer, and `run` those of `tensorlift run`."""
     from support.comfyui import serving
 
     @contextlib.contextmanager
-    def started(pack=None, run=None, main=checkout / "main.py"):
+    def started(pack=None, run=None, main=checkout / "main.py", flags=()):
         base = tmp_path_factory.mktemp("comfyui")
         (base / "models").symlink_to(models)
         shutil.copytree(Path(__file__).with_name("probe"), base / "custom_nodes/probe")
@@ -82,7 +82,7 @@ def start(checkout, its_python, command, models, tmp_path_factory):
             subprocess.run([command, "comfyui", "install", base, "--python", its_python, *pack], check=True)
         launcher = [] if run is None else [command, "run", *run, "--"]
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        with serving([*launcher, its_python, main], base, environment | {"OMP_NUM_THREADS": "1"}) as server:
+        with serving([*launcher, its_python, main, *flags], base, environment | {"OMP_NUM_THREADS": "1"}) as server:
             server.base = base
             yield server
 
@@ -99,6 +99,13 @@ def stock(start):
 @pytest.fixture(scope="session")
 def packed(start):
     with start(pack=[]) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def narrowing(start):
+    """Told to keep all weights as FP8."""
+    with start(pack=[], flags=["--fp8_e4m3fn-unet", "--fp8_e5m2-text-enc"]) as server:
         yield server
 
 

@@ -77,6 +77,12 @@ def test_a_gguf_text_encoder_gives_the_output_of_its_expanded_values(stock, pack
     torch.testing.assert_close(values, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.usefixtures("encoders")
+def test_comfyuis_fp8_flag_spares_a_gguf_text_encoder(packed, narrowing):
+    inputs = {"kind": "TensorliftTextEncoderLoader", "clip_name": "t5.gguf", "type": "stable_audio", "device": "cpu"}
+    assert torch.equal(encode(narrowing, **inputs)[0], encode(packed, **inputs)[0])
+
+
 @pytest.mark.usefixtures("sd3")
 def test_a_whole_checkpoint_gives_the_stock_picture(stock, packed):
     def picture(server, kind, **more):

@@ -74,6 +74,13 @@ def test_gguf_gives_the_output_of_its_expanded_values(stock, packed):
     assert torch.equal(output(packed, by_node, "q8.gguf"), output(stock, by_stock_loader, "q8-expanded.safetensors"))
 
 
+def test_comfyuis_fp8_flag_spares_gguf_and_still_applies_to_safetensors(packed, narrowing):
+    assert torch.equal(output(narrowing, by_node, "q8.gguf"), output(packed, by_node, "q8.gguf"))
+    expected = output(narrowing, by_stock_loader, "bf16.safetensors")
+    assert torch.equal(output(narrowing, by_node, "bf16.safetensors"), expected)
+    assert not torch.equal(output(packed, by_node, "bf16.safetensors"), expected)
+
+
 @pytest.mark.parametrize("loras", [{"one": 1, "two": -0.5}, {"two": 1, "difference": 0.5}])
 def test_loras_agree_with_the_stock_loader_within_rounding(stock, forced, loras):
     expected = output(stock, by_stock_loader, "bf16.safetensors", **loras)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import comfy.cli_args
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
@@ -87,6 +88,13 @@ def _open_text_encoder(path: str) -> _Opened:
     return file, tensors, metadata
 
 
+def _drop_fp8_flags(changes: Host) -> None:
+    """They would round a GGUF file's weights a second time, and save no memory."""
+    flags = comfy.cli_args.args
+    for name in [name for name in vars(flags) if name.startswith("fp8_")]:
+        changes.replace(flags, name, False)
+
+
 @contextlib.contextmanager
 def _building(device: torch.device, open_file: Callable[[str], _Opened]) -> Iterator[None]:
     """ComfyUI's loaders take no device and no patcher, so for the length of the call they find others in their place.
@@ -98,6 +106,8 @@ def _building(device: torch.device, open_file: Callable[[str], _Opened]) -> Iter
     def load_torch_file(ckpt: str, *others: Any, return_metadata: bool = False, **options: Any) -> Any:
         file, tensors, metadata = open_file(ckpt)
         files.append(file)
+        if file.checkpoint.format == "gguf":
+            _drop_fp8_flags(changes)
         return (tensors, metadata) if return_metadata else tensors
 
     changes, management = Host("comfyui"), comfy.model_management
