@@ -84,14 +84,19 @@ class Weights:
         return Recipe([slot], tuple(part.origin.ingredient() for part in stored.values()), make)
 
     def _patch_dtype(self, weight: torch.Tensor) -> torch.dtype:
-        return weight.dtype if weight.dtype.itemsize > 1 else self._wide
+        """On most CPUs, PyTorch multiplies in half precision with a plain loop, which is far too slow."""
+        least_bytes = 4 if self.device.type == "cpu" else 2
+        return weight.dtype if weight.dtype.itemsize >= least_bytes else self._wide
 
     def _patched(self, key: str, layer: Any, weight: Any, borrowed: bool) -> Any:
         quantised = isinstance(weight, QuantizedTensor)
-        values = weight.dequantize() if quantised else weight.to(self._patch_dtype(weight), copy=borrowed)
+        plain = weight.dequantize() if quantised else weight
+        values = plain.to(self._patch_dtype(plain), copy=borrowed)
         for patches in (self._patches.get(key), self.hooked.get(key)):
             if patches:
                 values = _lora.apply(patches, values.contiguous(), key, {key: [(self.originals[key],)]})
+        if plain.dtype.itemsize > 1:
+            values = values.to(plain.dtype)
         return _requantised(values, weight, layer, key) if quantised and _multiplies_quantised(layer) else values
 
     def patch(self, patches: dict[str, _lora.Patches], room: float) -> None:
