@@ -2,9 +2,9 @@
 
     python bench/comfyui.py FOLDER --comfyui CHECKOUT [--gguf-pack CHECKOUT] [--cases same fp8 gguf volume]
 
-same    The stock loader's output against the streaming loader's, for bf16 and scaled FP8, with and without LoRAs. For
-        FP8 with LoRAs, also each against an exact merge in float32, and the stock loader against itself when it
-        rounds with other random numbers.
+same    The stock loader's output against the streaming loader's, with and without LoRAs, for bf16, scaled FP8 and,
+        where ComfyUI-GGUF is there to be the stock loader, Q4_K. With LoRAs, also each against an exact merge in
+        float32, and the stock loader against itself when it rounds to FP8 with other random numbers.
 fp8     Wan 2.2: umT5, two experts as scaled FP8 with two LoRAs each, and two prompts. The workflow is unchanged.
 gguf    The same with Q4_K experts, against ComfyUI-GGUF.
 volume  The stock checkpoint loader, until each of SDXL's weights has been used on the device, from a volume with 2 ms
@@ -38,6 +38,7 @@ import comfyui_models as models
 import harness
 
 CASES = ["same", "fp8", "gguf", "volume"]
+KINDS = {"bf16.safetensors": "BF16", "fp8.safetensors": "F8_E4M3", "q4.gguf": "Q4_K"}
 SETTINGS = ["folder", "comfyui", "gguf_pack", "video", "steps", "encoder", "strength"]
 BALLAST = """
 import sys, torch
@@ -47,15 +48,20 @@ sys.stdin.read()
 """
 
 
+def suffixes(case: str, options: argparse.Namespace) -> list[str]:
+    """How the names of the case's diffusion models end."""
+    if case == "same":
+        return [suffix for suffix in KINDS if suffix != "q4.gguf" or options.gguf_pack.is_dir()]
+    return {"fp8": ["fp8.safetensors"], "gguf": ["q4.gguf"], "volume": []}[case]
+
+
 def tables(case: str, options: argparse.Namespace) -> dict[str, models.Table]:
-    names, layers = (["small"], min(4, options.layers)) if case == "same" else (["high", "low"], options.layers)
-    kinds = {"fp8.safetensors": "F8_E4M3"} if case != "gguf" else {"q4.gguf": "Q4_K"}
-    kinds |= {"bf16.safetensors": "BF16"} if case == "same" else {}
+    names, layers = (["small"], options.same_layers) if case == "same" else (["high", "low"], options.layers)
     found = {"text_encoders/umt5.safetensors": models.umt5()} if options.encoder and case != "same" else {}
     for name in names:
         found |= {f"loras/{name}-{at}.safetensors": models.lora(layers, options.width, options.rank) for at in (0, 1)}
-        for suffix, kind in kinds.items():
-            found[f"diffusion_models/{name}-{suffix}"] = models.wan(kind, layers, options.width)
+        for suffix in suffixes(case, options):
+            found[f"diffusion_models/{name}-{suffix}"] = models.wan(KINDS[suffix], layers, options.width)
     return found
 
 
@@ -98,7 +104,7 @@ class Trial:
         self._log = options.logs / f"comfyui-{case}-{'tensorlift' if tensorlift else 'stock'}.log"
         self._log.write_text("")
         job = {name: getattr(options, name) for name in SETTINGS}
-        job |= {"case": case, "tensorlift": tensorlift, "result": self._result}
+        job |= {"case": case, "suffixes": suffixes(case, options), "tensorlift": tensorlift, "result": self._result}
         job["flags"] = options.flags.split() + ["--cpu"] * options.cpu
         line = [sys.executable, Path(__file__).with_name("comfyui_trial.py"), json.dumps(job, default=str)]
         variables = os.environ | {"TENSORLIFT_COMFYUI_STREAM": "on" if case in ("fp8", "gguf") else "auto"}
@@ -138,15 +144,16 @@ def compare_outputs(report: harness.Report, trial: Trial) -> None:
     def add(subject: str, one: str, other: str, note: str = "") -> None:
         report.add("same", subject, [100 * distance(outputs[one], outputs[other])], unit="%", note=note)
 
-    for kind in ("bf16", "fp8"):
+    for kind in (name.removesuffix(" ours") for name in outputs if name.endswith(" ours")):
         ours, stock = f"{kind} ours", f"{kind} stock"
-        verdict = "bit-identical" if torch.equal(outputs[ours], outputs[stock]) else "DIFFERENT"
+        verdict = "bit-identical" if torch.equal(outputs[ours], outputs[stock]) else "different"
         add(kind, ours, stock, f"{verdict}; {result['facts']}")
         effect = distance(outputs[stock], outputs[f"{stock} loras"])
         add(f"{kind}, two LoRAs", f"{ours} loras", f"{stock} loras", f"the LoRAs themselves change it by {effect:.1%}")
-    add("  stock from itself", "fp8 reseeded", "fp8 stock loras", "with other random numbers for its rounding")
-    for side in ("stock", "ours") if "fp8 exact" in outputs else ():
-        add(f"  {side} from float32", f"fp8 {side} loras", "fp8 exact")
+        if f"{kind} reseeded" in outputs:
+            add(f"  {kind}: stock from itself", f"{kind} reseeded", f"{stock} loras", "with other random numbers")
+        for side in ("stock", "ours") if f"{kind} exact" in outputs else ():
+            add(f"  {kind}: {side} from float32", f"{kind} {side} loras", f"{kind} exact")
 
 
 def compare_speed(case: str, report: harness.Report, trials: dict[str, list[Trial]]) -> None:
@@ -204,6 +211,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--video", type=int, nargs=3, default=[832, 480, 17], metavar=("WIDTH", "HEIGHT", "FRAMES"))
     parser.add_argument("--steps", type=int, default=4, help="half for each expert, without guidance")
     parser.add_argument("--layers", type=int, default=40)
+    parser.add_argument("--same-layers", type=int, default=4, help="--layers for the case `same`")
     parser.add_argument("--width", type=int, default=5120)
     parser.add_argument("--rank", type=int, default=32, help="of each LoRA")
     parser.add_argument("--strength", type=float, default=1, help="of each LoRA")

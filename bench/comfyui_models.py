@@ -84,7 +84,9 @@ def _pool(kind: str) -> memoryview:
     generator = torch.Generator().manual_seed(0)
     if kind == "Q4_K":  # with every scale and minimum at 63, the values are d * 63 * (q - 7.5)
         values = torch.randint(256, (_POOL // 256, 144), generator=generator, dtype=torch.uint8)
-        values[:, :4] = (torch.tensor([1, 7.5]) * _SPREAD / 63 / 4.6).half().view(torch.uint8)
+        # Each block has its own d, as in a real file. With one for all, rounding would push every weight the same way.
+        d = (torch.rand(len(values), 1, generator=generator) + 0.5) * _SPREAD / 63 / 4.8
+        values[:, :4] = (d * torch.tensor([1, 7.5])).half().view(torch.uint8)
         values[:, 4:16] = 255
     elif kind in ("ONES", "SCALE"):
         values = torch.full((256,), 1.0 if kind == "ONES" else _SPREAD / _FP8_SPREAD)

@@ -42,7 +42,7 @@ def start() -> str:
         comfy.memory_management.aimdo_enabled = True
     if job.tensorlift:
         nodes.NODE_CLASS_MAPPINGS |= importlib.import_module("tensorlift.integrations.comfyui").nodes()[0]
-    elif job.case == "gguf":
+    if "q4.gguf" in job.suffixes and (job.case == "same" or not job.tensorlift):
         sys.path.append(str(Path(job.gguf_pack).parent))
         nodes.NODE_CLASS_MAPPINGS |= importlib.import_module(Path(job.gguf_pack).name).NODE_CLASS_MAPPINGS
     kernels = comfy_kitchen.list_backends()["cuda"]
@@ -81,6 +81,13 @@ def log_statistics() -> None:
         logging.info(run("TensorliftStatistics", after=None)["result"][0])
 
 
+def with_loras(model: Any, name: str, count: int) -> Any:
+    for number in range(count):
+        file = f"{name.partition('-')[0]}-{number}.safetensors"
+        model = run("LoraLoaderModelOnly", model=model, lora_name=file, strength_model=job.strength)
+    return model
+
+
 def load(name: str, by_node: bool, loras: int) -> Any:
     if by_node:
         model = run("TensorliftDiffusionModelLoader", unet_name=name, device="default")
@@ -88,10 +95,7 @@ def load(name: str, by_node: bool, loras: int) -> Any:
         model = run("UnetLoaderGGUF", unet_name=name)
     else:
         model = run("UNETLoader", unet_name=name, weight_dtype="default")
-    for number in range(loras):
-        file = f"{name.partition('-')[0]}-{number}.safetensors"
-        model = run("LoraLoaderModelOnly", model=model, lora_name=file, strength_model=job.strength)
-    return model
+    return with_loras(model, name, loras)
 
 
 def random_prompt(seed: int) -> Any:
@@ -115,7 +119,7 @@ def experts() -> dict[str, Any]:
     """Wan 2.2's workflow for two prompts. Its FP8 form is unchanged: the same nodes run on both sides."""
     began, seconds, latents, prompts = time.perf_counter(), [], [], []
     clip = run("CLIPLoader", clip_name="umt5.safetensors", type="wan") if job.encoder else None
-    suffix = "q4.gguf" if job.case == "gguf" else "fp8.safetensors"
+    (suffix,) = job.suffixes
     high, low = (load(f"{name}-{suffix}", job.tensorlift and job.case == "gguf", 2) for name in ("high", "low"))
     for seed, text in enumerate(["a quick brown fox", "the lazy dog jumps"]):
         prompt = run("CLIPTextEncode", clip=clip, text=text) if clip else random_prompt(seed)
@@ -135,6 +139,10 @@ def merged_exactly(name: str) -> Any:
     def add(up: Any, down: Any, weight: Any) -> Any:
         return weight.float() + job.strength * up.to(weight.device).float() @ down.to(weight.device).float()
 
+    if name.endswith(".gguf"):  # whose loader adds them at each use anyway
+        model = run("UnetLoaderGGUFAdvanced", unet_name=name, dequant_dtype="float32", patch_dtype="float32")
+        model.set_model_compute_dtype(torch.float32)
+        return with_loras(model, name, 2)
     model = load(name, False, 0).clone()
     model.set_model_compute_dtype(torch.float32)
     for number in range(2):
@@ -153,19 +161,20 @@ def same() -> dict[str, Any]:
         return sample(make(*arguments), random_prompt(0), 2)["samples"]
 
     management, outputs = comfy.model_management, {}
-    spare = max(0, management.get_free_memory() - (3 << 30))  # leaves less than either model needs, so it does stream
-    for kind in ("bf16", "fp8"):
+    spare = max(0, management.get_free_memory() - (3 << 30))  # leaves less than any model needs, so it does stream
+    for suffix in job.suffixes:
+        kind, name = suffix.partition(".")[0], f"small-{suffix}"
         for loras, label in ((0, ""), (2, " loras")):
-            outputs[f"{kind} stock{label}"] = output(load, f"small-{kind}.safetensors", False, loras)
+            outputs[f"{kind} stock{label}"] = output(load, name, False, loras)
             with mock.patch.object(management, "EXTRA_RESERVED_VRAM", spare):
-                outputs[f"{kind} ours{label}"] = output(load, f"small-{kind}.safetensors", True, loras)
+                outputs[f"{kind} ours{label}"] = output(load, name, True, loras)
+        try:
+            outputs[f"{kind} exact"] = output(merged_exactly, name)
+        except RuntimeError:
+            logging.exception("this device cannot run %s in float32", name)
     seed_of = comfy.utils.string_to_seed
     with mock.patch.object(comfy.utils, "string_to_seed", lambda key: seed_of(key) + 1):
         outputs["fp8 reseeded"] = output(load, "small-fp8.safetensors", False, 2)
-    try:
-        outputs["fp8 exact"] = output(merged_exactly, "small-fp8.safetensors")
-    except RuntimeError:
-        logging.exception("this device cannot run the model in float32")
     return {"outputs": outputs}
 
 
