@@ -22,7 +22,7 @@ print(open("/proc/self/maps").read())
 
 def run(*line, folder):
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
-    done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
