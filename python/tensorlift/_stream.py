@@ -22,7 +22,8 @@ Size = int | str
 _NO_BYTES = 1  # since 0 asks for the default
 _EVERYTHING = 2**64 - 1
 
-_members: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[Streamer, StreamedModel]]" = weakref.WeakKeyDictionary()
+# No WeakKeyDictionary: Ctrl-C can cut short its removal of an entry, which then keeps a streamer's memory for ever.
+_members: "dict[weakref.ref[torch.nn.Module], tuple[Streamer, StreamedModel]]" = {}
 
 
 def _bytes(name: str, size: Size) -> int:
@@ -67,8 +68,8 @@ class Streamer:
         """The streamer of a model, of one that wraps it, or of a pipeline."""
         parts = [model] if hasattr(model, "modules") else getattr(model, "components", {}).values()
         for module in (module for part in parts if hasattr(part, "modules") for module in part.modules()):
-            if module in _members:
-                return _members[module][0]
+            if member := _members.get(weakref.ref(module)):
+                return member[0]
         raise ValueError(f"this {type(model).__name__} is not streamed. Pass it to tensorlift.stream first.")
 
     def add(
@@ -92,48 +93,58 @@ class Streamer:
     def _add(self, model: Model, checkpoint: Checkpoint, recipes: "list[Recipe]", name: str) -> Model:
         from ._streaming.model import StreamedModel
 
-        _members[model] = self, StreamedModel(self._session, model, checkpoint, recipes, name)
+        streamed = StreamedModel(self._session, model, checkpoint, recipes, name)
+        _members[weakref.ref(model, _members.pop)] = self, streamed
         return model
 
     def _member(self, model: "torch.nn.Module") -> "StreamedModel":
-        if model not in _members or _members[model][0] is not self:
+        member = _members.get(weakref.ref(model))
+        if not member or member[0] is not self:
             raise ValueError(f"this {type(model).__name__} was not added to this streamer.")
-        return _members[model][1]
+        return member[1]
 
     def remove(self, model: "torch.nn.Module") -> None:
         """Frees a model's memory, as dropping the model does, and puts its weights back on the meta device."""
-        with self._session.turn():
+
+        def detach() -> None:
             self._member(model).detach(model)
-            del _members[model]
+            del _members[weakref.ref(model)]
+
+        self._session.in_turn(detach)
         self._session.allocator.flush()
 
     def prefetch(self, model: "torch.nn.Module") -> None:
         """Starts to fetch a model's first blocks, and returns at once."""
-        with self._session.turn():
+
+        def start() -> None:
             for block in self._member(model).blocks[:1]:
                 self._session.native.prefetch(block.hold.number)
 
+        self._session.in_turn(start)
+
     def resize(self, vram: Size | None = None, ram: Size | None = None) -> None:
         """Sets both budgets, as when it was made, and gives back at once what exceeds them."""
-        with self._session.turn():
-            self._session.native.resize(_budget("vram", vram), _budget("ram", ram))
+        self._session.in_turn(lambda: self._session.native.resize(_budget("vram", vram), _budget("ram", ram)))
 
     def trim(self, vram: Size | None = 0, ram: Size | None = None) -> None:
         """Gives back memory until no more than this is left; None keeps all. The next step fills the budgets again."""
         keep = (_EVERYTHING if size is None else _bytes(name, size) for name, size in (("vram", vram), ("ram", ram)))
-        with self._session.turn():
+
+        def give_back() -> None:
             self._session.native.trim(*keep)
             self._session.allocator.flush()
 
+        self._session.in_turn(give_back)
+
     def stats(self) -> StreamStats:
         """The budgets, each block's place, and what has been moved and waited for."""
-        with self._session.turn():
-            return self._session.native.describe()
+        return self._session.in_turn(lambda: self._session.native.describe())
 
     def close(self) -> None:
         """Removes every model, and frees all memory."""
-        for model in [model for model, (streamer, _) in _members.items() if streamer is self]:
-            self.remove(model)
+        for model in [model() for model, (streamer, _) in _members.copy().items() if streamer is self]:
+            if model is not None:
+                self.remove(model)
         self._session.close()
 
     def __str__(self) -> str:

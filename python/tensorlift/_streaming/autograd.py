@@ -1,6 +1,6 @@
 """Keeps weights out of autograd's graph, which would otherwise hold the whole model. Backward fetches them again."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,9 +14,11 @@ class _Fetched(NamedTuple):
     view: View
 
     def tensor(self) -> torch.Tensor:
-        with self.block.session.turn(keep=self.block.hold):
-            slot = self.block.hold.linger()
-            return self.view.of(slot.bytes if self.made is None else self.block.make(self.made, slot))
+        return self.block.session.in_turn(self._fetch, keep=self.block.hold)
+
+    def _fetch(self) -> torch.Tensor:
+        slot = self.block.hold.linger()
+        return self.view.of(slot.bytes if self.made is None else self.block.make(self.made, slot))
 
 
 class _Kept(NamedTuple):
@@ -38,22 +40,29 @@ def _unpack(saved: _Fetched | _Kept) -> torch.Tensor:
     return saved.tensor()
 
 
+def is_needed() -> bool:
+    """Not if no graph is recorded, or if other hooks decide what is kept, as gradient checkpointing's do."""
+    if not torch.is_grad_enabled():
+        return False
+    outer = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
+    return not outer or outer[1] is _unpack
+
+
 class Saving:
-    """For one call of a module."""
+    """For one call of a module. After a Ctrl-C, `saved_tensors_hooks` could not tell whether its hooks are in place."""
 
     def __init__(self) -> None:
         self._sources: dict[int, tuple[Block, int | None]] = {}
         self._alive: list[torch.Tensor] = []  # so that no other tensor gets the same key
-        self._hooks: Any = torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
-        self._hooks.__enter__()
+        self._hooked = False
 
-    @staticmethod
-    def begin() -> "Saving | None":
-        """None if no graph is recorded, or if other hooks decide what is kept, as gradient checkpointing's do."""
-        if not torch.is_grad_enabled():
-            return None
-        outer = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
-        return None if outer and outer[1] is not _unpack else Saving()
+    def begin(self) -> None:
+        self._hooked = True
+        try:
+            torch._C._autograd._push_saved_tensors_default_hooks(self._pack, _unpack)
+        except RuntimeError:  # torch.func allows none
+            self._hooked = False
+            raise
 
     def add(self, block: Block, index: int, tensor: torch.Tensor) -> None:
         key = _storage_key(tensor)
@@ -62,8 +71,9 @@ class Saving:
             self._alive.append(tensor)
 
     def end(self) -> None:
-        self._hooks.__exit__()
-        self._hooks = None
+        if self._hooked:
+            self._hooked = False
+            torch._C._autograd._pop_saved_tensors_default_hooks()
         self._alive.clear()
         self._sources.clear()
 

@@ -5,6 +5,7 @@ and after the user's own hooks.
 """
 
 import functools
+import threading
 from typing import Any, cast
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from . import autograd
 from .block import Block
 from .placeholder import Placeholder, eager, forget_casts
+from .session import Session
 from .slots import current_stream
 
 _BLOCKS = "_tensorlift_blocks"
@@ -23,24 +25,20 @@ class _Call:
     def __init__(self, blocks: list[Block]) -> None:
         self._session = blocks[0].session
         self._blocks = blocks
-        self._held: list[Block] = []
         self._aside: list[tuple[dict[str, Any], str, Placeholder, torch.Tensor]] = []
         self._saving: autograd.Saving | None = None
 
     @eager
-    def __enter__(self) -> None:
+    def begin(self) -> None:
         self._session.begin_turn()
-        try:
-            self._saving = autograd.Saving.begin()
-            for block in self._blocks:
-                self._install(block)
-        except BaseException:
-            self.__exit__()
-            raise
+        if autograd.is_needed():
+            self._saving = autograd.Saving()
+            self._saving.begin()
+        for block in self._blocks:
+            self._install(block)
 
     def _install(self, block: Block) -> None:
-        slot = block.hold.acquire()
-        self._held.append(block)
+        slot = block.hold.acquire(self)
         for index, weight in enumerate(block.weights):
             tensor = block.make(index, slot)
             if self._saving:
@@ -59,22 +57,28 @@ class _Call:
         self._aside.clear()
 
     @eager
-    def __exit__(self, *exception: object) -> None:
+    def end(self) -> None:
+        """Undoes as much of `begin` as is not undone yet."""
         self._put_back()
         forget_casts()
         if self._saving:
             self._saving.end()
         try:
-            self._release_all()
+            self._release(self._blocks)
         finally:
             self._session.end_turn()
 
-    def _release_all(self) -> None:
-        if self._held:
+    def _release(self, blocks: list[Block]) -> None:
+        if blocks:
             try:
-                self._held.pop().hold.release(current_stream(self._session.device))
+                blocks[-1].hold.release(self, current_stream(self._session.device))
             finally:
-                self._release_all()
+                self._release(blocks[:-1])
+
+
+@eager
+def _lock_of(session: Session) -> "threading.RLock":
+    return session.lock
 
 
 class _Blocks(list[Block]):
@@ -89,8 +93,20 @@ def _streaming_class(kind: Any) -> type[torch.nn.Module]:
         blocks = self.__dict__.get(_BLOCKS)
         if not blocks:
             return kind.__call__(self, *args, **kwargs)
-        with _Call(blocks):
-            return kind.__call__(self, *args, **kwargs)
+        session, held = blocks[0].session, _Call(blocks)
+        with _lock_of(session):  # as Session.in_turn, whose frames torch.compile would trace
+            outer = session.turns
+            try:
+                held.begin()
+                return kind.__call__(self, *args, **kwargs)
+            finally:
+                try:
+                    held.end()
+                except BaseException:  # such as Ctrl-C
+                    held.end()
+                    raise
+                finally:
+                    session.turns = outer
 
     def reduce(self: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
         """A copy has weights of its own, and is of the plain class."""

@@ -105,11 +105,10 @@ class StreamedModel:
         """Changes nothing if it fails."""
         refuse_streamed(model)
         self.blocks: list[Block] = []
-        self._membership: _Membership | None = None
+        self._session, self._membership = session, _Membership()
         streamed = [each for each in recipes if _is_streamed(each)]
-        with session.turn():
-            groups = self._join(session, model, checkpoint, streamed, name) if streamed else []
         try:
+            groups = session.in_turn(lambda: self._join(session, model, checkpoint, streamed, name) if streamed else [])
             self._frozen = _load_the_rest(model, checkpoint, recipes, session.device)
         except BaseException:
             self._leave()
@@ -125,12 +124,11 @@ class StreamedModel:
             groups = partition(model, recipes, budget)
             layouts = [lay_out(group) for group in groups]
             try:
-                first = session.native.add(name, checkpoint.handle, [description for _, description in layouts])
+                first = session.add(self._membership, name, checkpoint.handle, [each for _, each in layouts])
                 break
             except ValueError:
                 if not budget:
                     raise
-        self._membership = _Membership(session, first)
         for number, (group, (weights, _)) in enumerate(zip(groups, layouts, strict=True), first):
             self.blocks.append(Block(session, number, group.name, weights, self._membership))
         return groups
@@ -138,8 +136,7 @@ class StreamedModel:
     def _leave(self) -> None:
         for block in self.blocks:
             block.hold.removed = True
-        if self._membership:
-            self._membership.end()
+        self._session.drop(self._membership)
 
     def detach(self, model: torch.nn.Module) -> None:
         """Puts the streamed weights back on the meta device."""
@@ -157,9 +154,7 @@ class StreamedModel:
 
 
 class _Membership:
-    def __init__(self, session: Session, first: int) -> None:
-        self.end = weakref.finalize(self, session.drop, first)
-        self.end.atexit = False
+    """Its model stays in the streamer for as long as this lives."""
 
 
 def _on_meta(placeholder: Placeholder) -> torch.Tensor:

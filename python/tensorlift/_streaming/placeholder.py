@@ -64,8 +64,10 @@ class Placeholder(torch.Tensor):
 
     def _fetch(self) -> torch.Tensor:
         """If another block is fetched before the result has been used, its slot is retired."""
-        with self.block.session.turn(keep=self.block.hold):
-            return self.block.as_parameter(self.place, self.block.make(self.place, self.block.hold.linger()))
+        block, place = self.block, self.place
+        return block.session.in_turn(
+            lambda: block.as_parameter(place, block.make(place, block.hold.linger())), keep=block.hold
+        )
 
     def _refuse(self, action: str) -> NoReturn:
         raise Error(
@@ -184,7 +186,7 @@ def _run(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     forget_casts()
     for weight, values, version in versions:
         if values._version != version:
-            with contextlib.suppress(Error), weight.block.session.turn():  # a new turn discards what was written
-                pass
+            with contextlib.suppress(Error):
+                weight.block.session.in_turn(lambda: None)  # a new turn discards what was written
             weight._refuse("change")
     return result

@@ -1,15 +1,24 @@
-"""The native streamer, and the turns that threads take at it."""
+"""The native streamer, and the turns that threads take at it.
+
+Ctrl-C raises as any function starts, and as any built-in one returns, so it can cut short a context manager that is
+written in Python. Hence the lock is taken by its own `with`, what is held is recorded in the step that takes it, and
+whatever gives it back can be called again.
+"""
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from .. import _engine, _native, _torch
 from .._native import Error
 from .slots import Allocator, SlotMemory, Watch, current_stream, is_capturing
+
+Result = TypeVar("Result")
 
 
 class Session:
@@ -21,13 +30,13 @@ class Session:
         engine = _engine.engine()
         self.device = device
         self.allocator = Allocator(device)
-        self.lock = threading.RLock()
-        """Held while a block runs, so that threads cannot together need more than the budget."""
+        self._lock = threading.RLock()
         self.lingering: Hold | None = None
         """Fetched for an operation outside its module's call, and held in case the next operation needs it too."""
         self._read_on = 0
-        self._dropped: list[int] = []
-        self._turns = 0
+        self._models: dict[int, Callable[[], object]] = {}  # by first block; each gives None once it is dropped
+        self.turns = 0
+        """How many are under way, one within the other. Whoever begins one sets this back."""
         self._process = os.getpid()
         self._native: _native.Streamer | None = _native.Streamer(
             engine, _torch.place(engine, device).handle, vram, ram, io, self.allocator
@@ -39,63 +48,86 @@ class Session:
             raise Error("the streamer is closed, and its models have no weights. Stream them again.")
         return self._native
 
-    def begin_turn(self, keep: "Hold | None" = None) -> None:
+    @property
+    def lock(self) -> "threading.RLock":
+        """Held while a block runs, so that threads cannot together need more than the budget."""
         if self._process != os.getpid():  # where the lock may belong to a thread that is not there
             raise Error("this streamer belongs to the process that forked this one. Stream the model again here.")
-        self.lock.acquire()
-        self._turns += 1
-        try:
-            if self.lingering and (self.lingering is not keep or self._read_on != current_stream(self.device)):
-                self.stop_lingering()
-        except BaseException:
-            self.end_turn()
-            raise
+        return self._lock
+
+    def begin_turn(self, keep: "Hold | None" = None) -> None:
+        self.turns += 1
+        if self.lingering and (self.lingering is not keep or self._read_on != current_stream(self.device)):
+            self.stop_lingering()
 
     def start_lingering(self, hold: "Hold") -> None:
         self.lingering, self._read_on = hold, current_stream(self.device)
 
     def stop_lingering(self) -> None:
         """The stream that is current by now may not be the one that read the block."""
-        hold, self.lingering = self.lingering, None
-        if hold:
-            hold.release(self._read_on)
+        if self.lingering:
+            self.lingering.release(self, self._read_on)
+            self.lingering = None
 
     def end_turn(self) -> None:
-        try:
-            while self._turns == 1 and self._dropped and self._native:
-                with contextlib.suppress(Error):  # Ctrl-C may have left a block held
-                    self._native.remove(self._dropped.pop())
-        finally:
-            self._turns -= 1
-            self.lock.release()
+        if self.turns != 1 or not self._native:
+            return
+        for first, alive in list(self._models.items()):
+            if alive() is None:
+                del self._models[first]
+                try:
+                    with contextlib.suppress(Error):
+                        self._native.remove(first)
+                except ValueError:  # a block of it lingers until the next turn
+                    self._models[first] = alive
 
-    @contextlib.contextmanager
-    def turn(self, keep: "Hold | None" = None) -> Iterator[None]:
-        self.begin_turn(keep)
-        try:
-            yield
-        finally:
-            self.end_turn()
-
-    def drop(self, first: int) -> None:
-        """Removes a model now or at the end of the turn: the garbage collector calls this, on any thread."""
-        self._dropped.append(first)
-        if self._process == os.getpid() and self.lock.acquire(blocking=False):
+    def in_turn(self, work: Callable[[], Result], keep: "Hold | None" = None) -> Result:
+        with self.lock:
+            outer = self.turns
             try:
-                if not self._turns:
-                    with self.turn():
-                        pass
+                self.begin_turn(keep)
+                return work()
             finally:
-                self.lock.release()
+                try:
+                    self.end_turn()
+                finally:
+                    self.turns = outer
+
+    def add(self, owner: object, name: str, checkpoint: _native.Checkpoint, blocks: "list[_native._Block]") -> int:
+        """Adds a model for as long as its owner lives, and returns the number of its first block."""
+        alive = weakref.ref(owner, lambda _: self._remove_dropped())
+        self._models.update(zip(map(self.native.add, [name], [checkpoint], [blocks]), [alive], strict=True))
+        return next(reversed(self._models))
+
+    def drop(self, owner: object) -> None:
+        for first, alive in list(self._models.items()):
+            if alive() is owner:
+                self._models[first] = lambda: None
+        self._remove_dropped()
+
+    def _remove_dropped(self) -> None:
+        """Now, or at the end of the turn: the garbage collector calls this, on any thread."""
+        if self._process != os.getpid() or self.turns:
+            return
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self._lock.acquire, [False]))
+            if taken[0]:
+                self.in_turn(lambda: None)
+        finally:
+            if taken == [True]:
+                self._lock.release()
 
     def close(self) -> None:
-        with self.turn():
-            if self._turns > 1:
-                raise Error("the streamer cannot be closed while one of its models runs.")
-            if self._native:
-                self._native.trim(0, 0)
-            self._native = None
-            self.allocator.flush()
+        self.in_turn(self._close)
+
+    def _close(self) -> None:
+        if self.turns > 1:
+            raise Error("the streamer cannot be closed while one of its models runs.")
+        if self._native:
+            self._native.trim(0, 0)
+        self._native = None
+        self.allocator.flush()
 
 
 class Hold:
@@ -105,11 +137,11 @@ class Hold:
         self._session, self.number, self._name = session, number, name
         self.removed = False
         self.slot: SlotMemory | None = None
-        self._count = 0
+        self._holders: dict[object, int] = {}  # and the address that each was given
         self._made: dict[int, Watch] = {}
         self._written = False
 
-    def acquire(self) -> SlotMemory:
+    def acquire(self, holder: object) -> SlotMemory:
         if self.removed:
             raise Error(f"{self._name!r} has no weights, since its model was removed from the streamer. Add it again.")
         if is_capturing(self._session.device):
@@ -117,8 +149,8 @@ class Hold:
                 f"{self._name!r} is streamed, and a CUDA graph would go on reading the memory that it has left. "
                 "Run the model without graphs, or load it with tensorlift.load_into."
             )
-        self.slot = self._session.allocator.slots[self._session.native.acquire(self.number)]
-        self._count += 1
+        self._holders.update(zip([holder], map(self._session.native.acquire, [self.number]), strict=True))
+        self.slot = self._session.allocator.slots[self._holders[holder]]
         return self.slot
 
     def watch(self, index: int, made: torch.Tensor) -> None:
@@ -126,15 +158,18 @@ class Hold:
         self._written |= index in self._made and self._made[index].was_written()
         self._made[index] = Watch(made)
 
-    def release(self, stream: int) -> None:
-        slot, native = self.slot, self._session.native
-        assert slot is not None
-        self._count -= 1
-        if not self._count:
-            self.slot = None
+    def release(self, holder: object, stream: int) -> None:
+        if holder not in self._holders:
+            return
+        slot, native = self._session.allocator.slots[self._holders[holder]], self._session.native
+        last = len(self._holders) == 1
         # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
-        native.release(self.number, stream, not self._count and slot.has_views())
-        if self._count:
+        retire = last and slot.has_views()
+        del self._holders[holder]
+        if last:
+            self.slot = None
+        native.release(self.number, stream, retire)
+        if not last:
             return
         writes = [self._written, *(watch.was_written() for watch in (slot.watch, *self._made.values()))]
         self._written, self._made = False, {}
@@ -149,6 +184,6 @@ class Hold:
         """Acquires it until some other block is needed. The turn must have begun with `keep` set to this."""
         if self.slot:
             return self.slot
-        slot = self.acquire()
+        self._session.stop_lingering()
         self._session.start_lingering(self)
-        return slot
+        return self.acquire(self._session)

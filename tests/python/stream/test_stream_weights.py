@@ -115,7 +115,7 @@ def test_a_weight_that_a_parent_read_is_released_on_the_stream_that_read_it(pair
     current, released = [0], []
     monkeypatch.setattr(session, "current_stream", lambda _: current[0])
     release = session.Hold.release
-    monkeypatch.setattr(session.Hold, "release", lambda hold, stream: (released.append(stream), release(hold, 0)))
+    monkeypatch.setattr(session.Hold, "release", lambda hold, by, on: (released.append(on), release(hold, by, 0)))
     for current[0], weight in ((1, model.mix), (1, model.mix), (2, model.mix), (3, model.head.weight)):
         weight.sum()
     assert released == [1, 2]
