@@ -1,8 +1,9 @@
 """The native streamer, and the turns that threads take at it.
 
 Ctrl-C raises as any function starts, and as any built-in one returns, so it can cut short a context manager that is
-written in Python. Hence the lock is taken by its own `with`, what is held is recorded in the step that takes it, and
-whatever gives it back can be called again.
+written in Python. Hence the lock is taken by its own `with`, and whatever gives something back can be called again.
+What is taken is recorded by `update` or `extend` over a `map`: no Python code, and so no signal's handler, runs between
+the call and the record.
 """
 
 import contextlib
