@@ -13,7 +13,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -21,6 +21,42 @@ import torch
 import checkpoints
 import harness
 import loaders
+
+
+class Peers:
+    """Tries each of a peer's settings once, and repeats the best."""
+
+    def __init__(
+        self,
+        case: str,
+        among: Sequence[list[loaders.Loader]],
+        run: Callable[[loaders.Loader], loaders.Outcome],
+        repeats: int,
+    ) -> None:
+        self._case, self._run, self._turns_left = case, run, repeats - 1
+        self._best: list[tuple[loaders.Loader, list[loaders.Outcome]]] = []
+        for candidates in among:
+            tried = []
+            for loader in candidates:
+                try:
+                    tried.append((loader, [run(loader)]))
+                except harness.TrialError as error:
+                    print(f"{case}: {loader.package} {loader.options} failed: {str(error).strip().splitlines()[-1]}")
+            if tried:
+                self._best.append(max(tried, key=lambda pair: pair[1][0].rates[0]))
+
+    def take_turn(self) -> None:
+        if self._turns_left > 0:
+            self._turns_left -= 1
+            for loader, runs in self._best:
+                runs.append(self._run(loader))
+
+    def finish(self, report: harness.Report, ceiling: float | None) -> None:
+        while self._turns_left > 0:
+            self.take_turn()
+        for loader, runs in self._best:
+            note = f"{loader}; {runs[0].host_added >> 20} MiB of host memory"
+            report.add(self._case, loader.package, [run.rates[0] for run in runs], ceiling=ceiling, note=note)
 
 
 class Cases:
@@ -38,44 +74,38 @@ class Cases:
         self,
         case: str,
         path: Path,
-        ceiling: float | None,
         *,
         cold: bool = False,
         among: Sequence[list[loaders.Loader]] = loaders.PEERS,
         device: str | None = None,
-    ) -> None:
-        """Tries each of a peer's settings once, and repeats the best."""
-
+    ) -> Peers:
         def run(loader: loaders.Loader) -> loaders.Outcome:
             if cold:
                 harness.evict(self.path)
             return loaders.trial(loader, path, self.shapes, device or self.device)
 
-        for candidates in among if self.peer_repeats else []:
-            tried = []
-            for loader in candidates:
-                try:
-                    if loader.reads in ("any", "cold" if cold else "cached"):
-                        tried.append((run(loader), loader))
-                except harness.TrialError as error:
-                    print(f"{case}: {loader.package} {loader.options} failed: {str(error).strip().splitlines()[-1]}")
-            if tried:
-                first, best = max(tried, key=lambda pair: pair[0].rates[0])
-                rates = first.rates + [run(best).rates[0] for _ in range(self.peer_repeats - 1)]
-                note = f"{best}; {first.host_added >> 20} MiB of host memory"
-                self.report.add(case, best.package, rates, ceiling=ceiling, note=note)
+        suited = [[each for each in peer if each.reads in ("any", "cold" if cold else "cached")] for peer in among]
+        return Peers(case, suited if self.peer_repeats else [], run, self.peer_repeats)
 
     def from_memory(self, case: str, path: Path) -> None:
+        """A shared host's memory is faster at some times than at others, so the ceilings and the loaders take turns."""
         harness.warm(path)
-        link = self.link(case)
-        runs = [
-            loaders.trial(loaders.tensorlift(), path, self.shapes, self.device, loads=3) for _ in range(self.repeats)
-        ]
+        peers, threads = self.peers(case, path), min(len(os.sched_getaffinity(0)), 16)
+        links, bare, runs = [], [], []
+        for _ in range(self.repeats):
+            links += [] if self.device == "cpu" else harness.fresh(harness.link_rates, 2)
+            bare.append(harness.read_rate(path, threads, 2 * harness.MIB, direct=False))
+            runs.append(loaders.trial(loaders.tensorlift(), path, self.shapes, self.device, loads=3))
+            peers.take_turn()
+        link = self.report.add(case, "link", links) if links else None
+        self.report.add(
+            case, "bare reads", bare, ceiling=link, note=f"{threads} threads of 2 MiB, and no copy to a GPU"
+        )
         self.report.add(case, "tensorlift", [run.rates[0] for run in runs], ceiling=link)
         self.report.add(case, "tensorlift, later", [rate for run in runs for rate in run.rates[1:]], ceiling=link)
         self.report.add(case, "host memory added", [run.host_added for run in runs], unit="MiB")
         self.report.add(case, "GPU memory added", [run.gpu_added for run in runs], unit="MiB")
-        self.peers(case, path, link)
+        peers.finish(self.report, link)
 
     def cached(self) -> None:
         self.from_memory("cached", self.path)
@@ -149,7 +179,7 @@ class Cases:
         self.report.add("cold", "tensorlift, direct", direct, ceiling=best)
         self.report.add("cold", "tensorlift", auto, ceiling=best)
         self.report.add("cold", "its next start", again)
-        self.peers("cold", self.path, best, cold=True)
+        self.peers("cold", self.path, cold=True).finish(self.report, best)
 
     def cpu(self) -> None:
         """On two processors. The peer's tensors are copied out of its mapping."""
@@ -159,7 +189,7 @@ class Cases:
         harness.warm(self.path)
         runs = [loaders.trial(loaders.tensorlift(), self.path, self.shapes, "cpu") for _ in range(self.repeats)]
         ours = self.report.add("cpu", "tensorlift", [run.rates[0] for run in runs])
-        self.peers("cpu", self.path, ours, among=loaders.PEERS[:1], device="cpu")
+        self.peers("cpu", self.path, among=loaders.PEERS[:1], device="cpu").finish(self.report, ours)
         os.sched_setaffinity(0, allowed)
         torch.set_num_threads(threads)
 
@@ -180,7 +210,7 @@ class Cases:
         usable = [peer for peer in loaders.PEERS if self.device != "cpu" or peer[0].package != "instanttensor"]
         suited = [[loader for loader in peer if loader.reads == "any"] for peer in usable]
         with harness.volume(self.folder, 2, 200, 1000) as point:
-            self.peers("volume", point / self.path.name, 1e9, among=suited)
+            self.peers("volume", point / self.path.name, among=suited).finish(self.report, 1e9)
 
     def far_volume(self) -> None:
         """As FUSE mounts it by default, which no reader can get past, and then with that limit lifted."""
