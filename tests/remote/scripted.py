@@ -121,8 +121,12 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if reply.status == 200:
             with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
-                threading.Thread(target=relay, args=(far, self.connection), daemon=True).start()
+                back = threading.Thread(target=relay, args=(far, self.connection), daemon=True)
+                back.start()
                 relay(self.connection, far)
+                with contextlib.suppress(OSError):
+                    far.shutdown(socket.SHUT_RDWR)
+                back.join()  # before either socket is closed, and its number given to another
 
     def send_head(self, reply):
         self.send_response_only(reply.status)
