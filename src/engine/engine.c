@@ -101,8 +101,7 @@ void engine_drop_reference(tl_engine *engine) {
     release_late(engine);
     for (worker *next = engine->workers, *after; next; next = after) {
         after = next->next;
-        os_condition_destroy(&next->wake);
-        free(next);
+        worker_free(next);
     }
     for (lane *next = engine->lanes, *after; next; next = after) {
         after = next->next;

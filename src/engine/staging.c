@@ -37,9 +37,10 @@ static void make_idle(staging *pool, slot *used) {
 static slot *take_idle(const worker *self, const tl_device *device, bool on_device) {
     staging *pool = &self->engine->staging;
     slot **best = NULL;
-    for (slot **link = &pool->idle; *link && !(best && (*best)->filler == self); link = &(*link)->next) {
+    for (slot **link = &pool->idle; *link && !(best && (*best)->filler == self->number); link = &(*link)->next) {
         const bool last_resort = !(*link)->next && pool->count == pool->capacity;
-        if (suits(*link, device, on_device) ? !best || (*link)->filler == self : !best && last_resort) best = link;
+        if (suits(*link, device, on_device) ? !best || (*link)->filler == self->number : !best && last_resort)
+            best = link;
     }
     slot *found = best ? *best : NULL;
     if (found) *best = found->next;
@@ -88,7 +89,7 @@ tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error
         else
             pool->count--;
     }
-    if (job->slot) job->slot->filler = self;
+    if (job->slot) job->slot->filler = self->number;
     if (job->slot && job->slot->buffer->slower[0]) transfer_warn(job->part->batch->transfer, job->slot->buffer->slower);
     os_unlock(&engine->lock);
     return status;

@@ -137,7 +137,7 @@ typedef struct slot {
     device_slot *buffer;
     storage_gpu_buffer on_gpu; /* the same, as storage sees one that is on the device */
     unsigned number;
-    const worker *filler; /* the last to take it; only compared */
+    unsigned filler; /* the number of the last worker to take it */
 
     /* While its upload runs on with no worker. */
     batch *batch;
@@ -215,6 +215,7 @@ struct tl_engine {
     char fallback[256]; /* why `auto` settled for a lesser device, which every transfer is told; or "" */
 
     worker *workers, *idle;
+    worker *retired; /* the last to leave those lists; nobody has joined it yet */
     unsigned worker_count, stuck;
     unsigned busy;   /* workers that use a processor */
     unsigned waking; /* workers that have been called and have not looked for work yet */
@@ -275,6 +276,7 @@ void workers_stop(tl_engine *engine); /* unlocks meanwhile */
 void worker_expose(worker *self, bool patient);
 void worker_cancel(worker *self);
 void worker_abandon(worker *self, bool stalled);
+void worker_free(worker *self);
 
 /* errand.c */
 bool errand_ready(const tl_engine *engine);

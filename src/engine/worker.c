@@ -1,8 +1,11 @@
-/* The pool of workers. One starts when there is work for it, and stays until the engine ends. */
+/* The pool of workers. One starts when there is work for it, and those beyond `threads` retire when there is none. */
 #include <stdlib.h>
 
 #include "base/arithmetic.h"
 #include "engine/state.h"
+
+/* A disk that hesitates once can draw in dozens of workers, and a server runs for months. */
+static const double SECONDS_TO_RETIREMENT = 5;
 
 static void follow_device(worker *self) {
     const tl_device *device = self->request.range.contents.pieces[0].whole->memory.device;
@@ -57,7 +60,7 @@ static bool reap(tl_engine *engine, slot **link) {
 }
 
 static slot **next_filled_by(const worker *self, slot **link) {
-    while (*link && (*link)->filler != self) link = &(*link)->next;
+    while (*link && (*link)->filler != self->number) link = &(*link)->next;
     return link;
 }
 
@@ -76,13 +79,49 @@ static bool do_some_work(worker *self) {
            reap(self->engine, &self->engine->staging.copying);
 }
 
-static void rest(worker *self) {
+static bool has_spare_workers(const tl_engine *engine) {
+    return engine->worker_count - engine->stuck > engine->settings.threads;
+}
+
+/* False if nobody called, and it is to retire. */
+static bool rest(worker *self) {
     tl_engine *engine = self->engine;
     self->idle = true;
     self->next_idle = engine->idle;
     engine->idle = self;
+    const double deadline = os_now() + SECONDS_TO_RETIREMENT;
+    while (self->idle && os_now() < deadline) os_wait_until(&self->wake, &engine->lock, deadline);
+    if (self->idle && has_spare_workers(engine)) return false;
     while (self->idle) os_wait(&self->wake, &engine->lock);
     engine->waking--;
+    return true;
+}
+
+void worker_free(worker *self) {
+    os_condition_destroy(&self->wake);
+    free(self);
+}
+
+static void join_retired(worker *retired) {
+    if (!retired) return;
+    os_thread_join(retired->thread);
+    worker_free(retired);
+}
+
+/* Unlocks. Each joins the one before it, so that the engine's end need only wait for the last. */
+static void retire(worker *self) {
+    tl_engine *engine = self->engine;
+    worker **link = &engine->idle;
+    while (*link != self) link = &(*link)->next_idle;
+    *link = self->next_idle;
+    for (link = &engine->workers; *link != self;) link = &(*link)->next;
+    *link = self->next;
+    engine->worker_count--;
+
+    worker *earlier = engine->retired;
+    engine->retired = self;
+    os_unlock(&engine->lock);
+    join_retired(earlier);
 }
 
 static void *work(void *argument) {
@@ -96,7 +135,10 @@ static void *work(void *argument) {
         engine->stuck -= self->abandoned;
         self->abandoned = false;
         if (!worked && engine->stopping) break;
-        if (!worked) rest(self);
+        if (!worked && !rest(self)) {
+            retire(self);
+            return NULL;
+        }
     }
     self->exited = true;
     os_broadcast(&engine->workers_changed);
@@ -107,17 +149,24 @@ static void *work(void *argument) {
     return NULL;
 }
 
+static unsigned free_number(const tl_engine *engine) {
+    bool taken[MOST_WORKERS] = {false};
+    for (const worker *next = engine->workers; next; next = next->next) taken[next->number] = true;
+    unsigned number = 0;
+    while (taken[number]) number++;
+    return number;
+}
+
 static tl_status start_worker(tl_engine *engine, tl_error *error) {
     worker *self = calloc(1, sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
     self->engine = engine;
-    self->number = engine->worker_count;
+    self->number = free_number(engine);
     self->node = -1;
     os_condition_init(&self->wake);
     const tl_status status = os_thread_start(&self->thread, "tensorlift", work, self, error);
     if (status != TL_OK) {
-        os_condition_destroy(&self->wake);
-        free(self);
+        worker_free(self);
         return status;
     }
     self->next = engine->workers;
@@ -211,5 +260,6 @@ void workers_stop(tl_engine *engine) {
     os_unlock(&engine->lock);
     for (worker *next = engine->workers; next; next = next->next)
         (next->detached ? os_thread_detach : os_thread_join)(next->thread);
+    join_retired(engine->retired);
     os_lock(&engine->lock);
 }
