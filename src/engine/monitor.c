@@ -98,6 +98,7 @@ static void *watch(void *argument) {
     while (!engine->monitor_stopping) {
         reap_forgotten_copies(engine, os_now());
         engine->monitor_called = false;
+        workers_join_retired(engine);
         const double pause = open_fences(engine), now = os_now();
         abandon_silent_workers(engine, now);
         fail_starved_transfers(engine, now);

@@ -215,7 +215,7 @@ struct tl_engine {
     char fallback[256]; /* why `auto` settled for a lesser device, which every transfer is told; or "" */
 
     worker *workers, *idle;
-    worker *retired; /* the last to leave those lists; nobody has joined it yet */
+    worker *retired; /* in neither of those lists, and not joined yet */
     unsigned worker_count, stuck;
     unsigned busy;   /* workers that use a processor */
     unsigned waking; /* workers that have been called and have not looked for work yet */
@@ -271,8 +271,9 @@ tl_status move_request(worker *self, tl_error *error);
 
 /* worker.c */
 tl_status workers_ensure(tl_engine *engine, tl_error *error);
-void workers_call(tl_engine *engine); /* finds a worker, if there is work that could start */
-void workers_stop(tl_engine *engine); /* unlocks meanwhile */
+void workers_call(tl_engine *engine);         /* finds a worker, if there is work that could start */
+void workers_stop(tl_engine *engine);         /* unlocks meanwhile */
+void workers_join_retired(tl_engine *engine); /* likewise */
 void worker_expose(worker *self, bool patient);
 void worker_cancel(worker *self);
 void worker_abandon(worker *self, bool stalled);

@@ -102,13 +102,18 @@ void worker_free(worker *self) {
     free(self);
 }
 
-static void join_retired(worker *retired) {
-    if (!retired) return;
-    os_thread_join(retired->thread);
-    worker_free(retired);
+void workers_join_retired(tl_engine *engine) {
+    while (engine->retired) {
+        worker *first = engine->retired;
+        engine->retired = first->next;
+        os_unlock(&engine->lock);
+        os_thread_join(first->thread);
+        worker_free(first);
+        os_lock(&engine->lock);
+    }
 }
 
-/* Unlocks. Each joins the one before it, so that the engine's end need only wait for the last. */
+/* It is joined rather than detached, since the library may be unloaded as soon as the engine has ended. */
 static void retire(worker *self) {
     tl_engine *engine = self->engine;
     worker **link = &engine->idle;
@@ -118,10 +123,9 @@ static void retire(worker *self) {
     *link = self->next;
     engine->worker_count--;
 
-    worker *earlier = engine->retired;
+    self->next = engine->retired;
     engine->retired = self;
-    os_unlock(&engine->lock);
-    join_retired(earlier);
+    monitor_call(engine);
 }
 
 static void *work(void *argument) {
@@ -137,7 +141,7 @@ static void *work(void *argument) {
         if (!worked && engine->stopping) break;
         if (!worked && !rest(self)) {
             retire(self);
-            return NULL;
+            break;
         }
     }
     self->exited = true;
@@ -260,6 +264,6 @@ void workers_stop(tl_engine *engine) {
     os_unlock(&engine->lock);
     for (worker *next = engine->workers; next; next = next->next)
         (next->detached ? os_thread_detach : os_thread_join)(next->thread);
-    join_retired(engine->retired);
     os_lock(&engine->lock);
+    workers_join_retired(engine);
 }

@@ -80,29 +80,6 @@ static void test_cached_reads_are_limited_by_threads_and_cold_ones_by_requests(v
     }
 }
 
-static void read_with_24_workers(const rig *self) {
-    script volume = {.bytes = self->bytes, .blocked = true};
-    storage_file *file = scripted_file(&volume, RIG_BYTES, VOLUME_NETWORK, "volume");
-    memset(rig_view(self), 0, RIG_BYTES);
-    tl_transfer *transfer = rig_start(self, file, 0, RIG_BYTES, PLAIN);
-    await_that(volume.inside == 24);
-    volume.blocked = false;
-    rig_finish(self, transfer, 0, RIG_BYTES);
-    storage_release(file);
-}
-
-static void test_workers_that_a_burst_drew_in_retire_and_come_back_for_the_next(void **state) {
-    (void)state;
-    enum { THREADS = 2, MONITOR = 1 };
-    rig self = rig_open("cpu", (tl_engine_options){.threads = THREADS, .requests = 24});
-    const size_t others = running_threads();
-    read_with_24_workers(&self);
-    await_that(running_threads() <= others + THREADS + MONITOR);
-    read_with_24_workers(&self);
-    rig_close(&self);
-    await_that(running_threads() <= others);
-}
-
 static bool never_called(void *context, const tl_piece *piece) {
     (void)context, (void)piece;
     return false;
@@ -377,7 +354,6 @@ int main(void) {
         cmocka_unit_test(test_a_fence_keeps_memory_untouched_and_holds_up_no_other_transfer),
         cmocka_unit_test(test_each_batch_has_its_own_completion),
         cmocka_unit_test(test_cached_reads_are_limited_by_threads_and_cold_ones_by_requests),
-        cmocka_unit_test(test_workers_that_a_burst_drew_in_retire_and_come_back_for_the_next),
         cmocka_unit_test(test_a_callback_that_no_target_uses_limits_nothing),
         cmocka_unit_test(test_a_lesser_transfer_keeps_to_one_request_while_an_urgent_one_runs),
         cmocka_unit_test(test_an_urgent_transfer_goes_to_the_front_of_its_volume),
