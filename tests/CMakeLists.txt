@@ -6,7 +6,6 @@ endif()
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC tensorlift_objects deps::cmocka)
-target_compile_definitions(test_support PUBLIC TEST_BUILD_FOLDER="${CMAKE_CURRENT_BINARY_DIR}")
 
 # tests/LAYER/test_NAME.c becomes the program and the test LAYER_NAME.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
