@@ -51,14 +51,14 @@ def install(host: Host, module: ModuleType) -> None:
         getattr(utilities, "load_model_dict_into_meta", None): "model state_dict dtype keep_in_fp32_modules device_map",
     }
     # `_dtype_of` repeats a rule of diffusers, so a later release is unknown until it has been compared.
-    if not host.is_known((0, 35), (0, 43), calls):
+    if not host.is_known((0, 35), (0, 44), calls):
         return
     if module.__name__.endswith("single_file_model"):
         _scope_method(host, module.FromOriginalModelMixin, "from_single_file", only_renames=False)
         return
     _scope_method(host, module.ModelMixin, "from_pretrained", only_renames=True)
     host.replace_everywhere(utilities._load_shard_file, _scoped(utilities._load_shard_file, only_renames=True))
-    host.replace_everywhere(utilities.load_state_dict, _opening(host, utilities.load_state_dict))
+    host.replace_everywhere(utilities.load_state_dict, _opening(host, utilities))
     host.replace_everywhere(utilities.load_model_dict_into_meta, _swapping(utilities))
 
 
@@ -81,8 +81,11 @@ def _scoped(function: Callable[..., Any], only_renames: bool) -> Callable[..., A
     return scoped
 
 
-def _opening(host: Host, load: Callable[..., Any]) -> Callable[..., Any]:
+def _opening(host: Host, utilities: Any) -> Callable[..., Any]:
+    load = utilities.load_state_dict
     signature = inspect.signature(load)
+    # From 0.44 a state dict carries its file's metadata, which holds a LoRA's strength and a quantiser's settings.
+    with_metadata = getattr(utilities, "_TorchStateDict", lambda tensors, metadata: tensors)
 
     @functools.wraps(load)
     def load_state_dict(*args: Any, **kwargs: Any) -> Any:
@@ -94,10 +97,12 @@ def _opening(host: Host, load: Callable[..., Any]) -> Callable[..., Any]:
             return load(*args, **kwargs)
         may_map = not given.get("disable_mmap") and not _choice.mapping_is_disabled()
         if may_map and scope and (scope.only_renames or not reader.checkpoint.remote):
-            return _map(reader, scope)
-        if may_map and not reader.checkpoint.remote:
+            tensors = _map(reader, scope)
+        elif may_map and not reader.checkpoint.remote:
             return load(*args, **kwargs)
-        return safe_open(reader, "pt").get_tensors()
+        else:
+            tensors = safe_open(reader, "pt").get_tensors()
+        return with_metadata(tensors, metadata=reader.checkpoint.metadata() or {})
 
     return load_state_dict
 

@@ -146,6 +146,37 @@ def test_a_state_dict_that_the_user_changed_is_loaded_as_it_is(vae_file, swappin
     assert model.encoder.conv_in.bias.unique().tolist() == [7]
 
 
+@pytest.mark.parametrize("metadata", [None, {"alpha": "8"}])
+def test_a_state_dict_carries_what_diffusers_would_give_it(tmp_path, metadata):
+    def load():
+        state = diffusers.models.model_loading_utils.load_state_dict(str(path), disable_mmap=True)
+        return type(state), getattr(state, "metadata", None), state["weight"].tolist()
+
+    path = tmp_path / "lora.safetensors"
+    safetensors.torch.save_file({"weight": torch.arange(4.0)}, path, metadata)
+    expected, before = load(), tensorlift.stats()["bytes"]
+    tensorlift.patch()
+    assert load() == expected
+    assert tensorlift.stats()["bytes"] - before == 16
+
+
+def test_a_lora_keeps_the_strength_in_its_metadata(tmp_path, compare, monkeypatch):
+    monkeypatch.setenv("TENSORLIFT_DISABLE_MMAP", "1")
+    peft, folder = pytest.importorskip("peft"), tmp_path / "lora"
+    model = small_unet()
+    model.add_adapter(peft.LoraConfig(r=2, lora_alpha=16, target_modules=["to_q"], init_lora_weights=False))
+    model.save_lora_adapter(folder)
+
+    def load():
+        fresh = small_unet()
+        fresh.load_lora_adapter(folder, weight_name="pytorch_lora_weights.safetensors", prefix=None)
+        assert fresh.peft_config["default_0"].lora_alpha == 16
+        fresh.fuse_lora()
+        return fresh
+
+    assert compare(load) > 0
+
+
 @pytest.fixture(params=[0, 1, 2, 4])
 def assorted_file(request, tmp_path):
     """Tensors of many types and shapes, whose data starts so many bytes past a multiple of 8."""
