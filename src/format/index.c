@@ -75,7 +75,7 @@ static tl_status walk_file(const file_start *whole, json_walk *json, tl_status (
 
 /* Rewrites a path with single forward slashes and no ".". False if it could lead out of its folder, on any system. */
 static bool tidy_path(char *path) {
-    if (*path == '/' || *path == '\\' || (*path && path[1] == ':') || strstr(path, "://")) return false;
+    if (*path == '/' || *path == '\\' || strstr(path, "://")) return false;
     char *out = path;
     for (const char *at = path; *at; at += strspn(at, "/\\")) {
         const size_t length = strcspn(at, "/\\");
@@ -88,7 +88,7 @@ static bool tidy_path(char *path) {
         at += length;
     }
     *out = '\0';
-    return true;
+    return !*path || path[1] != ':'; /* a drive, which "./" may have hidden */
 }
 
 typedef struct index_parser {

@@ -37,7 +37,7 @@ static void test_no_path_leads_out_of_the_folder(void **state) {
     (void)state;
     static const char *const paths[] = {"../x",      "..\\\\x",           "a/../../x", "..",
                                         "/etc/x",    "\\\\\\\\host\\\\x", "C:\\\\x",   "c:x",
-                                        "file:///x", "\\u002e\\u002e/x"};
+                                        "file:///x", "\\u002e\\u002e/x",  "./C:/x",    ".\\\\.//c:x"};
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         char json[128];
         text_print(json, sizeof json, "{'weight_map':{'w':'%s'}}", paths[i]);

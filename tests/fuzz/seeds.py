@@ -67,6 +67,7 @@ def index():
     text = '{"metadata": {"total_size": 8}, "weight_map": {"v": "a\\\\b", "w": "./c", "\U0001f600": "m.safetensors"}}'
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
         yield "i", text.encode(encoding)
+    yield "i", '{"weight_map": {"w": "./c:x"}}'
     yield "p", '{"_class_name": "P", "vae": ["diffusers", "V"], "checker": [null, null], "scale": 1.5}'
     yield "f", "fp16", "model.safetensors.index.fp16.json", "m-01-of-02.gguf", "x.sft.part", "a.bin", "fp16/"
     yield "f", "", "model.safetensors", "model-00001-of-00002.safetensors", "model-1-of-3.safetensors", "mmproj.gguf"
