@@ -9,7 +9,7 @@ import subprocess
 import sys
 import urllib.request
 
-from remote.servers import free_ports
+from remote.servers import free_ports, listens
 
 SMALL = ["--enforce-eager", "--dtype", "float32", "--max-model-len", "512", "--served-model-name", "tiny"]
 
@@ -32,6 +32,7 @@ def main(python, *words):
                     break
             else:
                 sys.exit("vLLM ended before it served")
+            assert listens(server, port)  # uvicorn prints that line first
             assert completed_tokens(port) == 2
         finally:
             server.terminate()

@@ -29,18 +29,23 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def listens(process, port):
+    """Waits for the port to open. False if the process ends first, or a minute passes."""
+    deadline = time.monotonic() + 60
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+        time.sleep(0.02)
+    return False
+
+
 @contextlib.contextmanager
 def serving(line, port, log, env=None):
     with open(log, "wb") as output:
         process = subprocess.Popen(list(map(str, line)), stdout=output, stderr=output, env=env)
     try:
-        deadline = time.monotonic() + 60
-        while True:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"{line[0]} did not start:\n{Path(log).read_text()}")
-            time.sleep(0.02)
+        if not listens(process, port):
+            raise RuntimeError(f"{line[0]} did not start:\n{Path(log).read_text()}")
         yield
     finally:
         process.terminate()
