@@ -94,33 +94,53 @@ const tl_interrupt on_stop = {.check = check_stop};
 
 static const double REDRAW_SECONDS = 0.1;
 
-static void draw_progress(const tl_stats *stats, const char *label, unsigned columns) {
+static void draw_progress(progress_bar *self, uint64_t done, uint64_t total, double seconds) {
     static const char filled[] = "==============================";
-    const double fraction = stats->bytes_queued ? (double)stats->bytes / (double)stats->bytes_queued : 0;
-    const double rate = stats->seconds > 0 ? (double)stats->bytes / stats->seconds : 0;
+    const unsigned columns = terminal_columns();
+    if (!columns) return;
+    const double fraction = total ? (double)done / (double)total : 0;
+    const double rate = seconds > 0 ? (double)done / seconds : 0;
 
     char left[32] = "", figures[96], line[160];
-    if (rate > 0) snprintf(left, sizeof left, ", %.0f s left", (double)(stats->bytes_queued - stats->bytes) / rate);
-    snprintf(figures, sizeof figures, "%3d%% %s of %s, %s%s", (int)(fraction * 100), tl_size_format(stats->bytes).text,
-             tl_size_format(stats->bytes_queued).text, rate_text(rate).text, left);
+    if (rate > 0) snprintf(left, sizeof left, ", %.0f s left", (double)(total - done) / rate);
+    snprintf(figures, sizeof figures, "%3d%% %s of %s, %s%s", (int)(fraction * 100), tl_size_format(done).text,
+             tl_size_format(total).text, rate_text(rate).text, left);
 
     const int bar = columns >= 100 ? (int)sizeof filled - 1 : columns >= 80 ? 20 : 8;
-    snprintf(line, sizeof line, "%s [%-*.*s] %s", label, bar, (int)(fraction * bar), filled, figures);
+    snprintf(line, sizeof line, "%s [%-*.*s] %s", self->label, bar, (int)(fraction * bar), filled, figures);
     fprintf(stderr, "\r%.*s\033[K", (int)columns - 1, line); /* a line that wrapped could not be redrawn */
+    self->drawn = true;
+}
+
+static void report_progress(void *context, uint64_t done, uint64_t total) {
+    progress_bar *self = context;
+    const double time = now();
+    if (time - self->drawn_at < REDRAW_SECONDS) return;
+    self->drawn_at = time;
+    draw_progress(self, done, total, time - self->started);
+}
+
+tl_progress progress_start(progress_bar *bar, const char *label) {
+    const double time = now();
+    *bar = (progress_bar){.label = label, .started = time, .drawn_at = time};
+    return (tl_progress){.report = report_progress, .context = bar};
+}
+
+void progress_erase(progress_bar *bar) {
+    if (bar->drawn) fputs("\r\033[K", stderr);
+    bar->drawn = false;
 }
 
 tl_status wait_with_progress(tl_transfer *transfer, const char *label, tl_error *error) {
-    bool drawn = false;
+    progress_bar bar = {.label = label};
     tl_status status;
     while ((status = tl_transfer_wait(transfer, REDRAW_SECONDS, error)) == TL_PENDING) {
         if (stop_asked()) tl_transfer_cancel(transfer);
-        const unsigned columns = terminal_columns();
         tl_stats *stats;
-        if (!columns || tl_transfer_stats(transfer, &stats, NULL) != TL_OK) continue;
-        draw_progress(stats, label, columns);
+        if (!terminal_columns() || tl_transfer_stats(transfer, &stats, NULL) != TL_OK) continue;
+        draw_progress(&bar, stats->bytes, stats->bytes_queued, stats->seconds);
         tl_free(stats);
-        drawn = true;
     }
-    if (drawn) fputs("\r\033[K", stderr);
+    progress_erase(&bar);
     return status;
 }

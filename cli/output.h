@@ -28,5 +28,16 @@ typedef struct short_text {
 short_text rate_text(double bytes_per_second); /* "26.1 GB/s" */
 short_text time_text(double seconds);          /* "21.4 ms", "3.97 s" */
 
-/* Waits until the transfer ends or the user stops it, with a progress bar if standard error is a terminal. */
+/* Drawn only if standard error is a terminal, and only once the work has taken a moment. */
+typedef struct progress_bar {
+    const char *label;
+    double started, drawn_at;
+    bool drawn;
+} progress_bar;
+
+/* Starts the bar's clock. Erase the bar before printing anything else. */
+tl_progress progress_start(progress_bar *bar, const char *label);
+void progress_erase(progress_bar *bar);
+
+/* Waits until the transfer ends or the user stops it, with a progress bar. */
 tl_status wait_with_progress(tl_transfer *transfer, const char *label, tl_error *error);

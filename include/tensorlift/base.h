@@ -72,6 +72,12 @@ typedef struct tl_interrupt {
     void *context;
 } tl_interrupt;
 
+/* Follows a blocking call. `report` runs on the calling thread up to about 20 times a second, with counts of bytes. */
+typedef struct tl_progress {
+    void (*report)(void *context, uint64_t done, uint64_t total);
+    void *context;
+} tl_progress;
+
 /* The version of the library in use. */
 TL_API const char *tl_version(void);
 

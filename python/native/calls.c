@@ -38,6 +38,21 @@ tl_interrupt call_interrupt(call *self) {
     return (tl_interrupt){.check = listens ? signal_raised : NULL, .context = self};
 }
 
+static void report_progress(void *context, uint64_t done, uint64_t total) {
+    call *self = context;
+    PyEval_RestoreThread(self->thread);
+    if (!PyErr_Occurred())
+        Py_XDECREF(PyObject_CallFunction(self->progress, "KK", (unsigned long long)done, (unsigned long long)total));
+    self->thread = PyEval_SaveThread();
+}
+
+tl_progress call_progress(call *self, PyObject *callback, tl_interrupt *interrupt) {
+    const bool reports = callback != Py_None;
+    self->progress = callback;
+    *interrupt = reports ? (tl_interrupt){.check = signal_raised, .context = self} : call_interrupt(self);
+    return (tl_progress){.report = reports ? report_progress : NULL, .context = self};
+}
+
 /* By name, since on Windows Python's numbers are not all the C library's. */
 static const char *errno_of(tl_status code) {
     switch (code) {

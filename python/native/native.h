@@ -21,6 +21,7 @@
 typedef struct call {
     PyThreadState *thread;
     tl_error error;
+    PyObject *progress; /* borrowed; see call_progress */
 } call;
 
 typedef struct engine_object {
@@ -67,6 +68,10 @@ bool call_end(call *self, tl_status status);
 
 /* Lets Ctrl-C stop the call. Ask for it before call_begin. */
 tl_interrupt call_interrupt(call *self);
+
+/* Reports to `callback(done, total)`, unless that is None. It also sets `interrupt`, so that Ctrl-C or an exception in
+ * the callback stops the call. Ask for it before call_begin. */
+tl_progress call_progress(call *self, PyObject *callback, tl_interrupt *interrupt);
 
 /* Raises the exception that a Python user expects of `error`, and returns NULL. */
 PyObject *raise_error(const tl_error *error);
