@@ -33,11 +33,16 @@ typedef struct tl_tensor {
     const uint64_t *shape; /* in elements, outermost first in every format */
     uint32_t rank;
     tl_dtype dtype;
-    uint64_t bytes;
+    uint64_t bytes;   /* when loaded: packed and row-major */
     size_t file;      /* an index into tl_checkpoint_info.files */
     uint64_t offset;  /* of its first byte in that file */
     bool convertible; /* F32, F16 or BF16, and not the scale of an FP8 or quantised tensor: a change of a whole
                          model's dtype should apply to it */
+
+    /* In a PyTorch checkpoint tensors are views, which may overlap. tl_load always gives a packed result. */
+    const uint64_t *strides;      /* in elements, as it lies in the file; NULL if packed and row-major */
+    uint64_t stored_bytes;        /* from `offset` to the end of its last element; `bytes` if it has no strides */
+    const struct tl_tensor *tied; /* the first tensor that is the very same view, if that is another; else NULL */
 } tl_tensor;
 
 /* GGUF's own numbers. A safetensors file has strings only. */

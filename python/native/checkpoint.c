@@ -1,9 +1,17 @@
 /* Checkpoint: a tl_checkpoint, with its table of tensors and its metadata. */
 #include "native.h"
 
-static PyStructSequence_Field fields[] = {{"name", NULL},   {"dtype", NULL},       {"shape", NULL},
-                                          {"bytes", NULL},  {"number", NULL},      {"file", NULL},
-                                          {"offset", NULL}, {"convertible", NULL}, {0}};
+static PyStructSequence_Field fields[] = {{"name", NULL},
+                                          {"dtype", NULL},
+                                          {"shape", NULL},
+                                          {"bytes", NULL},
+                                          {"number", NULL},
+                                          {"file", NULL},
+                                          {"offset", NULL},
+                                          {"convertible", NULL},
+                                          {"strides", NULL},
+                                          {"tied", NULL},
+                                          {0}};
 
 enum { FIELD_COUNT = (sizeof fields / sizeof *fields) - 1 };
 
@@ -50,10 +58,10 @@ static void checkpoint_dealloc(checkpoint_object *self) {
     free_handle(&self->base);
 }
 
-static PyObject *shape_from(const tl_tensor *tensor) {
-    PyObject *shape = PyTuple_New(tensor->rank);
-    for (uint32_t i = 0; shape && i < tensor->rank; i++) {
-        PyObject *size = PyLong_FromUnsignedLongLong(tensor->shape[i]);
+static PyObject *shape_from(const uint64_t *sizes, uint32_t rank) {
+    PyObject *shape = PyTuple_New(rank);
+    for (uint32_t i = 0; shape && i < rank; i++) {
+        PyObject *size = PyLong_FromUnsignedLongLong(sizes[i]);
         if (!size || PyTuple_SetItem(shape, i, size) < 0) Py_CLEAR(shape);
     }
     return shape;
@@ -64,12 +72,14 @@ static PyObject *entry_at(const void *info, size_t index) {
     PyObject *values[FIELD_COUNT] = {
         string_from(tensor->name),
         PyUnicode_InternFromString(tl_dtype_describe(tensor->dtype)->name),
-        shape_from(tensor),
+        shape_from(tensor->shape, tensor->rank),
         PyLong_FromUnsignedLongLong(tensor->bytes),
         PyLong_FromSize_t(index),
         PyLong_FromSize_t(tensor->file),
         PyLong_FromUnsignedLongLong(tensor->offset),
         PyBool_FromLong(tensor->convertible),
+        tensor->strides ? shape_from(tensor->strides, tensor->rank) : Py_NewRef(Py_None),
+        tensor->tied ? string_from(tensor->tied->name) : Py_NewRef(Py_None),
     };
     PyObject *entry = PyErr_Occurred() ? NULL : PyStructSequence_New(entry_type);
     for (Py_ssize_t i = 0; i < FIELD_COUNT; i++) {

@@ -18,6 +18,8 @@ class Entry(NamedTuple):
     file: int
     offset: int
     convertible: bool
+    strides: tuple[int, ...] | None  # in elements, as it lies in the file; None if packed and row-major
+    tied: str | None  # the name of the first tensor that is the very same view, if that is another
 
 # Tensor number; start, stop and step of each dimension in turn; dtype code; bytes; device; stream; address.
 # With device 0, a function that receives (offset, data) takes the place of the address; None drops the bytes.

@@ -7,7 +7,13 @@
 #include "base/arena.h"
 #include "base/name_table.h"
 #include "base/sha256.h"
+#include "format/header.h"
 #include "storage/storage.h"
+
+typedef struct member_list {
+    const archive_member *items;
+    size_t count;
+} member_list;
 
 struct tl_checkpoint {
     tl_engine *engine;
@@ -18,6 +24,7 @@ struct tl_checkpoint {
     storage_file **files;
     sha256_text *identities; /* of each file; empty where it has none */
     arena *file_memory;      /* each file's names, shapes and values */
+    member_list *members;    /* of each file */
     text_list warnings;
     arena memory;
 };
@@ -27,11 +34,14 @@ tl_engine *checkpoint_engine(const tl_checkpoint *checkpoint);
 /* `file` is a tl_tensor.file. The checkpoint keeps the reference. */
 storage_file *checkpoint_file(const tl_checkpoint *checkpoint, size_t file);
 
+/* A zip archive's members, by offset. Other files have none. */
+member_list checkpoint_members(const tl_checkpoint *checkpoint, size_t file);
+
 /* Validates a target like tl_load, except for its memory. `stored` receives the bytes that it reads from the file. */
 tl_status checkpoint_check_target(const tl_checkpoint *checkpoint, const tl_target *target, uint64_t *stored,
                                   tl_error *error);
 
-/* tl_load for one target, out of a file that holds just that tensor's stored bytes. */
+/* tl_load for one target, out of a file that holds just that tensor, as tl_load gives it whole. */
 tl_status checkpoint_load_copy(tl_transfer *transfer, const tl_checkpoint *checkpoint, const tl_target *target,
                                storage_file *copy, tl_error *error);
 

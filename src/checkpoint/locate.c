@@ -232,8 +232,8 @@ static tl_status locate_raw(open_state *self, const char *source, tl_error *erro
     if (!size || !own->tensors) return OUT_OF_MEMORY(error);
     *size = only.entry->file->size;
     own->format = "raw";
-    own->tensors[own->tensor_count++] =
-        (tl_tensor){.name = "data", .shape = size, .rank = 1, .dtype = TL_DTYPE_U8, .bytes = *size};
+    own->tensors[own->tensor_count++] = (tl_tensor){
+        .name = "data", .shape = size, .rank = 1, .dtype = TL_DTYPE_U8, .bytes = *size, .stored_bytes = *size};
     return add_model(self, only, error);
 }
 

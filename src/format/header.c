@@ -78,6 +78,7 @@ tl_status header_add_tensor(header *self, const file_start *start, tl_tensor ten
     uint64_t *shape = arena_allocate(&self->memory, tensor.rank, sizeof *shape);
     if (!shape || !ARRAY_RESERVE(self->tensors, self->tensor_capacity, self->tensor_count + 1))
         return OUT_OF_MEMORY(error);
+    if (!tensor.strides) tensor.stored_bytes = tensor.bytes;
     tensor.shape = memcpy(shape, tensor.shape, tensor.rank * sizeof *shape);
     self->tensors[self->tensor_count++] = tensor;
     return TL_OK;
@@ -90,11 +91,25 @@ tl_status header_add_metadata(header *self, const file_start *start, tl_metadata
     return TL_OK;
 }
 
-static int compare_places(const void *left, const void *right) {
-    const tl_tensor *a = left, *b = right;
+int tensors_compare_views(const tl_tensor *a, const tl_tensor *b) {
     if (a->offset != b->offset) return a->offset < b->offset ? -1 : 1;
     if (a->bytes != b->bytes) return a->bytes < b->bytes ? -1 : 1;
-    return strcmp(a->name, b->name);
+    if (!a->bytes) return 0;
+    if (a->dtype != b->dtype) return a->dtype < b->dtype ? -1 : 1;
+    if (a->rank != b->rank) return a->rank < b->rank ? -1 : 1;
+    if (!a->strides != !b->strides) return a->strides ? 1 : -1;
+    const int order = memcmp(a->shape, b->shape, a->rank * sizeof *a->shape);
+    return order || !a->strides ? order : memcmp(a->strides, b->strides, a->rank * sizeof *a->strides);
+}
+
+bool tensors_are_tied(const tl_tensor *a, const tl_tensor *b) {
+    return a->bytes && tensors_compare_views(a, b) == 0;
+}
+
+static int compare_places(const void *left, const void *right) {
+    const tl_tensor *a = left, *b = right;
+    const int order = tensors_compare_views(a, b);
+    return order ? order : strcmp(a->name, b->name);
 }
 
 static void sort_by_offset(header *self) {

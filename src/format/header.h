@@ -25,6 +25,9 @@ enum {
 /* False if they pass 63 bits. */
 bool shape_count_elements(const uint64_t *shape, uint32_t rank, uint64_t *elements);
 
+/* Whether two tensors of one file are the same view of the same bytes. Empty ones never are. */
+bool tensors_are_tied(const tl_tensor *a, const tl_tensor *b);
+
 /* As much of a file as has been read. */
 typedef struct file_start {
     const char *name; /* for messages */
@@ -35,10 +38,17 @@ typedef struct file_start {
 
 enum { MIN_FILE_START = 1024 };
 
+/* A file inside a zip archive. None is compressed. */
+typedef struct archive_member {
+    const char *name;
+    uint64_t offset, size; /* of its data */
+    uint32_t crc32;        /* 0 in every member if torch.save was told to compute none */
+} archive_member;
+
 /* Zeroed, it is empty. It points into none of the bytes that it came from. */
 typedef struct header {
     const char *format;
-    tl_tensor *tensors; /* by offset, without overlaps or gaps; names may repeat. no `file` or `convertible` */
+    tl_tensor *tensors; /* by offset, equal views together; names may repeat. no `file`, `convertible` or `tied` */
     size_t tensor_count, tensor_capacity;
     tl_metadata *metadata; /* keys may repeat */
     size_t metadata_count, metadata_capacity;
@@ -47,6 +57,8 @@ typedef struct header {
         uint64_t number, count; /* from 0; a count below 2 means a whole model */
         uint64_t tensors;       /* in all parts; 0 if the file does not say */
     } split;
+    archive_member *members; /* by offset, in `memory`; none unless the file is a zip archive */
+    size_t member_count;
     uint64_t excess; /* bytes after the last tensor and its padding: damage, whose cause the caller looks for */
     text_list warnings;
     arena memory; /* names, shapes and values */

@@ -15,6 +15,9 @@ extern const format_reader safetensors_reader, gguf_reader;
 tl_status header_add_tensor(header *self, const file_start *start, tl_tensor tensor, tl_error *error);
 tl_status header_add_metadata(header *self, const file_start *start, tl_metadata entry, tl_error *error);
 
+/* The order of a header's tensors. 0 for the same view, and for empty tensors at one offset. */
+int tensors_compare_views(const tl_tensor *a, const tl_tensor *b);
+
 /* Makes the offsets, which count from `data_start`, the file's own, and checks for gaps and overlaps. */
 tl_status header_lay_out(header *self, const file_start *start, uint64_t data_start, uint64_t alignment,
                          tl_error *error);

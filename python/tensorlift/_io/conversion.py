@@ -144,7 +144,7 @@ def _entry_for(name: str, tensor: torch.Tensor, streaming: bool) -> Entry:
     weights = tensor.stored_weights() if isinstance(tensor, LazyTensor) and not streaming else []
     own = next(stored for stored, dtype in _torch.dtypes().items() if dtype == tensor.dtype)
     dtype = next((weight.entry.dtype for weight in weights if weight.is_blocks), own)
-    fields = f"{name} (converted)", dtype, tuple(tensor.shape), tensor.nbytes, -1, -1, -1, False
+    fields = f"{name} (converted)", dtype, tuple(tensor.shape), tensor.nbytes, -1, -1, -1, False, None, None
     return Entry(fields)  # type: ignore[call-arg, arg-type]
 
 
