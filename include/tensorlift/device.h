@@ -65,6 +65,16 @@ TL_API void tl_memory_free(tl_memory memory);
 TL_API tl_status tl_memory_write(tl_memory memory, const void *host, uint64_t bytes, tl_error *error);
 TL_API tl_status tl_memory_read(tl_memory memory, void *host, uint64_t bytes, tl_error *error);
 
+typedef struct tl_copy {
+    const void *host; /* any readable memory, a file's mapping included */
+    tl_memory memory;
+    uint64_t bytes;
+} tl_copy;
+
+/* Adds a batch of copies from the host to a transfer. Only the bytes named are read, and they must stay readable and
+ * unchanged until the batch has ended. The array itself is not kept. */
+TL_API tl_status tl_upload(tl_transfer *transfer, const tl_copy *copies, size_t count, tl_error *error);
+
 /* The XXH3-64 of `bytes` bytes, as read back from the device. Blocks. `interrupt` may be NULL. */
 TL_API tl_status tl_memory_digest(tl_memory memory, uint64_t bytes, const tl_interrupt *interrupt, uint64_t *digest,
                                   tl_error *error);

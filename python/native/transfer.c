@@ -178,6 +178,33 @@ static PyObject *transfer_save(transfer_object *self, PyObject *args) {
     return added ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool copy_read(PyObject *tuple, tl_copy *copy) {
+    unsigned long long bytes = 0;
+    if (!tuple ||
+        !PyArg_ParseTuple(tuple, "O&KO&O&O&", read_pointer, &copy->host, &bytes, read_pointer, &copy->memory.device,
+                          read_pointer, &copy->memory.stream, read_pointer, &copy->memory.base))
+        return false;
+    copy->bytes = bytes;
+    return true;
+}
+
+static PyObject *transfer_upload(transfer_object *self, PyObject *args) {
+    PyObject *list = NULL, *owners = NULL;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &list, &owners)) return NULL;
+    if (PyList_Append(self->owners, owners) < 0) return NULL;
+    size_t count = (size_t)PyList_Size(list);
+    tl_copy *copies = allocate(count, sizeof *copies);
+    bool added = copies != NULL;
+    for (size_t i = 0; added && i < count; i++) added = copy_read(PyList_GetItem(list, (Py_ssize_t)i), &copies[i]);
+    if (added) {
+        call upload;
+        call_begin(&upload);
+        added = call_end(&upload, tl_upload(self->transfer, copies, count, &upload.error));
+    }
+    PyMem_Free(copies);
+    return added ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *transfer_wait(transfer_object *self, PyObject *args) {
     double seconds = 0;
     PyObject *batch = NULL;
@@ -207,6 +234,7 @@ static PyObject *transfer_stats(transfer_object *self, PyObject *Py_UNUSED(args)
 static PyMethodDef methods[] = {
     {"load", (PyCFunction)transfer_load, METH_VARARGS, NULL},
     {"save", (PyCFunction)transfer_save, METH_VARARGS, NULL},
+    {"upload", (PyCFunction)transfer_upload, METH_VARARGS, NULL},
     {"wait", (PyCFunction)transfer_wait, METH_VARARGS, NULL},
     {"stats", (PyCFunction)transfer_stats, METH_NOARGS, NULL},
     {0},

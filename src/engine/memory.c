@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "device/device.h"
 #include "engine/engine.h"
+#include "storage/memory.h"
 
 static const uint64_t DIGEST_STEP = 32 * MIB;
 
@@ -52,6 +53,41 @@ tl_status tl_memory_write(tl_memory memory, const void *host, uint64_t bytes, tl
 
 tl_status tl_memory_read(tl_memory memory, void *host, uint64_t bytes, tl_error *error) {
     return move_host(host, bytes, IO_WRITE, memory, error);
+}
+
+static tl_status check_copies(const tl_copy *copies, size_t count, tl_error *error) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++) {
+        const tl_copy *copy = &copies[i];
+        if (!copy->bytes) continue;
+        if (!copy->host) return FAIL(error, TL_ERROR_ARGUMENT, "copy %zu has no host memory", i);
+        if (!copy->memory.device)
+            return FAIL(error, TL_ERROR_ARGUMENT, "copy %zu names no device: open one with tl_device_open", i);
+        if (copy->bytes > UINTPTR_MAX - (uintptr_t)copy->host || !checked_add(total, copy->bytes, &total))
+            return FAIL(error, TL_ERROR_ARGUMENT, "copy %zu reaches beyond any address", i);
+    }
+    return TL_OK;
+}
+
+/* One file holds the whole batch end to end, so small copies share a chunk wherever they lie. */
+static tl_status add_copies(tl_transfer *transfer, storage_file *file, const tl_copy *copies, size_t count,
+                            tl_error *error) {
+    extent *extents = calloc(count + 1, sizeof *extents);
+    if (!extents) return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < count; i++) {
+        extents[i] = (extent){.file = file, .offset = file->size, .size = copies[i].bytes, .memory = copies[i].memory};
+        storage_append_range(file, copies[i].host, copies[i].bytes);
+    }
+    return transfer_add(transfer, IO_READ, extents, count, error);
+}
+
+tl_status tl_upload(tl_transfer *transfer, const tl_copy *copies, size_t count, tl_error *error) {
+    storage_file *file;
+    TRY(check_copies(copies, count, error));
+    TRY(storage_open_ranges(count, &file, error));
+    const tl_status status = add_copies(transfer, file, copies, count, error);
+    storage_release(file);
+    return status;
 }
 
 /* `buffer` is NULL where the CPU can read the memory itself. */
