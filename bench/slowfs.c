@@ -3,9 +3,9 @@
  *
  *     slowfs FOLDER MOUNTPOINT [ROUND_TRIP_MS=2] [STREAM_MB_S=200] [LINK_MB_S=1000] [TYPE=slowfs] [MAX_BACKGROUND]
  *
- * It runs until it is unmounted or gets SIGTERM. Pages are dropped at each open, so every run is cold. Read-ahead is
- * the kernel's 128 KiB, as on NFS. Unlike NFS, FUSE passes on 12 reads of 1 MiB at a time, unless MAX_BACKGROUND
- * says otherwise.
+ * It runs until it is unmounted or gets SIGTERM. Pages are dropped at each open, so every run is cold, unless FOLDER
+ * has a file `.keep-cache`. Read-ahead is the kernel's 128 KiB, as on NFS. Unlike NFS, FUSE passes on 12 reads of 1 MiB
+ * at a time, unless MAX_BACKGROUND says otherwise.
  *
  * For tests, two files in FOLDER cause faults for as long as they exist: with
  * `.stall` nothing is answered, as on a hard mount without its server, and with `.flaky` one read in 16 fails.
@@ -150,6 +150,7 @@ static int on_open(const char *path, struct fuse_file_info *file) {
     if (handle < 0) return -errno;
     if (*write_rules && flock(handle, LOCK_SH | LOCK_NB)) return close(handle), -EPERM;
     file->fh = (uint64_t)handle;
+    file->keep_cache = fault(".keep-cache");
     await_fetch(handle, ".fetch-on-open");
     return 0;
 }

@@ -20,7 +20,7 @@ typedef struct alias {
 
 typedef struct launch {
     const char *device;
-    bool cuda_malloc, no_cuda_malloc, no_mmap, no_patch;
+    bool cuda_malloc, no_cuda_malloc, no_mmap, no_patch, no_prefetch;
     bool gds, only_gds, no_gds, prefetch, stats;
     tl_engine_options settings;
 
@@ -114,6 +114,27 @@ static tl_status set_up_patch(launch *self, tl_error *error) {
     return status;
 }
 
+static tl_status set_quietly(void *context, const char *name, const char *value, tl_error *error) {
+    (void)context;
+    return set_variable(name, value, error);
+}
+
+static tl_status set_up_prefetch(launch *self, char **command, tl_error *error) {
+    if (self->no_prefetch) return TL_OK;
+    TRY(export_settings(set_quietly, NULL, error)); /* the prefetcher must read as the program will */
+    tl_variable *variable;
+    tl_status status = tl_prefetch_start((const char *const *)command, &variable, error);
+    if (status == TL_ERROR_UNSUPPORTED) {
+        say(self, " Checkpoints are not prefetched (%s).", error->message);
+        return TL_OK;
+    }
+    if (!variable) return status;
+    say(self, " Checkpoints are prefetched (turn off: --no-prefetch).");
+    status = set_variable(variable->name, variable->value, error);
+    tl_free(variable);
+    return status;
+}
+
 static tl_status set_up(launch *self, char **command, tl_error *error) {
     TRY(apply_switches(self, error));
     TRY(check_settings("run", &self->settings, error));
@@ -121,6 +142,7 @@ static tl_status set_up(launch *self, char **command, tl_error *error) {
         say(self, " Python's model loaders are unchanged (--no-patch).");
     else
         TRY(set_up_patch(self, error));
+    TRY(set_up_prefetch(self, command, error)); /* before the drivers are asked, which can take seconds */
     if (self->device) TRY(set_up_device(self, error));
     TRY(set_up_allocator(self, command, error));
 
@@ -152,6 +174,7 @@ tl_status run_command(char **words, tl_error *error) {
         {"cuda-malloc", NULL, read_switch, &self.cuda_malloc, "make PyTorch use the cudaMallocAsync allocator"},
         {"disable-cuda-malloc", NULL, read_switch, &self.no_cuda_malloc, "never change PyTorch's allocator"},
         {"no-patch", NULL, read_switch, &self.no_patch, "do not change Python's model loaders"},
+        {"no-prefetch", NULL, read_switch, &self.no_prefetch, "do not read checkpoints while the program starts"},
         {"disable-mmap", NULL, read_switch, &self.no_mmap, "read local files for the CPU too, instead of mapping them"},
         {"enable-gds", NULL, read_switch, &self.gds, "prefer GPUDirect Storage, and fall back with a reason"},
         {"gds-no-fallback", NULL, read_switch, &self.only_gds, "use GPUDirect Storage, or fail"},

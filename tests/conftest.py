@@ -35,6 +35,7 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith(("TENSORLIFT_", "AWS_")) and not name.startswith(("TENSORLIFT_BUILD", "TENSORLIFT_TEST")):
             del os.environ[name]
+    os.environ["TENSORLIFT_PREFETCH"] = "off"  # it would keep records in the user's cache folder
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
         os.environ[name] = os.devnull

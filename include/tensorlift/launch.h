@@ -1,6 +1,6 @@
 /* What to put in a program's environment before it starts, or before it imports PyTorch.
  *
- * These calls only advise: they set no variable. They query the drivers from a child process, so the caller can
+ * These calls set no variable. They query the drivers from a child process, so the caller can
  * still fork afterwards, and a driver that hangs or crashes costs a few seconds at most. */
 #ifndef TENSORLIFT_LAUNCH_H
 #define TENSORLIFT_LAUNCH_H
@@ -52,5 +52,12 @@ typedef struct tl_allocator_advice {
  * driver is a reason, not an error. Release the advice with tl_free. */
 TL_API tl_status tl_allocator_advise(const tl_allocator_options *options, tl_allocator_advice **advice,
                                      tl_error *error);
+
+/* For a process with one thread that is about to exec `command`, which runs from the program's name to a NULL. Starts a
+ * process that reads into the page cache the checkpoints that the command names or opened last time, and that ends with
+ * this one. Set the variable, through which the program reports the files that it opens, and release it with tl_free.
+ * It is NULL, and nothing starts, if TENSORLIFT_PREFETCH is "off" or the system is not Linux with its /proc.
+ * TL_ERROR_UNSUPPORTED means that the system refused a process. */
+TL_API tl_status tl_prefetch_start(const char *const *command, tl_variable **variable, tl_error *error);
 
 #endif

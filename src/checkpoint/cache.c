@@ -5,6 +5,7 @@
 
 #include "base/arena.h"
 #include "base/options.h"
+#include "checkpoint/announce.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "storage/cache/cache.h"
@@ -180,6 +181,7 @@ tl_status tl_cache_path(tl_engine *engine, const char *source, const tl_cache_op
     storage_file *opened;
     text_list warnings = {0};
     TRY(open_file(engine, source, &ours, &opened, &warnings, error));
+    announce_open(opened);
     const tl_status status =
         serve(engine, source, opened, warnings.count ? warnings.items[0] : NULL, &ours, file, error);
     text_list_release(&warnings);

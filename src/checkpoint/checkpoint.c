@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/options.h"
 #include "base/sha256.h"
+#include "checkpoint/announce.h"
 #include "checkpoint/locate.h"
 #include "engine/engine.h"
 #include "format/scales.h"
@@ -291,6 +292,7 @@ static tl_status finish_open(open_state *self, tl_status status, tl_checkpoint *
     if (status == TL_OK) status = made ? merge_headers(made, self, error) : OUT_OF_MEMORY(error);
     if (status == TL_OK) status = identify_files(made, error);
     open_state_release(self);
+    for (size_t i = 0; status == TL_OK && i < made->info.file_count; i++) announce_open(made->files[i]);
     if (status == TL_OK)
         *checkpoint = made;
     else

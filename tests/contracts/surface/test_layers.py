@@ -13,9 +13,9 @@ LAYERS = [
     {"os"},
     {"codec"},
     {"device", "storage", "format"},
-    {"engine", "launch"},
+    {"engine"},
     {"checkpoint", "kv"},
-    {"stream", "doctor"},
+    {"stream", "doctor", "launch"},
 ]
 
 
