@@ -97,6 +97,41 @@ def read_rate(path: Path, threads: int, size: int, *, direct: bool) -> float:
     return length / seconds
 
 
+WRITE_SETTINGS = [(4, 16), (16, 4), (32, 1)]  # threads, and MiB in a request
+
+
+def write_rate(path: Path, length: int, threads: int, size: int) -> float:
+    """Writes a new file with raw direct `pwrite`s, which the threads interleave, and syncs it."""
+    offsets = iter(range(0, length, size))
+
+    def write(buffer: mmap.mmap) -> int:
+        return sum(os.pwrite(handle, buffer, offset) for offset in offsets)
+
+    buffers = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(threads)]
+    for buffer in buffers:
+        with contextlib.suppress(OSError):
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.write(os.urandom(size))
+    began = time.perf_counter()
+    handle = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_DIRECT)
+    os.posix_fallocate(handle, 0, length + size)
+    with ThreadPoolExecutor(threads) as pool:
+        written = sum(pool.map(write, buffers))
+    os.fsync(handle)
+    seconds = time.perf_counter() - began
+    os.close(handle)
+    discard(path)
+    return written / seconds
+
+
+def discard(path: Path) -> None:
+    """Commits the removal too, so that the next trial does not pay for it."""
+    path.unlink()
+    folder = os.open(path.parent, os.O_RDONLY)
+    os.fsync(folder)
+    os.close(folder)
+
+
 def warm(path: Path) -> None:
     """Brings a file, or a folder's files, into the page cache."""
     for file in files_of(path):

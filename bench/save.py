@@ -6,13 +6,10 @@ FOLDER must be on the disk to be measured. Nothing is left there. It takes about
 """
 
 import argparse
-import contextlib
-import mmap
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors
@@ -24,38 +21,6 @@ import harness
 import tensorlift
 
 Tensors = dict[str, torch.Tensor]
-
-
-def write_rate(path: Path, length: int, threads: int, size: int) -> float:
-    """Writes a new file with raw direct `pwrite`s, which the threads interleave, and syncs it."""
-    offsets = iter(range(0, length, size))
-
-    def write(buffer: mmap.mmap) -> int:
-        return sum(os.pwrite(handle, buffer, offset) for offset in offsets)
-
-    buffers = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(threads)]
-    for buffer in buffers:
-        with contextlib.suppress(OSError):
-            buffer.madvise(mmap.MADV_HUGEPAGE)
-        buffer.write(os.urandom(size))
-    began = time.perf_counter()
-    handle = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_DIRECT)
-    os.posix_fallocate(handle, 0, length + size)
-    with ThreadPoolExecutor(threads) as pool:
-        written = sum(pool.map(write, buffers))
-    os.fsync(handle)
-    seconds = time.perf_counter() - began
-    os.close(handle)
-    discard(path)
-    return written / seconds
-
-
-def discard(path: Path) -> None:
-    """Commits the removal too, so that the next trial does not pay for it."""
-    path.unlink()
-    folder = os.open(path.parent, os.O_RDONLY)
-    os.fsync(folder)
-    os.close(folder)
 
 
 def with_safetensors(tensors: Tensors, path: Path) -> None:
@@ -89,16 +54,17 @@ def measure(options: argparse.Namespace, path: Path) -> None:
 
     def run(save: Callable[[Tensors, Path], None], check: bool) -> tuple[float, int]:
         outcome = harness.in_child(trial, save, path, shapes, options.device, check)
-        discard(path)
+        harness.discard(path)
         return outcome
 
     tries = {
-        (threads, mib): write_rate(path, size // 8, threads, mib << 20) for threads, mib in [(4, 16), (16, 4), (32, 1)]
+        (threads, mib): harness.write_rate(path, size // 8, threads, mib << 20)
+        for threads, mib in harness.WRITE_SETTINGS
     }
     threads, mib = max(tries, key=tries.__getitem__)
     bare, ours = [], []
     for number in range(options.repeats):  # a disk's rate drifts, so they take turns
-        bare.append(write_rate(path, size // 2, threads, mib << 20))
+        bare.append(harness.write_rate(path, size // 2, threads, mib << 20))
         ours.append(run(tensorlift.save, check=number == 0))
 
     report = harness.Report(options.json)

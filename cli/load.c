@@ -30,13 +30,6 @@ static tl_status read_place(char *text, void *out, tl_error *error) {
     return read_words(equals + 1, &request->places, error);
 }
 
-static tl_status read_dtype(char *text, void *out, tl_error *error) {
-    tl_dtype *dtype = out;
-    const bool known = tl_dtype_parse(text, dtype, NULL) == TL_OK;
-    if (known && (*dtype == TL_DTYPE_F32 || *dtype == TL_DTYPE_F16 || *dtype == TL_DTYPE_BF16)) return TL_OK;
-    return FAIL(error, TL_ERROR_ARGUMENT, "tensors convert to F32, F16 or BF16, not to \"%s\"", text);
-}
-
 static tl_status compute_digests(load_job *job, tl_error *error) {
     job->digests = calloc(job->load.count + 1, sizeof *job->digests);
     if (!job->digests) return OUT_OF_MEMORY(error);

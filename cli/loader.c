@@ -10,6 +10,13 @@ enum { FIRST_BATCH_BYTES = 64 << 20, MAX_BATCH_BYTES = 1 << 30, MAX_BATCH_TENSOR
 
 static const char FIT_ADVICE[] = "Load a part with --only, shrink it with --dtype, or spread it with --place";
 
+tl_status read_dtype(char *text, void *out, tl_error *error) {
+    tl_dtype *dtype = out;
+    const bool known = tl_dtype_parse(text, dtype, NULL) == TL_OK;
+    if (known && (*dtype == TL_DTYPE_F32 || *dtype == TL_DTYPE_F16 || *dtype == TL_DTYPE_BF16)) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "tensors convert to F32, F16 or BF16, not to \"%s\"", text);
+}
+
 tl_status source_open(source *self, const char *location, tl_error *error) {
     const tl_checkpoint_options options = {.size = sizeof options, .variant = self->variant, .interrupt = on_stop};
     const double start = now();

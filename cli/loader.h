@@ -3,6 +3,8 @@
 
 #include "flags.h"
 
+flag_reader read_dtype; /* tl_dtype, which tensors can be converted to */
+
 /* A checkpoint and its engine. Zeroed, it is closed. The flags fill the first two fields. */
 typedef struct source {
     tl_engine_options settings;

@@ -13,6 +13,7 @@ static const struct command {
 } commands[] = {
     {"load", load_command, "load a checkpoint onto a device, and say how fast it went"},
     {"inspect", inspect_command, "list a checkpoint's tensors and metadata, from its headers alone"},
+    {"convert", convert_command, "rewrite a checkpoint as safetensors: cast, filtered, sharded or merged"},
     {"cache", cache_command, "fill, list or empty the local cache of remote models"},
     {"kv", kv_command, "count, trim or verify the entries of a KV store"},
     {"devices", devices_command, "list the GPUs, and the names that --device takes"},

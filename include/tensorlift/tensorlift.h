@@ -15,6 +15,7 @@
 #include <tensorlift/base.h>
 #include <tensorlift/cache.h>
 #include <tensorlift/checkpoint.h>
+#include <tensorlift/convert.h>
 #include <tensorlift/device.h>
 #include <tensorlift/doctor.h>
 #include <tensorlift/dtype.h>

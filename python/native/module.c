@@ -102,12 +102,19 @@ static PyObject *parse_hub_url(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"scale_kind", scale_kind, METH_VARARGS, NULL},          {"parse_hub_url", parse_hub_url, METH_VARARGS, NULL},
-    {"cached_path", cached_path, METH_VARARGS, NULL},        {"devices", devices, METH_NOARGS, NULL},
-    {"find_device", find_device, METH_VARARGS, NULL},        {"advise_allocator", advise_allocator, METH_VARARGS, NULL},
-    {"parse_dtype", parse_dtype, METH_VARARGS, NULL},        {"parse_size", parse_size, METH_VARARGS, NULL},
-    {"format_size", format_size, METH_VARARGS, NULL},        {"redacted", redacted, METH_O, NULL},
-    {"kv_result_names", kv_result_names, METH_NOARGS, NULL}, {0},
+    {"scale_kind", scale_kind, METH_VARARGS, NULL},
+    {"parse_hub_url", parse_hub_url, METH_VARARGS, NULL},
+    {"cached_path", cached_path, METH_VARARGS, NULL},
+    {"devices", devices, METH_NOARGS, NULL},
+    {"find_device", find_device, METH_VARARGS, NULL},
+    {"advise_allocator", advise_allocator, METH_VARARGS, NULL},
+    {"parse_dtype", parse_dtype, METH_VARARGS, NULL},
+    {"parse_size", parse_size, METH_VARARGS, NULL},
+    {"format_size", format_size, METH_VARARGS, NULL},
+    {"redacted", redacted, METH_O, NULL},
+    {"kv_result_names", kv_result_names, METH_NOARGS, NULL},
+    {"convert", convert, METH_VARARGS, NULL},
+    {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorlift._native", .m_size = -1,

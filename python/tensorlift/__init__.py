@@ -6,6 +6,7 @@ Importing it imports no framework and touches no GPU.
 from . import _native
 from ._core.engine import cached_path, configure_allocator, devices, stats
 from ._core.types import Quantized
+from ._io.convert import convert
 from ._io.load import load, load_into, metadata
 from ._io.save import save
 from ._kv.pages import KVPages
@@ -23,6 +24,7 @@ __all__ = [
     "Streamer",
     "cached_path",
     "configure_allocator",
+    "convert",
     "devices",
     "load",
     "load_into",

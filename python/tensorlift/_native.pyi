@@ -187,6 +187,19 @@ def parse_dtype(text: str, /) -> tuple[str, int, int, int]:
 
 def redacted(text: str, /) -> str: ...
 def format_size(size: int, /) -> str: ...
+def convert(
+    engine: Engine,
+    source: bytes,
+    destination: bytes,
+    dtype: int,
+    only: list[str],
+    shard_size: int,
+    variant: str | None,
+    progress: Callable[[int, int], object] | None,
+    /,
+) -> tuple[list[str], list[str]]:
+    """The files that it wrote, and its warnings."""
+
 def parse_size(text: str, /) -> int: ...
 def scale_kind(name: bytes, /) -> Literal["weight", "runtime"] | None: ...
 def parse_hub_url(url: str, /) -> tuple[str, str, str, str, str]:

@@ -1,4 +1,4 @@
-#include <tensorlift/save.h>
+#include "checkpoint/save.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -6,7 +6,6 @@
 #include "base/options.h"
 #include "checkpoint/save_files.h"
 #include "engine/engine.h"
-#include "format/safetensors_writer.h"
 #include "os/thread.h"
 
 struct tl_writer {
@@ -47,11 +46,11 @@ static tl_status run_step(tl_writer *self, task_function *run, bool no_timeout, 
     return status;
 }
 
-static tl_status open_temps(tl_writer *self, const char *path, const tl_writer_options *options, tl_error *error) {
+static tl_status open_temps(tl_writer *self, const char *path, save_scope scope, tl_error *error) {
     save_files *set = self->files = task_create(self->engine, sizeof *set, NULL, save_files_clean_up, path);
     if (!set) return OUT_OF_MEMORY(error);
     set->path = set->task.subject;
-    set->scope = options->shard_size ? SAVE_MAY_SHARD : options->file_only ? SAVE_FILE_ONLY : SAVE_UNSHARDED;
+    set->scope = scope;
     TRY(save_names_make(path, self->layout.file_count, &set->names, error));
     if (self->layout.file_count > 1) {
         TRY(layout_index(&self->layout, set->names.shards, &self->indexes[FINAL_INDEX], error));
@@ -101,10 +100,28 @@ tl_status tl_writer_open(tl_engine *engine, const char *path, const tl_declarati
     tl_writer_options ours;
     TRY(read_options(&ours, options, false, error));
     if (!path) return FAIL(error, TL_ERROR_ARGUMENT, "the path to save to is NULL");
+    const save_scope scope = ours.shard_size ? SAVE_MAY_SHARD : ours.file_only ? SAVE_FILE_ONLY : SAVE_UNSHARDED;
     tl_writer *self = NULL;
     tl_status status = create(engine, tensors, count, &ours, &self, error);
-    if (status == TL_OK) status = open_temps(self, path, &ours, error);
+    if (status == TL_OK) status = open_temps(self, path, scope, error);
     return finish_open(status, self, writer);
+}
+
+tl_status writer_open_new(tl_engine *engine, const char *path, const tl_declaration *tensors, size_t count,
+                          const tl_writer_options *options, tl_writer **writer, tl_error *error) {
+    tl_writer *self = NULL;
+    tl_status status = create(engine, tensors, count, options, &self, error);
+    if (status == TL_OK) status = open_temps(self, path, SAVE_NEW, error);
+    return finish_open(status, self, writer);
+}
+
+const layout_tensor *writer_place(const tl_writer *writer, size_t tensor) {
+    return &writer->layout.tensors[tensor];
+}
+
+const char *writer_file_name(const tl_writer *writer, size_t file) {
+    const save_names *names = &writer->files->names;
+    return file < names->shard_count ? names->shards[file] : file == names->shard_count ? writer->files->index : NULL;
 }
 
 static tl_status open_memory(tl_writer *self, void *bytes, size_t size, tl_error *error) {

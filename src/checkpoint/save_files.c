@@ -12,6 +12,7 @@
 #include "format/reader.h"
 #include "os/file.h"
 #include "storage/lock.h"
+#include "storage/temp_folder.h"
 
 enum { LOCK_PERMISSIONS = 0666, LENGTH_BYTES = 8 };
 static const double LOCK_TIMEOUT = 120;
@@ -87,6 +88,22 @@ static tl_status check_names(const char *folder, const save_names *names, const 
         TRY(check_replaceable(folder, names->shards[i], SAVE_TENSORS, error));
     }
     return index ? check_replaceable(folder, index, SAVE_INDEX, error) : TL_OK;
+}
+
+static tl_status check_free(const char *folder, const char *name, cancel_token *cancel, tl_error *error) {
+    char *path = storage_join(folder, name);
+    if (!path) return OUT_OF_MEMORY(error);
+    const tl_status status = temp_check_free(path, error);
+    free(path);
+    cancel_token_heartbeat(cancel);
+    return status;
+}
+
+static tl_status check_all_free(const char *folder, const save_names *names, cancel_token *cancel, tl_error *error) {
+    TRY(check_free(folder, names->single, cancel, error));
+    for (size_t i = 0; i < names->index_count; i++) TRY(check_free(folder, names->indexes[i], cancel, error));
+    for (size_t i = 0; i < names->shard_count; i++) TRY(check_free(folder, names->shards[i], cancel, error));
+    return TL_OK;
 }
 
 /* An index can name any file, and a copy of one names the shards of the original. A damaged one names none. */
@@ -221,6 +238,8 @@ tl_status save_files_create(engine_task *task, storage *store, cancel_token *can
     save_files *self = (save_files *)task;
     TRY(temp_group_create(store, self->path, save_file_count(&self->names), &self->group, error));
     tl_status status = self->scope == SAVE_FILE_ONLY ? TL_OK : save_check_extension(self->path, error);
+    if (status == TL_OK && self->scope == SAVE_NEW)
+        status = check_all_free(temp_group_folder(self->group), &self->names, cancel, error);
     if (status == TL_OK) status = create_temps(self, cancel, error);
     temp_group_release(self->group);
     return status;
@@ -424,9 +443,16 @@ static tl_status replace_under_lock(replacement *self, const char *lock_path, tl
     return status;
 }
 
+static tl_status publish_new(replacement *self, tl_error *error) {
+    TRY(check_all_free(self->folder, self->names, self->cancel, error));
+    if (!self->files->index) return publish(self, 0, self->names->single, error);
+    return switch_to_shards(self, self->names->shards, FINAL_INDEX, error);
+}
+
 /* Most saves are of one file over another, and need neither a lock nor a listing. */
 static tl_status replace_existing(replacement *self, const char *lock_path, tl_error *error) {
     const save_files *files = self->files;
+    if (files->scope == SAVE_NEW) return publish_new(self, error);
     bool alone = files->scope != SAVE_MAY_SHARD;
     if (files->scope == SAVE_UNSHARDED) {
         TRY(scan_old_checkpoint(self->folder, self->names, &self->old, error));

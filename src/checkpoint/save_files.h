@@ -10,6 +10,7 @@ typedef enum save_scope {
     SAVE_FILE_ONLY,
     SAVE_UNSHARDED, /* also an index of that name and its shards, unless the file is one of them */
     SAVE_MAY_SHARD, /* those in any case */
+    SAVE_NEW,       /* nothing: any name of such a checkpoint must be free */
 } save_scope;
 
 typedef struct save_files {

@@ -53,15 +53,20 @@ def save(
         io: "auto", "buffered", "direct", "gds" or "cufile".
         progress: As for `load`.
     """
-    shard_bytes = 0 if shard_size is None else _native.parse_size(str(shard_size))
-    if shard_size is not None and not shard_bytes:
-        raise ValueError("shard_size is 0. Give a size such as '5GB', or None for one file.")
+    shard_bytes = parse_shard_size(shard_size)
     try:
         _write(tensors, os.fsencode(path), metadata, shard_bytes, io, progress)
     except (ValueError, _native.Error) as error:
         if os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, str(error)) from None
         raise
+
+
+def parse_shard_size(shard_size: int | str | None) -> int:
+    shard_bytes = 0 if shard_size is None else _native.parse_size(str(shard_size))
+    if shard_size is not None and not shard_bytes:
+        raise ValueError("shard_size is 0. Give a size such as '5GB', or None for one file.")
+    return shard_bytes
 
 
 def save_file(tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None) -> None:
