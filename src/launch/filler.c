@@ -63,8 +63,8 @@ static void take_sample(filler *self, bool reading, uint64_t finished_bytes) {
     const os_family family = observer_family(self->program);
     const bool shared = !self->remote || observer_runs_from(self->program, self->device);
     const double now = os_now();
-    throttle_sample sample = {now - self->sampled_at, reading, reading && shared && os_family_is_blocked(&family),
-                              finished_bytes, 0};
+    throttle_sample sample = {now - self->sampled_at, reading, shared && os_family_is_blocked(&family), finished_bytes,
+                              0};
     if (finished_bytes || !reading) {
         const uint64_t total = their_total(self, &family);
         if (reading) sample.their_bytes = total - smaller(total, self->their_total);
@@ -74,20 +74,22 @@ static void take_sample(filler *self, bool reading, uint64_t finished_bytes) {
     throttle_observe(&self->throttle, &sample);
 }
 
+static double sample_interval(const filler *self) {
+    return SAMPLE_SECONDS * (double)larger(1, observer_family(self->program).count / 2);
+}
+
 static tl_status await_step(filler *self, tl_transfer *transfer, uint64_t size, tl_error *error) {
-    const double interval = SAMPLE_SECONDS * (double)larger(1, observer_family(self->program).count / 2);
     tl_status status;
     do {
-        status = tl_transfer_wait(transfer, interval, error);
+        status = tl_transfer_wait(transfer, sample_interval(self), error);
         take_sample(self, true, status == TL_PENDING ? 0 : size);
     } while (status == TL_PENDING && is_wanted(self));
     return status;
 }
 
 static bool read_step(filler *self, storage_file *file, uint64_t offset, uint64_t size) {
-    const double pause = throttle_pause(&self->throttle);
-    if (pause > 0) {
-        self->stopped |= !os_sidecar_wait(self->program->sidecar, pause, NULL);
+    while (throttle_pause(&self->throttle) > 0 && is_wanted(self)) {
+        self->stopped |= !os_sidecar_wait(self->program->sidecar, 2 * sample_interval(self), NULL);
         take_sample(self, false, 0);
     }
     const tl_transfer_options options = {

@@ -9,9 +9,11 @@
 /* Zeroed, it allows reading. */
 typedef struct throttle {
     double credit; /* seconds for which the program may still be held up */
+    double usual;  /* the share of its time that it waited for storage during the latest pauses */
 
-    /* The window in which the two sides' bytes are compared. */
-    double seconds, uncharged_seconds;
+    /* The window in which the two sides are compared. */
+    double seconds;
+    double blocked_seconds, free_seconds; /* while the prefetcher was reading */
     uint64_t our_bytes, their_bytes;
 } throttle;
 
@@ -19,7 +21,7 @@ typedef struct throttle {
 typedef struct throttle_sample {
     double seconds;
     bool reading; /* the prefetcher had a request in flight */
-    bool blocked; /* and the program was waiting for storage */
+    bool blocked; /* the program was waiting for storage */
     uint64_t our_bytes, their_bytes;
 } throttle_sample;
 
