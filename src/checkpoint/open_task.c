@@ -376,8 +376,15 @@ tl_status open_plan_add_memory(open_plan *self, const void *bytes, size_t size, 
     return read_contents(*added);
 }
 
+static bool is_local(storage *store, const open_task *self) {
+    return storage_opens_locally(store, self->location) &&
+           (!has_cache_folder(self) || storage_is_local(store, self->cache));
+}
+
 tl_status open_plan_run(open_plan *self, tl_error *error) {
     const size_t first = self->done;
+    if (first + 1 == self->count)
+        self->tasks[first]->local = is_local(engine_storage(self->engine), (open_task *)self->tasks[first]);
     self->done = self->count;
     return first == self->count ? TL_OK
                                 : tasks_run(self->tasks + first, self->count - first, &self->options.interrupt, error);

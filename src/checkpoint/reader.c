@@ -233,13 +233,16 @@ static tl_status run(tl_reader *self, read_call *call, tl_error *error) {
                                         .total_bytes = self->info->bytes};
     const tl_transfer_options copying = {.size = sizeof copying, .io = TL_IO_AUTO};
     TRY(tl_transfer_create(self->engine, &direct, &call->from_storage, error));
-    TRY(tl_transfer_create(self->engine, &copying, &call->from_copies, error));
-    transfer_hide(call->from_copies); /* its bytes were counted when they were fetched */
+    transfer_expect_wait(call->from_storage);
 
     size_t missed = 0;
     for (size_t i = 0; i < call->count; i++)
         if (!call->claimed[i]) call->missed[missed++] = call->targets[i];
     if (missed) TRY(tl_load(call->from_storage, self->checkpoint, call->missed, missed, error));
+    if (missed == call->count) return transfer_finish(call->from_storage, call->interrupt, error);
+
+    TRY(tl_transfer_create(self->engine, &copying, &call->from_copies, error));
+    transfer_hide(call->from_copies); /* its bytes were counted when they were fetched */
     for (size_t i = 0; i < call->count; i++)
         if (call->claimed[i]) TRY(serve(self, call, i, error));
     TRY(transfer_finish(call->from_storage, call->interrupt, error));

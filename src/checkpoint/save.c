@@ -46,6 +46,19 @@ static tl_status run_step(tl_writer *self, task_function *run, bool no_timeout, 
     return status;
 }
 
+/* Any name that the save reads could be a link into a dead mount. */
+static bool is_small_and_local(const save_files *set) {
+    storage *store = engine_storage(set->task.engine);
+    bool local =
+        set->scope != SAVE_MAY_SHARD && set->sizes[0] <= SHORT_PATH_BYTES && storage_is_local(store, set->path);
+    for (size_t i = 0; local && set->scope == SAVE_UNSHARDED && i < set->names.index_count; i++) {
+        char *index = storage_sibling(set->path, set->names.indexes[i]);
+        local = index && storage_is_local(store, index);
+        free(index);
+    }
+    return local;
+}
+
 static tl_status open_temps(tl_writer *self, const char *path, save_scope scope, tl_error *error) {
     save_files *set = self->files = task_create(self->engine, sizeof *set, NULL, save_files_clean_up, path);
     if (!set) return OUT_OF_MEMORY(error);
@@ -60,6 +73,7 @@ static tl_status open_temps(tl_writer *self, const char *path, save_scope scope,
     set->temps = arena_allocate(&set->names.memory, file_count(self), sizeof(storage_file *));
     if (!set->sizes || !set->temps) return OUT_OF_MEMORY(error);
     for (size_t i = 0; i < file_count(self); i++) set->sizes[i] = plan_at(self, i)->size;
+    set->task.local = is_small_and_local(set);
     return run_step(self, save_files_create, false, error);
 }
 

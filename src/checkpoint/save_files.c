@@ -222,6 +222,7 @@ static tl_status create_temps(save_files *self, cancel_token *cancel, tl_error *
     old_checkpoint old = {0};
     char *strictest = NULL;
     tl_status status = self->scope == SAVE_FILE_ONLY ? TL_OK : scan_old_checkpoint(folder, names, &old, error);
+    if (old.index_count) self->task.local = false; /* publishing will wait for a lock, and list the folder */
     if (names->shard_count > 1) self->index = choose_index(names, &old);
     if (status == TL_OK) status = check_names(folder, names, self->index, cancel, error);
     if (status == TL_OK) status = find_strictest(folder, names, &old, &strictest, error);

@@ -28,7 +28,8 @@ struct batch {
     tl_transfer *transfer;
     uint64_t number;
     double added_at;
-    bool fenced; /* its parts are not in their I/O queues yet */
+    bool fenced;    /* its parts are not in their I/O queues yet */
+    bool on_caller; /* they never will be: see short_path.h */
 
     /* It ends with its last reference: one for its fences, and one for each queued part, request and copy. */
     size_t references;
@@ -65,6 +66,7 @@ struct tl_transfer {
     tl_transfer_options options; /* constant */
     bool hidden;                 /* constant; see transfer_hide */
     bool repeated;               /* constant; see transfer_expect_repeat */
+    bool awaited;                /* constant; see transfer_expect_wait */
     os_condition changed;
 
     batch *open, **open_end; /* oldest first */

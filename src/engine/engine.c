@@ -105,6 +105,7 @@ void engine_drop_reference(tl_engine *engine) {
         after = next->next;
         worker_free(next);
     }
+    if (engine->stand_in) worker_free(engine->stand_in);
     for (io_queue *next = engine->scheduler.io_queues, *after; next; next = after) {
         after = next->next;
         free(next);

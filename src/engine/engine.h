@@ -7,6 +7,9 @@
 #include "engine/pinned.h"
 #include "engine/task.h"
 
+/* So many bytes of local files are moved on the caller's thread. From the page cache that takes about 0.1 ms. */
+enum { SHORT_PATH_BYTES = 1 << 20 };
+
 /* Fails in a forked child. Every public function that takes one of the engine's handles starts with this. */
 tl_status engine_check(const tl_engine *engine, tl_error *error);
 
@@ -23,6 +26,9 @@ void transfer_hide(tl_transfer *transfer);
 
 /* Says that a new transfer's bytes will be read again, which makes it worth caching those of a remote mount. */
 void transfer_expect_repeat(tl_transfer *transfer);
+
+/* Says that a new transfer's caller waits for each batch at once, so a small one may block it even on a cold disk. */
+void transfer_expect_wait(tl_transfer *transfer);
 
 /* Adds to the warnings in its statistics. */
 void transfer_add_warnings(tl_transfer *transfer, const char *const *warnings, size_t count);

@@ -67,6 +67,7 @@ static route_facts plain_facts(const move *self) {
                          .way = self->batch->way,
                          .kind = file->kind,
                          .cached = self->cached,
+                         .small_file = file->kind == VOLUME_DISK && file->size <= SHORT_PATH_BYTES,
                          .repeated = self->transfer->repeated,
                          .unified = self->device && self->device->identity.kind == TL_DEVICE_INTEGRATED,
                          .gds = large_enough ? settings->gds : TL_GDS_OFF,

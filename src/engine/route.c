@@ -41,6 +41,8 @@ static route direct(const char *reason) {
 
 static route choose_on_host(const route_facts *facts) {
     if (facts->kind == VOLUME_RAM) return buffered("the file system is in RAM");
+    if (facts->way == IO_WRITE && facts->small_file)
+        return buffered("a small file is written faster through the page cache");
     if (facts->way == IO_WRITE) return direct("a direct write takes no RAM and leaves nothing to sync");
     if (facts->cached) return buffered("already in the page cache");
 

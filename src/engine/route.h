@@ -26,6 +26,7 @@ typedef struct route_facts {
     direction way;
     volume_kind kind;
     bool cached;
+    bool small_file;                    /* on a local disk */
     bool repeated;                      /* the bytes will be read again */
     bool unified;                       /* the bytes are for a GPU whose memory is the host's RAM */
     uint64_t ram_needed, ram_available; /* to hold the transfer's result and a cached copy of its files */

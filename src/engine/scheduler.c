@@ -124,7 +124,7 @@ tl_status schedule_batch(batch *added, tl_error *error) {
     tl_transfer *transfer = added->transfer;
     tl_engine *engine = transfer->engine;
     if (transfer->failure.code) return error_copy(error, &transfer->failure);
-    TRY(workers_ensure(engine, error));
+    if (!added->on_caller) TRY(workers_ensure(engine, error));
     if (added->fenced) TRY(poller_call(engine, error));
     for (size_t i = 0; i < added->part_count; i++) {
         part *next = &added->parts[i];
@@ -145,7 +145,7 @@ tl_status schedule_batch(batch *added, tl_error *error) {
     stats_open_batch(&transfer->stats, added->bytes, added->added_at);
     if (!transfer->hidden) stats_open_batch(&engine->stats, added->bytes, added->added_at);
     if (!transfer->hidden && added->number == 0) engine->stats.transfers++;
-    if (!added->fenced) schedule_start(added);
+    if (!added->fenced && !added->on_caller) schedule_start(added);
     return TL_OK;
 }
 
@@ -291,10 +291,13 @@ void request_count(worker *self, int change) {
 }
 
 bool request_begin(worker *self) {
-    tl_engine *engine = self->engine;
-    part *from = next_part(engine);
-    if (!from) return false;
+    part *from = next_part(self->engine);
+    if (from) request_take(self, from);
+    return from != NULL;
+}
 
+void request_take(worker *self, part *from) {
+    tl_engine *engine = self->engine;
     const plan_limits limits = request_limits(engine, from);
     self->request = (request){.part = from,
                               .io_queue = from->io_queue,
@@ -304,9 +307,9 @@ bool request_begin(worker *self) {
                               .io = {.cancel = &self->cancel}};
     self->request.range = plan_take(&from->plan, &limits, self->segments);
     from->waiting -= self->request.range.bytes;
-    from->io_queue->waiting -= self->request.range.bytes;
+    if (from->queued) from->io_queue->waiting -= self->request.range.bytes;
     from->batch->references++;
-    if (!from->plan.count) dequeue(from);
+    if (from->queued && !from->plan.count) dequeue(from);
 
     tl_transfer *transfer = from->batch->transfer;
     transfer->running++;
@@ -315,7 +318,6 @@ bool request_begin(worker *self) {
     engine->scheduler.calling_back += from->batch->calls_back;
     request_count(self, 1);
     atomic_store(&self->cancel.cancelled, false);
-    return true;
 }
 
 void request_end(worker *self) {

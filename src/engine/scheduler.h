@@ -51,6 +51,7 @@ void transfer_count_bytes(tl_transfer *self, uint64_t bytes);
 size_t max_requests(const tl_engine *engine); /* each takes a buffer and a worker */
 bool request_ready(const tl_engine *engine);
 bool request_begin(worker *self);
+void request_take(worker *self, part *from);  /* begins one from this part, whatever else is waiting */
 void request_count(worker *self, int change); /* steps in (1) or out (-1) of the count that limits its kind */
 void request_end(worker *self);
 depth_controller *controller_of(const part *self);

@@ -33,6 +33,7 @@ struct tl_engine {
     scheduler scheduler;
     staging staging;
     worker_pool workers;
+    worker *stand_in; /* see short_path.h */
     task_pool tasks;
     pinned_pool pinned;
     helper watchdog, poller;

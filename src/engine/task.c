@@ -3,6 +3,7 @@
 
 #include "base/arithmetic.h"
 #include "base/checksum.h"
+#include "engine/short_path.h"
 #include "engine/state.h"
 #include "os/file.h"
 
@@ -288,6 +289,7 @@ tl_status tasks_run(engine_task *const *tasks, size_t count, const tl_interrupt 
     if (!count) return TL_OK;
     tl_engine *engine = tasks[0]->engine;
     TRY(engine_check(engine, error));
+    if (count == 1 && tasks[0]->local) return short_path_run_task(tasks[0], interrupt, error);
     task_group group = {.tasks = tasks, .limit = count, .progress_at = os_now()};
     os_condition_init(&group.changed);
     os_lock(&engine->lock);

@@ -14,8 +14,9 @@ struct engine_task {
     task_function *run;
     void (*clean_up)(engine_task *self); /* frees the rest of that struct; may be NULL */
     bool no_timeout;                     /* silence is no sign of a stall, as in a long sync */
-    const char *subject;                 /* the path or URL that a timeout's message names */
-    storage_file *file;                  /* NULL, or a file to release with the engine_task */
+    bool local;          /* it is short and cannot hang, so if it runs alone, the caller's thread runs it */
+    const char *subject; /* the path or URL that a timeout's message names */
+    storage_file *file;  /* NULL, or a file to release with the engine_task */
 
     tl_engine *engine;
     atomic_uint references;

@@ -4,6 +4,7 @@
 
 #include "base/options.h"
 #include "engine/settings.h"
+#include "engine/short_path.h"
 #include "engine/state.h"
 
 static const uint64_t EVERY_BATCH = UINT64_MAX;
@@ -46,6 +47,10 @@ void transfer_expect_repeat(tl_transfer *transfer) {
     transfer->repeated = true;
 }
 
+void transfer_expect_wait(tl_transfer *transfer) {
+    transfer->awaited = true;
+}
+
 void transfer_add_warnings(tl_transfer *transfer, const char *const *warnings, size_t count) {
     os_lock(&transfer->engine->lock);
     for (size_t i = 0; i < count; i++) transfer_warn(transfer, warnings[i]);
@@ -75,8 +80,9 @@ tl_status transfer_add_apart(tl_transfer *transfer, direction way, extent *exten
     TRY(batch_build(transfer, way, extents, count, &added, error));
     added->listen = listen;
     added->listen_context = context;
+    const bool is_short = short_path_suits(added);
     os_lock(&engine->lock);
-    status = schedule_batch(added, error);
+    status = (is_short ? short_path_run : schedule_batch)(added, error);
     unlock_and_free_finished(transfer);
     if (status != TL_OK) batch_free_all(engine, added);
     return status;

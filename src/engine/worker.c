@@ -31,9 +31,8 @@ static void clean_up_abandoned(worker *self) {
     job->io_queue->progress_at = os_now();
 }
 
-static bool run_request(worker *self) {
+void worker_run_request(worker *self) {
     tl_engine *engine = self->engine;
-    if (!request_begin(self)) return false;
     workers_call(engine);
     os_unlock(&engine->lock);
     tl_error error;
@@ -53,6 +52,11 @@ static bool run_request(worker *self) {
         staging_give_back(engine, job->staging_buffer);
     job->staging_buffer = NULL;
     if (job->part) request_end(self);
+}
+
+static bool run_request(worker *self) {
+    if (!request_begin(self)) return false;
+    worker_run_request(self);
     return true;
 }
 

@@ -47,6 +47,7 @@ tl_status workers_ensure(tl_engine *engine, tl_error *error);
 void workers_call(tl_engine *engine);         /* finds a worker, if there is work that could start */
 void workers_stop(tl_engine *engine);         /* unlocks meanwhile */
 void workers_join_retired(tl_engine *engine); /* likewise */
+void worker_run_request(worker *self);        /* the one that it has begun; likewise */
 void worker_begin_blocking(worker *self, bool no_timeout);
 void worker_cancel(worker *self);
 void worker_abandon(worker *self, bool stalled);

@@ -86,6 +86,9 @@ int os_folder_sync(const char *path);
 /* Adds the names in a folder, in no order; those of folders, and of links to folders, end in '/'. */
 int os_folder_list(const char *path, text_list *names);
 
+/* The same for the names that start so. It follows no other link, which might lead into a dead mount. */
+int os_folder_find(const char *path, const char *start, text_list *names);
+
 typedef enum os_mount_kind {
     OS_MOUNT_DISK,
     OS_MOUNT_RAM,     /* tmpfs, ramfs */

@@ -1,6 +1,7 @@
 /* Stubs for what only Linux has. `other_system` stops all further GPUDirect Storage calls. */
 #include "os/file.h"
 #include "os/gds.h"
+#include "os/mounts.h"
 #include "os/system.h"
 
 void os_gds_machine_now(os_gds_machine *machine) {
@@ -28,6 +29,15 @@ void os_variable_default(const char *name, const char *value) {
 /* Elsewhere a volume cannot be replaced under a stuck call, or there is no mount table. */
 uint64_t os_mount_table_checksum(void) {
     return 0;
+}
+
+os_file os_mounts_watch(void) {
+    return OS_NO_FILE;
+}
+
+os_locality os_path_locality(os_mounts *mounts, const char *path) {
+    (void)mounts, (void)path;
+    return OS_MAY_HANG;
 }
 
 os_host os_host_now(void) {

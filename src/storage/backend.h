@@ -5,7 +5,7 @@
  * gives an http_service to object_open, as s3/s3.c does. */
 #pragma once
 
-#include "os/file.h"
+#include "os/mounts.h"
 #include "storage/descriptors.h"
 #include "storage/hash_check.h"
 
@@ -18,6 +18,8 @@ struct storage {
     cache_writer *cache_writer;
     descriptor_budget descriptors;
     reorder_budget reorder;
+    os_mutex mounts_lock;
+    os_mounts mounts;
     os_mutex watcher_lock;
     os_file watcher;        /* see file_version.c */
     void *backend_states[]; /* one for each back end */

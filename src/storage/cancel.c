@@ -1,7 +1,11 @@
 #include "storage/cancel.h"
 
 void cancel_token_heartbeat(cancel_token *cancel) {
-    if (cancel) atomic_store_explicit(&cancel->alive_at, os_now(), memory_order_relaxed);
+    if (!cancel) return;
+    const double now = os_now();
+    if (cancel->interrupt && now - cancel->alive_at < CANCEL_POLL_SECONDS) return;
+    atomic_store_explicit(&cancel->alive_at, now, memory_order_relaxed);
+    if (cancel->interrupt && cancel->interrupt->check(cancel->interrupt->context)) cancel->cancelled = true;
 }
 
 bool cancel_token_is_set(const cancel_token *cancel) {

@@ -10,6 +10,9 @@
 typedef struct cancel_token {
     atomic_bool cancelled;
     _Atomic double alive_at; /* time of the last progress; the engine abandons the call `timeout` seconds later */
+
+    /* For a call on the caller's own thread, where nobody else can ask: heartbeats do. */
+    const tl_interrupt *interrupt;
 } cancel_token;
 
 /* How often a waiting call checks its token. */

@@ -53,6 +53,8 @@ tl_status storage_create(const tl_engine_options *settings, storage **created, t
     if (!self) return OUT_OF_MEMORY(error);
     self->settings = settings;
     self->watcher = OS_NO_FILE;
+    self->mounts.table = os_mounts_watch();
+    os_mutex_init(&self->mounts_lock);
     os_mutex_init(&self->watcher_lock);
     descriptor_budget_init(&self->descriptors);
     self->cache_writer = cache_writer_create();
@@ -81,9 +83,31 @@ void storage_destroy(storage *self) {
         if (self->backend_states[i]) backends[i]->destroy_state(self->backend_states[i]);
     gds_destroy(self->gds);
     descriptor_budget_destroy(&self->descriptors);
+    os_file_close(self->mounts.table);
+    text_list_release(&self->mounts.remote);
+    os_mutex_destroy(&self->mounts_lock);
     os_file_close(self->watcher);
     os_mutex_destroy(&self->watcher_lock);
     free(self);
+}
+
+static os_locality locality_of(storage *self, const char *location) {
+    if (storage_scheme_length(location)) return OS_MAY_HANG;
+    os_lock(&self->mounts_lock);
+    const os_locality found = os_path_locality(&self->mounts, location);
+    os_unlock(&self->mounts_lock);
+    return found;
+}
+
+bool storage_is_local(storage *self, const char *location) {
+    return locality_of(self, location) != OS_MAY_HANG;
+}
+
+bool storage_opens_locally(storage *self, const char *location) {
+    const os_locality found = locality_of(self, location);
+    os_stat facts = {0};
+    return found == OS_ALL_LOCAL ||
+           (found == OS_PATH_LOCAL && !os_path_stat(location, &facts) && facts.type == OS_REGULAR);
 }
 
 tl_status storage_resolve(storage *self, const char *location, cancel_token *cancel, char **resolved, bool *is_folder,

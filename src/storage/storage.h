@@ -145,6 +145,12 @@ tl_status storage_create(const tl_engine_options *settings, storage **created, t
 void storage_stop(storage *self);
 void storage_destroy(storage *self);
 
+/* Whether no mount that can hang lies on the way to a location, through any links. It never blocks on one itself. */
+bool storage_is_local(storage *self, const char *location);
+
+/* The same, and opening it looks at nothing remote: as a folder's links can be, or what is tried for a missing file. */
+bool storage_opens_locally(storage *self, const char *location);
+
 /* Tells a file from a folder, and pins a hub branch to its commit. Use `resolved` from then on, and free it. */
 tl_status storage_resolve(storage *self, const char *location, cancel_token *cancel, char **resolved, bool *is_folder,
                           tl_error *error);

@@ -67,10 +67,9 @@ static void sweep(const temp_file *self, uint64_t size) {
     os_stat folder = {0};
     if (os_path_stat(home, &folder) || folder.size > 64 * KIB + size / 16 * self->group->count) return;
     text_list names = {0};
-    os_folder_list(home, &names);
+    os_folder_find(home, HIDDEN_PREFIX, &names);
     for (size_t i = 0; i < names.count; i++) {
-        char *path =
-            text_starts_with(names.items[i], HIDDEN_PREFIX) ? text_format("%s/%s", home, names.items[i]) : NULL;
+        char *path = text_format("%s/%s", home, names.items[i]);
         const bool ours = path && self->path && text_starts_with(path, anchor ? anchor : self->path);
         if (path && !ours) sweep_file(self, names.items[i], path);
         free(path);

@@ -157,6 +157,10 @@ static bool is_folder(DIR *folder, const struct dirent *entry) {
 }
 
 int os_folder_list(const char *path, text_list *names) {
+    return os_folder_find(path, "", names);
+}
+
+int os_folder_find(const char *path, const char *start, text_list *names) {
     DIR *folder = opendir(path);
     if (!folder) return errno;
     int cause = 0;
@@ -165,7 +169,8 @@ int os_folder_list(const char *path, text_list *names) {
         const struct dirent *entry = readdir(folder);
         cause = errno;
         if (!entry) break;
-        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")) continue;
+        if (!text_starts_with(entry->d_name, start) || !strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))
+            continue;
         char name[1100];
         text_print(name, sizeof name, "%s%s", entry->d_name, is_folder(folder, entry) ? "/" : "");
         cause = text_list_add(names, name, NULL) == TL_OK ? 0 : ENOMEM;

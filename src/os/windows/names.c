@@ -203,8 +203,12 @@ static int add_matches(const wchar_t *pattern, text_list *names) {
 }
 
 int os_folder_list(const char *path, text_list *names) {
+    return os_folder_find(path, "", names);
+}
+
+int os_folder_find(const char *path, const char *start, text_list *names) {
     if (!*path) return ENOENT;
-    char *pattern = text_format("%s%s*", path, path[strlen(path) - 1] == ':' ? "" : "/");
+    char *pattern = text_format("%s%s%s*", path, path[strlen(path) - 1] == ':' ? "" : "/", start);
     wchar_t *native = NULL;
     int cause = pattern ? native_path(pattern, &native) : ENOMEM;
     if (!cause) cause = add_matches(native, names);

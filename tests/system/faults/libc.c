@@ -206,6 +206,10 @@ WRAP(struct dirent *, readdir64, DIR *folder) {
     return FAULT("readdir", EIO) ? NULL : __real_readdir64(folder);
 }
 
+WRAP(char *, getcwd, char *out, size_t size) {
+    return FAULT("getcwd", ENOENT) ? NULL : __real_getcwd(out, size);
+}
+
 WRAP(FILE *, fopen64, const char *path, const char *mode) {
     return FAULT("fopen", EMFILE, ENOMEM) ? NULL : __real_fopen64(path, mode);
 }

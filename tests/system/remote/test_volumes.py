@@ -74,6 +74,39 @@ def test_a_stalled_mount_ends_in_a_timeout_that_names_the_path(user, volume, exp
     assert f"{path} has not answered for 0.5 seconds" in message
 
 
+STALLS_BEHIND_A_LINK = """
+import os, sys, numpy, tensorlift
+folder = sys.argv[1]
+tensorlift.save({"w": numpy.ones(3)}, f"{folder}/local.safetensors")
+print(flush=True)
+sys.stdin.readline()  # the volume is mounted after the engine has read the mount table
+tensorlift.save({"w": numpy.ones(3)}, f"{folder}/local.safetensors")
+assert tensorlift.load(f"{folder}/local.safetensors", framework="np")["w"].sum() == 3
+for call in (tensorlift.metadata, lambda path: tensorlift.save({"w": numpy.ones(3)}, path)):
+    try:
+        call(f"{folder}/link.safetensors")
+    except TimeoutError:
+        print("timeout", flush=True)
+"""
+
+
+def test_a_local_link_into_a_stalled_mount_ends_in_a_timeout(volume, export, single, tmp_path):
+    single.write(export)
+    (folder := tmp_path / "links").mkdir()
+    line, pipe = [sys.executable, "-c", STALLS_BEHIND_A_LINK, folder], subprocess.PIPE
+    environment = os.environ | {"TENSORLIFT_TIMEOUT": "0.5"}
+    with subprocess.Popen(line, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
+        process.stdout.readline()
+        (folder / "link.safetensors").symlink_to(volume() / "model.safetensors")
+        (export / ".stall").touch()
+        print(file=process.stdin, flush=True)
+        try:
+            assert [process.stdout.readline() for _ in range(2)] == ["timeout\n"] * 2
+        finally:
+            (export / ".stall").unlink()
+    assert process.returncode == 0
+
+
 STALLS_IN_MID_LOAD = """
 import os, signal, sys, tensorlift
 def stall(done, total):

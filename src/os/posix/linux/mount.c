@@ -1,14 +1,19 @@
 /* Which file system a file is on. */
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/sysmacros.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "base/checksum.h"
-#include "os/file.h"
+#include "os/mounts.h"
+#include "os/posix/variant.h"
 
 #define FUSE_MAGIC 0x65735546
 #define OVERLAY_MAGIC 0x794C7630
@@ -98,4 +103,95 @@ void os_file_mount(os_file file, bool in_full, os_mount *mount) {
     if (os_is_system_error(cause)) mount->error = cause; /* else there is no table */
     if (!magic) recognise(0, mount);
     if (text_starts_with(mount->type, "fuse")) mount->kind = os_fuse_kind(mount->type, mount->source);
+}
+
+static bool is_local_type(const char *type) {
+    static const char *const local[] = {
+        "ext2",     "ext3",    "ext4",     "xfs",    "btrfs",    "zfs",     "f2fs",       "bcachefs",  "overlay",
+        "squashfs", "erofs",   "vfat",     "exfat",  "ntfs3",    "tmpfs",   "ramfs",      "rootfs",    "devtmpfs",
+        "devpts",   "proc",    "sysfs",    "cgroup", "cgroup2",  "mqueue",  "nsfs",       "hugetlbfs", "bpf",
+        "debugfs",  "tracefs", "configfs", "pstore", "efivarfs", "fusectl", "securityfs", "selinuxfs", "binfmt_misc"};
+    for (size_t i = 0; i < COUNT_OF(local); i++)
+        if (strcmp(type, local[i]) == 0) return true;
+    return false;
+}
+
+static bool list_remote_points(text_list *points) {
+    FILE *table = fopen("/proc/self/mountinfo", "re");
+    if (!table) return false;
+    char type[32], point[PATH_MAX], *line = NULL;
+    size_t capacity = 0;
+    bool listed = true;
+    for (errno = 0; listed && getline(&line, &capacity, table) > 0; errno = 0) {
+        const char *dash = strstr(line, " - ");
+        copy_field(type, sizeof type, dash ? dash : "", 2);
+        copy_field(point, sizeof point, line, 4);
+        listed = is_local_type(type) || text_list_add(points, point, NULL) == TL_OK;
+    }
+    listed &= !errno;
+    free(line);
+    (void)fclose(table);
+    text_list_sort(points);
+    return listed;
+}
+
+os_file os_mounts_watch(void) {
+    os_file table;
+    return posix_open("/proc/self/mountinfo", O_RDONLY, 0, &table) ? OS_NO_FILE : table;
+}
+
+/* The open table reports each mount and unmount once, as an exceptional condition. */
+static bool refresh(os_mounts *self) {
+    if (self->table == OS_NO_FILE) return false;
+    if (poll(&(struct pollfd){.fd = self->table, .events = POLLPRI}, 1, 0) == 0 && self->current) return true;
+    text_list_release(&self->remote);
+    self->remote = (text_list){0};
+    return self->current = list_remote_points(&self->remote);
+}
+
+static bool is_remote_point(const os_mounts *self, const char *path) {
+    for (size_t i = 0; i < self->remote.count; i++)
+        if (strcasecmp(self->remote.items[i], path) == 0) return true;
+    return false;
+}
+
+/* Resolves an absolute path as the kernel would, and stops short of any remote mount. `rest` has room for PATH_MAX. */
+static bool walks_locally(const os_mounts *self, char *rest) {
+    enum { MAX_LINKS = 40 };
+    char walked[PATH_MAX], target[PATH_MAX];
+    size_t end = 0, links = 0;
+    for (const char *name = rest; *(name += strspn(name, "/"));) {
+        const size_t length = strcspn(name, "/"), parent = end;
+        const char *after = name + length;
+        if (length <= 2 && strncmp(name, "..", length) == 0) {
+            while (length == 2 && end && walked[--end] != '/') continue;
+            name = after;
+            continue;
+        }
+        if ((end += 1 + length) >= PATH_MAX) return false;
+        text_print(walked + parent, PATH_MAX - parent, "/%.*s", (int)length, name);
+        if (is_remote_point(self, walked)) return false;
+        const ssize_t size = readlink(walked, target, sizeof target);
+        name = after;
+        if (size < 0 && errno == EINVAL) continue; /* it is no link */
+        if (size < 0) return errno == ENOENT;
+        if (++links > MAX_LINKS || (size_t)size + strlen(after) >= PATH_MAX) return false;
+        text_print(target + size, PATH_MAX - (size_t)size, "%s", after);
+        text_print(rest, PATH_MAX, "%s", target);
+        name = rest;
+        end = *rest == '/' ? 0 : parent;
+    }
+    return true;
+}
+
+os_locality os_path_locality(os_mounts *mounts, const char *path) {
+    char rest[PATH_MAX];
+    *rest = '\0';
+
+    /* This fails in a mount that has been detached, which the table no longer shows. */
+    if (!refresh(mounts) || (*path != '/' && !getcwd(rest, sizeof rest))) return OS_MAY_HANG;
+    if (!mounts->remote.count) return OS_ALL_LOCAL;
+    if (is_remote_point(mounts, "/") || strlen(rest) + 1 + strlen(path) >= PATH_MAX) return OS_MAY_HANG;
+    text_append(rest, sizeof rest, "/%s", path);
+    return walks_locally(mounts, rest) ? OS_PATH_LOCAL : OS_MAY_HANG;
 }
