@@ -43,6 +43,7 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmi
 # The tests link these objects, to reach what the library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
 list(FILTER sources EXCLUDE REGEX "^src/os/(${unused_os_sources})")
+list(FILTER sources EXCLUDE REGEX "^src/codec/kernels/") # `make kernels` builds these
 add_library(tensorlift_objects OBJECT ${sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/checksum_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O2") # -O3 is slower

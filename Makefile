@@ -77,7 +77,7 @@ venv:
 	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet '.[test]'
 
-include tools/faults.mk tools/fuzz.mk tools/platforms.mk tools/sanitizers.mk tools/windows.mk
+include tools/faults.mk tools/fuzz.mk tools/kernels.mk tools/platforms.mk tools/sanitizers.mk tools/windows.mk
 
 clean:
 	rm -rf $(BUILD) $(addprefix $(BUILD)-,arm fuzz macos portable sanitized tsan windows)

@@ -37,6 +37,10 @@ target_sources(device_conformance PRIVATE ${conformance_sources})
 target_sources(device_vulkan PRIVATE c/device/vulkan_host.c)
 target_sources(properties_transfers PRIVATE c/properties/blocks.c c/properties/checkpoints.c c/properties/model.c
                                             c/device/conformance/runner.c)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/*.c)
+target_sources(codec_kernels PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c c/codec/emulator.c ${kernel_sources})
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
+set_target_properties(codec_kernels PROPERTIES ENABLE_EXPORTS ON) # the emulator finds kernels by name
 target_sources(kv_blocks PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c)
 
 # tests/contracts/docs compiles these together with the guides' code. The target tells clang-tidy how.
@@ -45,8 +49,13 @@ add_library(docs_callers OBJECT EXCLUDE_FROM_ALL ${caller_sources})
 target_link_libraries(docs_callers PRIVATE tensorlift deps::vulkan)
 
 # The mock CUDA and HIP drivers, under the real ones' names, in tests/standin/, which LD_LIBRARY_PATH can name.
+file(GLOB codec_sources CONFIGURE_DEPENDS ../src/codec/*.c)
+add_library(mock_codecs OBJECT ${codec_sources})
+target_include_directories(mock_codecs PRIVATE ../include ../src)
 function(add_mock_driver name library version is_hip)
-    add_library(${name} SHARED support/mock/api.c support/mock/cards.c support/mock/controls.c support/mock/memory.c support/mock/streams.c)
+    add_library(${name} SHARED support/mock/api.c support/mock/cards.c support/mock/controls.c support/mock/memory.c support/mock/streams.c
+                               support/mock/kernels.c $<TARGET_OBJECTS:mock_codecs>)
+    target_include_directories(${name} PRIVATE ../include ../src)
     target_compile_definitions(${name} PRIVATE MOCK_HIP=${is_hip})
     target_link_libraries(${name} PRIVATE Threads::Threads)
     set_target_properties(${name} PROPERTIES OUTPUT_NAME ${library} SUFFIX .so.${version}

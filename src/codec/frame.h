@@ -6,7 +6,7 @@
 
 #define SHARED_LOGIC static inline __attribute__((always_inline))
 #ifdef __clang__
-#define UNROLLED _Pragma("unroll")
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 8")
 #endif

@@ -14,9 +14,10 @@ static struct {
 static void cuda_load(void) {
 #define SHARED(field, symbol, hip, ...) {#symbol, (void *)&driver.call.field, false},
 #define REQUIRED(field, symbol, ...) {#symbol, (void *)&cuda.field, false},
+#define KERNEL(field, symbol, ...) {#symbol, (void *)&driver.kernel.field, false},
 #define OPTIONAL(field, symbol, ...) {#symbol, (void *)&cuda.field, true},
     static const gpu_symbol symbols[] = {GPU_SHARED_CALLS(SHARED) CUDA_CALLS(REQUIRED) CUDA_BATCH_CALLS(OPTIONAL)
-                                             CUDA_LUID_CALLS(OPTIONAL)};
+                                             CUDA_LUID_CALLS(OPTIONAL) CUDA_KERNEL_CALLS(KERNEL)};
     gpu_load(&driver, os_cuda_libraries, symbols, COUNT_OF(symbols));
 }
 

@@ -27,6 +27,7 @@ tl_status gpu_open(gpu_driver *driver, const device_identity *identity, tl_devic
         return status;
     }
     os_mutex_init(&self->lock);
+    gpu_kernels_init(&self->kernels);
     *device = &self->base;
     return TL_OK;
 }
@@ -63,6 +64,7 @@ void gpu_close(tl_device *device) {
         gpu_leave(&guard);
     }
     if (entered != TL_ERROR_FORKED) {
+        gpu_kernels_close(self);
         if (self->driver->disown) self->driver->disown(self);
         os_mutex_destroy(&self->lock);
     }

@@ -9,7 +9,7 @@
 
 typedef unsigned gpu_result, gpu_attribute, gpu_pointer_attribute, gpu_capture_status, gpu_capture_mode;
 typedef void *gpu_address; /* CUDA's is an integer, which every 64-bit calling convention passes alike */
-typedef void *gpu_context, *gpu_stream, *gpu_event;
+typedef void *gpu_context, *gpu_stream, *gpu_event, *gpu_module, *gpu_function;
 typedef const void *gpu_source;
 typedef uint8_t gpu_uuid;
 typedef cuda_copy_attributes gpu_copy_attributes;
@@ -57,6 +57,9 @@ typedef struct gpu_driver {
     struct {
         GPU_SHARED_CALLS(GPU_SHARED_FIELD)
     } call;
+    struct {
+        CUDA_KERNEL_CALLS(GPU_FIELD)
+    } kernel; /* CUDA's alone */
 } gpu_driver;
 
 /* The streams of one direction, each made when first needed. */
@@ -66,6 +69,28 @@ typedef struct gpu_copy_streams {
     atomic_uint submitting[GPU_STREAMS]; /* threads that are in the driver for each */
 } gpu_copy_streams;
 
+/* gpu_kernel.c's. The loading thread owns `error` and all after it, until `state` moves on from KERNELS_LOADING. */
+enum { GPU_MAX_KERNELS = 64 };
+typedef enum gpu_kernels_state { KERNELS_UNWANTED, KERNELS_LOADING, KERNELS_READY, KERNELS_FAILED } gpu_kernels_state;
+typedef struct gpu_kernels {
+    os_mutex lock; /* never held in the driver */
+    os_condition settled;
+    _Atomic gpu_kernels_state state;
+    bool has_thread;
+    os_thread thread;
+
+    tl_error error;
+    gpu_module module;
+    struct {
+        const char *name;
+        gpu_function function;
+    } functions[GPU_MAX_KERNELS];
+    size_t count;
+} gpu_kernels;
+
+void gpu_kernels_init(gpu_kernels *kernels);
+void gpu_kernels_close(gpu_device *device); /* waits for the loading thread; not in a forked child */
+
 struct gpu_device {
     tl_device base;
     gpu_driver *driver;
@@ -74,6 +99,7 @@ struct gpu_device {
     gpu_context context;
     bool batches_registered; /* the GPU knows registered memory by the host's address */
     atomic_bool batch_refused;
+    gpu_kernels kernels;
 
     os_mutex lock; /* guards the stream pools */
     gpu_copy_streams uploads, downloads;

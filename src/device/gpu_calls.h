@@ -45,6 +45,14 @@
     X(context_pop, cuCtxPopCurrent_v2, gpu_context *)                                                                  \
     X(pointer_attributes, cuPointerGetAttributes, unsigned, gpu_pointer_attribute *, void **, gpu_address)
 
+/* A launch takes the function, 3 counts of blocks, 3 of threads, bytes of shared memory, a stream and the arguments. */
+#define CUDA_KERNEL_CALLS(X)                                                                                           \
+    X(module_load, cuModuleLoadData, gpu_module *, const void *)                                                       \
+    X(module_unload, cuModuleUnload, gpu_module)                                                                       \
+    X(function_get, cuModuleGetFunction, gpu_function *, gpu_module, const char *)                                     \
+    X(launch, cuLaunchKernel, gpu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \
+      gpu_stream, void **, void **)
+
 /* It succeeds on Windows alone. */
 #define CUDA_LUID_CALLS(X) X(device_luid, cuDeviceGetLuid, char *, unsigned *, int)
 

@@ -19,13 +19,13 @@ static inline float next_weight(uint64_t *state) {
     return (float)((double)sum * (0.02 * 1.414 / 4294967296.0));
 }
 
-/* Scaled so that 5 deviations reach the largest value, and rounded toward zero. */
-static inline uint8_t scaled_e4m3(float weight) {
-    const float scaled = fminf(fabsf(weight) * 4480, 448);
+/* The nearest, ties to even. */
+static inline uint8_t to_e4m3(float value) {
+    const float size = fminf(fabsf(value), 448);
     uint32_t bits;
-    memcpy(&bits, &scaled, 4);
-    const uint32_t magnitude = scaled < 0x1p-6F ? (uint32_t)(scaled * 512) : (bits >> 20) - (120 << 3);
-    return (uint8_t)((weight < 0 ? 128 : 0) | magnitude);
+    memcpy(&bits, &size, 4);
+    const uint32_t normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return (uint8_t)((signbit(value) ? 128 : 0) | (size < 0x1p-6F ? (uint32_t)nearbyintf(size * 512) : normal));
 }
 
 /* `size` bytes of `dtype`, which is F32, F16, BF16 or F8_E4M3. The values are first rounded to `origin`. */
@@ -40,7 +40,7 @@ static inline void fill_weights(uint8_t *out, size_t size, tl_dtype dtype, tl_dt
         }
         memcpy(bytes, &weight, 4);
         if (width == 2) dtype_convert(bytes, dtype, &weight, TL_DTYPE_F32, 1);
-        if (width == 1) bytes[0] = scaled_e4m3(weight);
+        if (width == 1) bytes[0] = to_e4m3(weight * 4480); /* 5 deviations reach the largest value */
         memcpy(out + at, bytes, size - at < width ? size - at : width);
     }
 }

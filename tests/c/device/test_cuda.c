@@ -17,6 +17,8 @@ typedef CUdeviceptr gpu_address;
 typedef CUcontext gpu_context;
 typedef CUstream gpu_stream;
 typedef CUevent gpu_event;
+typedef CUmodule gpu_module;
+typedef CUfunction gpu_function;
 typedef const void *gpu_source;
 typedef CUuuid gpu_uuid;
 typedef CUmemcpyAttributes gpu_copy_attributes;
@@ -28,6 +30,8 @@ static void test_functions_match_the_header(void **state) {
     GPU_SHARED_CALLS(SHARED)
     CUDA_CALLS(ASSERT_DECLARED)
     CUDA_CALLS(ASSERT_NEWEST)
+    CUDA_KERNEL_CALLS(ASSERT_DECLARED)
+    CUDA_KERNEL_CALLS(ASSERT_NEWEST)
     CUDA_LUID_CALLS(ASSERT_DECLARED)
 #undef cuMemcpyBatchAsync
 #define cuMemcpyBatchAsync (*(PFN_cuMemcpyBatchAsync_v12080)NULL)

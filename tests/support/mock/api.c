@@ -346,6 +346,30 @@ CALL(cuMemcpyBatchAsync_v2, NEEDS_SOUND_CONTEXT,
     return copy_batch(to, from, sizes, count, attributes, firsts, attribute_count, on);
 }
 
+CALL(cuModuleLoadData, NEEDS_SOUND_CONTEXT, (module * *loaded, const char *ptx), (loaded, ptx)) {
+    spare_captures();
+    return module_load(loaded, ptx);
+}
+
+CALL(cuModuleUnload, NEEDS_CONTEXT, (module * which), (which)) {
+    spare_captures();
+    module_unload(which);
+    return SUCCESS;
+}
+
+CALL(cuModuleGetFunction, NEEDS_SOUND_CONTEXT, (function * *found, module *within, const char *name),
+     (found, within, name)) {
+    return module_function(within, name, found);
+}
+
+CALL(cuLaunchKernel, NEEDS_SOUND_CONTEXT,
+     (function * kernel, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads, unsigned threads_y,
+      unsigned threads_z, unsigned shared, stream *on, void **parameters, void **extra),
+     (kernel, blocks, blocks_y, blocks_z, threads, threads_y, threads_z, shared, on, parameters, extra)) {
+    if (blocks_y != 1 || blocks_z != 1 || threads_y != 1 || threads_z != 1 || shared || extra) return INVALID_VALUE;
+    return kernel_launch(kernel, blocks, threads, parameters, on);
+}
+
 EXPORTED result cuGetErrorString(result code, const char **text);
 result cuGetErrorString(result code, const char **text) {
     *text = explain(code);

@@ -16,7 +16,9 @@
  *
  * A copy moves its bytes only when something waits for it or polls after its delay, so a buffer that is reused too
  * early gives wrong bytes every time. Device addresses fault on the host. What a real driver would refuse gets its
- * error; what would be undefined there, such as freeing memory under a copy, aborts with a message. */
+ * error; what would be undefined there, such as freeing memory under a copy, aborts with a message.
+ *
+ * A kernel runs as late as a copy does, and counts as "pending". Loading a module waits for every held stream. */
 #ifndef TESTS_MOCK_CONTROLS_H
 #define TESTS_MOCK_CONTROLS_H
 

@@ -78,13 +78,16 @@ unsigned char *memory_view(const region *within, uintptr_t address);
 /* streams.c. A NULL stream is the current device's default one. */
 typedef struct stream stream;
 typedef struct event event;
+typedef struct launch launch;
 
 stream *stream_create(int device, bool blocking);
 void stream_destroy(stream *self);
 result stream_copy(stream *self, uintptr_t to, uintptr_t from, size_t size);
+void stream_launch(stream *self, launch *work); /* frees it */
 result stream_finish(stream *self, bool wait);
 bool stream_is_capturing(stream *self);
 bool any_stream_is_capturing(void);
+bool any_stream_is_held(int device);
 void stream_hold(stream *self, bool busy);
 void stream_capture(stream *self, bool capturing);
 void streams_pause(bool paused);
@@ -94,5 +97,15 @@ event *event_create(int device);
 void event_destroy(event *self);
 result event_record(event *self, stream *on);
 result event_finish(event *self, bool wait);
+
+/* kernels.c */
+typedef struct module module;
+typedef struct function function;
+
+result module_load(module **loaded, const char *ptx);
+void module_unload(module *self);
+result module_function(module *self, const char *name, function **found);
+result kernel_launch(const function *kernel, unsigned blocks, unsigned threads, void **parameters, stream *on);
+void kernel_run(const launch *work);
 
 #endif

@@ -5,7 +5,7 @@
 
 #include "core.h"
 
-/* A copy; or, with no size, the place of an event. */
+/* A copy; a launch, whose size is 1; or, with no size, the place of an event. */
 typedef struct step {
     struct step *next;
     uintptr_t to, from;
@@ -13,6 +13,7 @@ typedef struct step {
     region *ends[2];
     uint64_t due;
     event *marks;
+    launch *kernel;
 } step;
 
 struct stream {
@@ -77,6 +78,7 @@ static void retire_first_step(stream *self, bool dropped) {
     if (next->size) tally("pending", -1);
     if (next->marks) *next->marks = (event){.device = next->marks->device, .dropped = dropped};
     self->first = next->next;
+    free(next->kernel);
     free(next);
 }
 
@@ -84,7 +86,10 @@ static bool run_first_step(stream *self) {
     const step *next = self->first;
     if (!next || self->held || (self->blocking && defaults[self->device].held)) return false;
     if (next->size && (all_paused || microseconds() < next->due)) return false;
-    if (next->size) memcpy(memory_view(next->ends[0], next->to), memory_view(next->ends[1], next->from), next->size);
+    if (next->kernel)
+        kernel_run(next->kernel);
+    else if (next->size)
+        memcpy(memory_view(next->ends[0], next->to), memory_view(next->ends[1], next->from), next->size);
     retire_first_step(self, false);
     return true;
 }
@@ -135,6 +140,13 @@ result stream_copy(stream *self, uintptr_t to, uintptr_t from, size_t size) {
     tally("copies", 1);
     tally("pending", 1);
     return SUCCESS;
+}
+
+void stream_launch(stream *self, launch *work) {
+    self = resolve_for_work(self);
+    if (self->device != current_device()) misuse("a stream launches in another device's context");
+    append(self, (step){.size = 1, .kernel = work, .due = microseconds() + chance(number_setting("DELAY", 200) + 1)});
+    tally("pending", 1);
 }
 
 result event_finish(event *self, bool wait) {
@@ -188,6 +200,12 @@ bool any_stream_is_capturing(void) {
     for (const stream *it = streams; it; it = it->next)
         if (it->capturing) return true;
     return false;
+}
+
+bool any_stream_is_held(int device) {
+    for (const stream *it = streams; it; it = it->next)
+        if (it->held && it->device == device) return true;
+    return defaults[device].held;
 }
 
 void stream_hold(stream *self, bool busy) {

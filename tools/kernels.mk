@@ -1,0 +1,16 @@
+# The GPU kernels; docs/contributing.md describes these targets.
+.PHONY: kernels check-kernels test-kernels
+lint: check-kernels
+GPU ?= cuda:0
+
+kernels check-kernels:
+	tools/install-packages lint
+	tools/build-kernels $(if $(filter check-kernels,$@),--check)
+
+# Needs an NVIDIA GPU, and the CUDA toolkit's compute-sanitizer.
+test-kernels:
+	$(configure) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS)
+	cmake --build $(BUILD) --parallel $(JOBS) --target codec_kernels
+	for tool in memcheck racecheck synccheck; do \
+	    compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 $(BUILD)/tests/codec_kernels $(GPU) || exit 1; \
+	done
