@@ -25,6 +25,12 @@ static void print_json(const tl_checkpoint_info *info) {
         json_tensor_fields(&out, tensor, tensor->dtype, tensor->bytes);
         json_count(&out, "file", tensor->file);
         json_count(&out, "offset", tensor->offset);
+        if (tensor->strides) {
+            json_open(&out, "strides", '[');
+            for (uint32_t axis = 0; axis < tensor->rank; axis++) json_count(&out, NULL, tensor->strides[axis]);
+            json_close(&out, ']');
+        }
+        if (tensor->tied) json_text(&out, "tied", tensor->tied->name);
         json_close(&out, '}');
     }
     json_close(&out, ']');
@@ -88,7 +94,8 @@ static void print_tensors(const tl_checkpoint_info *info) {
         printf("%7s  [", tl_size_format(tensor->bytes).text);
         for (uint32_t axis = 0; axis < tensor->rank; axis++)
             printf("%s%" PRIu64, axis ? ", " : "", tensor->shape[axis]);
-        puts("]");
+        fputs(tensor->tied ? "]  tied to " : "]", stdout);
+        print_line(stdout, tensor->tied ? tensor->tied->name : "");
     }
     if (info->tensor_count) putchar('\n');
 }

@@ -157,7 +157,7 @@ tl_status load_command(char **words, tl_error *error) {
     const syntax rules = {
         .command = "load",
         .operands = "SOURCE",
-        .about = "Loads a checkpoint onto a device, and says how fast it went. SOURCE is a safetensors or GGUF file,\n"
+        .about = "Loads a checkpoint onto a device, and says how fast it went. SOURCE is a file of tensors,\n"
                  "a shard index, a model folder, or an http(s)://, s3:// or hf:// URL.",
         .min_operands = 1,
         .max_operands = 1,

@@ -16,8 +16,8 @@ typedef struct tl_checkpoint_options {
     bool raw; /* parse nothing: the source is any one file, and its bytes are one U8 tensor, "data" */
 } tl_checkpoint_options;
 
-/* Reads the headers of `source`: a safetensors or GGUF file, a shard index, a model folder, or an http(s)://, s3:// or
- * hf:// URL. Blocks. The files stay open, and every later read checks that they have not changed. */
+/* Reads the headers of `source`: a safetensors, GGUF or PyTorch file, a shard index, a model folder, or an http(s)://,
+ * s3:// or hf:// URL. Blocks. The files stay open, and every later read checks that they have not changed. */
 TL_API tl_status tl_checkpoint_open(tl_engine *engine, const char *source, const tl_checkpoint_options *options,
                                     tl_checkpoint **checkpoint, tl_error *error);
 
@@ -45,7 +45,7 @@ typedef struct tl_tensor {
     const struct tl_tensor *tied; /* the first tensor that is the very same view, if that is another; else NULL */
 } tl_tensor;
 
-/* GGUF's own numbers. A safetensors file has strings only. */
+/* GGUF's own numbers. A safetensors file has strings only, and a PyTorch file no arrays. */
 typedef enum tl_value_type {
     TL_VALUE_U8 = 0,
     TL_VALUE_I8 = 1,
@@ -84,7 +84,7 @@ typedef struct tl_metadata {
 } tl_metadata;
 
 typedef struct tl_checkpoint_info {
-    const char *format;              /* "safetensors" or "gguf" */
+    const char *format;              /* "safetensors", "gguf" or "pytorch" */
     const tl_tensor *const *tensors; /* by file, then by offset */
     size_t tensor_count;
     uint64_t bytes;           /* of all tensors */
@@ -95,7 +95,8 @@ typedef struct tl_checkpoint_info {
     bool has_metadata;           /* tells an empty table from none */
     const char *const *warnings; /* harmless flaws; safe to print on a terminal */
     size_t warning_count;
-    bool remote; /* some file is on a network volume or behind a URL */
+    bool remote;         /* some file is on a network volume or behind a URL */
+    const char *wrapper; /* "state_dict." or the like, if the model is one nested dict of a PyTorch file; else NULL */
 } tl_checkpoint_info;
 
 /* Valid until the checkpoint is closed. */

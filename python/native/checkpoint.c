@@ -125,7 +125,7 @@ static PyObject *checkpoint_metadata(checkpoint_object *self, PyObject *Py_UNUSE
 
 static PyObject *checkpoint_describe(checkpoint_object *self, PyObject *Py_UNUSED(args)) {
     const tl_checkpoint_info *info = tl_checkpoint_describe(self->checkpoint);
-    return Py_BuildValue("sNNNN", info->format, list_from(info, info->tensor_count, entry_at),
+    return Py_BuildValue("szNNNN", info->format, info->wrapper, list_from(info, info->tensor_count, entry_at),
                          strings_from(info->files, info->file_count), PyBool_FromLong(info->remote),
                          strings_from(info->warnings, info->warning_count));
 }

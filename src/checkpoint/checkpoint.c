@@ -114,6 +114,7 @@ static tl_status add_file(tl_checkpoint *self, const model *from, size_t part, t
     own->memory = (arena){0};
     info->remote |= volume_is_remote(self->files[file]->kind);
     if (!file) info->format = own->format;
+    info->wrapper = !*from->prefix && (!file || info->wrapper == own->wrapper) ? own->wrapper : NULL;
 
     for (size_t i = 0; i < own->tensor_count; i++) {
         tl_tensor *tensor = &self->tensors[info->tensor_count++];

@@ -10,13 +10,14 @@ enum { MAX_DIGITS = 9, MAX_NAMES_SHOWN = 24 };
 
 static const char *const unfinished_endings[] = {".incomplete", ".part",        ".partial", ".crdownload", ".download",
                                                  ".opdownload", ".downloading", ".aria2",   ".tmp",        ".!qb"};
-static const char *const pickle_endings[] = {".bin", ".pt", ".pth", ".ckpt", ".pkl"};
+static const char *const pickle_endings[] = {".bin", ".pt", ".pth", ".ckpt"};
 static const char *const foreign_endings[] = {".onnx", ".h5",  ".msgpack", ".npz", ".tflite",
-                                              ".zip",  ".tar", ".gz",      ".7z"};
+                                              ".zip",  ".tar", ".gz",      ".7z",  ".pkl"};
 #define DIFFUSERS_STEM "diffusion_pytorch_model"
 static const char *const usual_stems[] = {"model", DIFFUSERS_STEM};
+static const char *const usual_pickle_stems[COUNT_OF(usual_stems)] = {"pytorch_model", DIFFUSERS_STEM};
 
-/* The models of transformers, diffusers and PEFT in formats that are not read here. */
+/* The models of transformers, diffusers and PEFT in formats other than safetensors. */
 static const char *const unread_models[] = {"pytorch_model", DIFFUSERS_STEM, "adapter_model", "tf_model", "flax_model"};
 static const char *const precisions[] = {".fp16", ".bf16", ".fp32"};
 
@@ -93,6 +94,8 @@ bool folder_is_usual_name(const char *name) {
     for (size_t i = 0; i < COUNT_OF(usual_stems); i++) {
         const char *rest = text_starts_with(name, usual_stems[i]) ? name + strlen(usual_stems[i]) : "";
         if (strcmp(rest, ".safetensors") == 0 || strcmp(rest, ".safetensors.index.json") == 0) return true;
+        rest = text_starts_with(name, usual_pickle_stems[i]) ? name + strlen(usual_pickle_stems[i]) : "";
+        if (strcmp(rest, ".bin") == 0 || strcmp(rest, ".bin.index.json") == 0) return true;
     }
     return false;
 }
@@ -117,6 +120,7 @@ typedef struct candidate {
     const char *name;
     char *key; /* what all files of one checkpoint share: "model.fp16" */
     bool gguf;
+    const char *pickle;   /* the ending of a PyTorch checkpoint, or NULL */
     bool second_spelling; /* of its form: ".sft", or an index's name that does not end in the variant */
     form form;
     const char *passed_over;
@@ -135,6 +139,12 @@ static bool cut_inside(char *text, const char *part) {
     return true;
 }
 
+static bool cut_pickle_ending(candidate *self) {
+    for (size_t i = 0; i < COUNT_OF(pickle_endings) && !self->pickle; i++)
+        if (cut_ending(self->key, pickle_endings[i])) self->pickle = pickle_endings[i];
+    return self->pickle;
+}
+
 /* Reduces `key`, initially a copy of the name. False if it does not name weights. */
 static bool classify(candidate *self) {
     char *key = self->key;
@@ -147,13 +157,18 @@ static bool classify(candidate *self) {
 
     if (cut_ending(key, ".json")) {
         self->second_spelling = text_ends_with_any_case(key, ".index");
-        if (!cut_inside(key, ".safetensors") || (!cut_ending(key, ".index") && !cut_inside(key, ".index")))
-            return false;
+        if (!cut_inside(key, ".safetensors")) {
+            if (!cut_inside(key, ".bin")) return false;
+            self->pickle = pickle_endings[0];
+        }
+        if (!cut_ending(key, ".index") && !cut_inside(key, ".index")) return false;
         self->form = INDEX;
     } else {
         self->gguf = cut_ending(key, ".gguf");
         self->second_spelling = !self->gguf && !cut_ending(key, ".safetensors");
-        if (self->second_spelling && !cut_ending(key, ".sft") && !cut_ending(key, ".safetensor")) return false;
+        if (self->second_spelling && !cut_ending(key, ".sft") && !cut_ending(key, ".safetensor") &&
+            !cut_pickle_ending(self))
+            return false;
         numbering part;
         self->form = numbering_find(key, &part) ? SERIES : SINGLE;
         if (self->form == SERIES) memmove(key + part.start, key + part.end, strlen(key + part.end) + 1);
@@ -164,7 +179,8 @@ static bool classify(candidate *self) {
 }
 
 static int compare_checkpoints(const candidate *a, const candidate *b) {
-    const int order = strcmp(a->key, b->key);
+    int order = strcmp(a->pickle ? a->pickle : "", b->pickle ? b->pickle : ""); /* PyTorch's come last */
+    if (!order) order = strcmp(a->key, b->key);
     return order ? order : (a->gguf + 2 * (a->form == SUBFOLDER)) - (b->gguf + 2 * (b->form == SUBFOLDER));
 }
 
@@ -232,11 +248,12 @@ static bool is_named(const candidate *self, const char *variant) {
     return variant && (text_equal_any_case(self->key, variant) || text_equal_any_case(self->name, variant));
 }
 
-/* What follows "model" or "diffusion_pytorch_model": nothing, or a dot and a variant. NULL for any other name. */
+/* What follows a stem such as "model": nothing, or a dot and a variant. NULL for any other name. */
 static const char *after_usual_stem(const candidate *self) {
+    const char *const *stems = self->pickle ? usual_pickle_stems : usual_stems;
     for (size_t i = 0; i < COUNT_OF(usual_stems) && !self->gguf; i++) {
-        if (!text_starts_with_any_case(self->key, usual_stems[i])) continue;
-        const char *rest = self->key + strlen(usual_stems[i]);
+        if (!text_starts_with_any_case(self->key, stems[i])) continue;
+        const char *rest = self->key + strlen(stems[i]);
         if (!*rest || *rest == '.') return rest;
     }
     return NULL;
@@ -259,16 +276,15 @@ static int score_of(const candidate *self, const char *variant) {
     return 2 * (int)rank_of(self, variant) + (self->form == UNFINISHED);
 }
 
-/* The folder's real model, if that is in a format that is not read here and `best` is no conversion of it. */
+/* The folder's real model, if that is in a less preferred format than `best`, and `best` is no conversion of it. */
 static const char *unread_model(const text_list *names, const candidate *best, rank best_rank) {
     const char *rest = after_usual_stem(best);
     if (best->gguf || best->form == SUBFOLDER || best_rank <= USUAL) return NULL;
     if (rest && *rest && ENDING_AMONG(rest, precisions) == strlen(rest)) return NULL;
     for (size_t i = 0; i < names->count; i++) {
         const char *name = names->items[i];
-        if (!ENDING_AMONG(name, pickle_endings) && !ENDING_AMONG(name, foreign_endings) &&
-            !text_ends_with_any_case(name, ".bin.index.json"))
-            continue;
+        const bool is_pickle = ENDING_AMONG(name, pickle_endings) || text_ends_with_any_case(name, ".bin.index.json");
+        if (is_pickle ? best->pickle != NULL : !ENDING_AMONG(name, foreign_endings)) continue;
         for (size_t stem = 0; stem < COUNT_OF(unread_models); stem++)
             if (text_starts_with_any_case(name, unread_models[stem]) &&
                 !text_equal_any_case(best->key, unread_models[stem]))
@@ -294,7 +310,7 @@ static void line_add(name_line *line, const char *name) {
 static bool is_suspect(const char *name) {
     const bool bare =
         !strpbrk(name, "./") && strpbrk(name, "abcdefghijklmnopqrstuvwxyz") && !text_ends_with_any_case(name, "file");
-    return *name != '.' && (bare || ENDING_AMONG(name, pickle_endings) || ENDING_AMONG(name, foreign_endings));
+    return *name != '.' && (bare || ENDING_AMONG(name, foreign_endings));
 }
 
 static tl_status refuse_unfinished(const char *folder, const char *name, tl_error *error) {
@@ -306,32 +322,32 @@ static tl_status refuse_unfinished(const char *folder, const char *name, tl_erro
 static tl_status choose_by_content(const char *folder, const text_list *names, const name_line *subfolders,
                                    folder_choice *choice, tl_error *error) {
     name_line suspects = {0};
-    bool pickles = false;
     for (size_t i = 0; i < names->count; i++) {
         const char *name = names->items[i];
         if (*name != '.' && unfinished_ending(name)) return refuse_unfinished(folder, name, error);
         if (!is_suspect(name)) continue;
         line_add(&suspects, name);
-        pickles |= ENDING_AMONG(name, pickle_endings) > 0;
         choice->name = name;
     }
     if (suspects.count == 1) return TL_OK;
     if (suspects.count)
         return FAIL(
             error, TL_ERROR_FORMAT,
-            "%s holds no safetensors or GGUF file, only %s. %sDownload the model's safetensors or GGUF release; "
+            "%s holds no safetensors, GGUF or PyTorch file, only %s. Download the model in one of those formats; "
             "if one of these files is such, name it.",
-            folder, suspects.text, pickles ? "PyTorch's pickles can run code, so Tensorlift never opens one. " : "");
+            folder, suspects.text);
     if (subfolders->count)
         return FAIL(error, TL_ERROR_NOT_FOUND,
-                    "%s holds no safetensors or GGUF file. If one of its folders does, name that: %s", folder,
+                    "%s holds no safetensors, GGUF or PyTorch file. If one of its folders does, name that: %s", folder,
                     subfolders->text);
     return FAIL(error, TL_ERROR_NOT_FOUND,
-                "%s holds no safetensors or GGUF file. Check the path, and that the weights were downloaded.", folder);
+                "%s holds no safetensors, GGUF or PyTorch file. Check the path, and that the weights were downloaded.",
+                folder);
 }
 
+/* On failure, `absent` says whether the model may be in another format. */
 static tl_status choose(const char *folder, const text_list *names, const candidate *all, size_t count,
-                        const char *variant, folder_choice *choice, tl_error *error) {
+                        const char *variant, folder_choice *choice, bool *absent, tl_error *error) {
     const candidate *best = NULL;
     int best_score = 2 * NO_CHOICE;
     for (const candidate *next = all; next < all + count; next++)
@@ -342,6 +358,7 @@ static tl_status choose(const char *folder, const text_list *names, const candid
         line_add(next->form == SUBFOLDER ? &subfolders : &files, next->name);
         if (best && score_of(next, variant) == best_score) line_add(&rivals, next->name);
     }
+    *absent = !best;
     if (!best && !files.count) return choose_by_content(folder, names, &subfolders, choice, error);
     choice->lacks_variant = !best && variant;
     if (choice->lacks_variant)
@@ -357,9 +374,10 @@ static tl_status choose(const char *folder, const text_list *names, const candid
         return FAIL(error, TL_ERROR_ARGUMENT, "%s holds several checkpoints. Name one, or give its variant: %s", folder,
                     rivals.text);
     const char *unread = unread_model(names, best, rank_of(best, variant));
+    *absent = unread != NULL;
     if (unread)
         return FAIL(error, TL_ERROR_FORMAT,
-                    "the model in %s is %s, which is neither safetensors nor GGUF. Download its safetensors release; "
+                    "the model in %s is %s, which Tensorlift cannot read. Download its safetensors release; "
                     "if you mean %s, name that.",
                     folder, unread, best->name);
     *choice = (folder_choice){.name = best->name,
@@ -384,6 +402,25 @@ static tl_status gather(const text_list *names, arena *memory, candidate **all, 
     return TL_OK;
 }
 
+/* PyTorch's files count only where safetensors and GGUF give no model. */
+static tl_status choose_by_format(const char *folder, const text_list *names, const candidate *all, size_t count,
+                                  const char *variant, folder_choice *choice, tl_error *error) {
+    size_t preferred = 0;
+    bool has_files = false, absent;
+    for (; preferred < count && !all[preferred].pickle; preferred++) has_files |= all[preferred].form != SUBFOLDER;
+    const tl_status status = choose(folder, names, all, preferred, variant, choice, &absent, error);
+    if (!absent || preferred == count) return status;
+
+    folder_choice second = {0};
+    tl_error failure;
+    const tl_status outcome =
+        choose(folder, names, all + preferred, count - preferred, variant, &second, &absent, &failure);
+    const bool has_suspect = status == TL_OK && outcome != TL_ERROR_FORMAT;
+    if (outcome != TL_OK && absent && (has_files || has_suspect)) return status;
+    *choice = second;
+    return outcome == TL_OK ? TL_OK : error_copy(error, &failure);
+}
+
 tl_status folder_choose(const char *folder, const text_list *names, const char *variant, folder_choice *choice,
                         tl_error *error) {
     *choice = (folder_choice){0};
@@ -391,7 +428,7 @@ tl_status folder_choose(const char *folder, const text_list *names, const char *
     candidate *all;
     size_t count = 0;
     tl_status status = gather(names, &memory, &all, &count, error);
-    if (status == TL_OK) status = choose(folder, names, all, count, variant, choice, error);
+    if (status == TL_OK) status = choose_by_format(folder, names, all, count, variant, choice, error);
     arena_release(&memory);
     return status;
 }

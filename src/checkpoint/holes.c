@@ -74,15 +74,21 @@ static const tl_tensor *tensor_around(const header *table, uint64_t offset) {
     }
     while (low && !table->tensors[low - 1].bytes) low--;
     const tl_tensor *before = low ? &table->tensors[low - 1] : NULL;
-    return before && offset < before->offset + before->bytes ? before : NULL;
+    return before && offset < before->offset + before->stored_bytes ? before : NULL;
 }
 
-/* A vector is one row. */
+/* A vector is one row. A strided tensor's rows are its longest step. */
 static uint64_t row_bytes(const tl_tensor *tensor) {
-    uint64_t row = tensor->bytes;
+    if (tensor->strides) {
+        uint64_t step = 1;
+        for (uint32_t i = 0; i < tensor->rank; i++)
+            if (tensor->shape[i] > 1) step = larger(step, tensor->strides[i]);
+        return step * tl_dtype_describe(tensor->dtype)->block_bytes;
+    }
+    uint64_t row = tensor->stored_bytes;
     for (uint32_t i = 0; i + 1 < tensor->rank; i++) {
         const uint64_t inner = row / tensor->shape[i];
-        if (!inner || (row < tensor->bytes && inner < MIN_ROW_BYTES)) break;
+        if (!inner || (row < tensor->stored_bytes && inner < MIN_ROW_BYTES)) break;
         row = inner;
     }
     return row;
@@ -97,8 +103,9 @@ typedef struct edge {
 
 /* Masks, identity matrices and pruned weights have zeros in parts of rows. Then the data nearby has such zeros too. */
 static tl_status find_similar_zeros(scan *self, os_hole run, const tl_tensor *tensor, uint64_t length, bool *found) {
-    const uint64_t row = row_bytes(tensor), end = tensor->offset + tensor->bytes;
-    const uint64_t reach = row == tensor->bytes ? BUFFER_BYTES : clamped(2 * row, BUFFER_BYTES, MAX_SAMPLE_BYTES);
+    const uint64_t row = row_bytes(tensor), end = tensor->offset + tensor->stored_bytes;
+    const uint64_t reach =
+        row == tensor->stored_bytes ? BUFFER_BYTES : clamped(2 * row, BUFFER_BYTES, MAX_SAMPLE_BYTES);
     const uint64_t similar = smaller(length - ELEMENT_BYTES + 1, reach) / 2;
     *found = false;
     TRY(find_zeros(self, larger(run.start - smaller(run.start, reach), tensor->offset), run.start, similar, found));
@@ -116,7 +123,8 @@ static tl_status examine_edge(scan *self, os_hole run, bool is_start, edge *out)
     bool is_pattern;
     TRY(find_similar_zeros(self, run, tensor, in_row, &is_pattern));
     out->cuts = !is_pattern;
-    out->in_margin = in_row == (is_start ? tensor->bytes - inside : inside) && in_row <= tensor->bytes / 4;
+    out->in_margin =
+        in_row == (is_start ? tensor->stored_bytes - inside : inside) && in_row <= tensor->stored_bytes / 4;
     return TL_OK;
 }
 

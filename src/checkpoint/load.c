@@ -5,12 +5,15 @@
 #include "base/array.h"
 #include "base/dtype.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/gather.h"
 #include "checkpoint/slice.h"
 #include "engine/engine.h"
+#include "engine/task.h"
 
 typedef struct extent_list {
     extent *items;
     size_t count, capacity;
+    storage_file **gathered; /* NULL, or for each of the checkpoint's files its strided tensors, if any */
 } extent_list;
 
 static uint64_t result_bytes(uint64_t stored, tl_dtype from, tl_dtype to) {
@@ -65,12 +68,13 @@ static tl_dtype result_type(const tl_tensor *tensor, const tl_target *target) {
     return target->dtype == TL_DTYPE_STORED ? tensor->dtype : target->dtype;
 }
 
-static tl_status lay_out(const tl_checkpoint *checkpoint, const tl_target *target, slice_layout *layout,
-                         tl_error *error) {
-    if (target->tensor >= checkpoint->info.tensor_count)
-        return FAIL(error, TL_ERROR_ARGUMENT, "a target names tensor %zu, and the checkpoint has %zu", target->tensor,
-                    checkpoint->info.tensor_count);
-    const tl_tensor *tensor = &checkpoint->tensors[target->tensor];
+static tl_status check_index(const tl_checkpoint *checkpoint, const tl_target *target, tl_error *error) {
+    if (target->tensor < checkpoint->info.tensor_count) return TL_OK;
+    return FAIL(error, TL_ERROR_ARGUMENT, "a target names tensor %zu, and the checkpoint has %zu", target->tensor,
+                checkpoint->info.tensor_count);
+}
+
+static tl_status lay_out(const tl_tensor *tensor, const tl_target *target, slice_layout *layout, tl_error *error) {
     const tl_dtype to = result_type(tensor, target);
     TRY(check_conversion(tensor, to, error));
     TRY(slice_lay_out(tensor, target->slice, layout, error));
@@ -84,16 +88,28 @@ static tl_status lay_out(const tl_checkpoint *checkpoint, const tl_target *targe
 tl_status checkpoint_check_target(const tl_checkpoint *checkpoint, const tl_target *target, uint64_t *stored,
                                   tl_error *error) {
     slice_layout layout;
-    TRY(lay_out(checkpoint, target, &layout, error));
+    TRY(check_index(checkpoint, target, error));
+    TRY(lay_out(&checkpoint->tensors[target->tensor], target, &layout, error));
     *stored = layout.bytes;
     return TL_OK;
 }
 
-static tl_status add_target(extent_list *extents, const tl_checkpoint *checkpoint, const tl_target *target,
-                            tl_error *error) {
+/* Turns `whole` into a plain range of a file that gathers the layout. */
+static tl_status add_gathered(extent_list *extents, const tl_checkpoint *checkpoint, const tl_tensor *tensor,
+                              extent whole, const slice_layout *layout, tl_error *error) {
+    if (!extents->gathered && !(extents->gathered = calloc(checkpoint->info.file_count, sizeof *extents->gathered)))
+        return OUT_OF_MEMORY(error);
+    storage_file **gathered = &extents->gathered[tensor->file];
+    if (!*gathered) TRY(gather_open(whole.file, gathered, error));
+    TRY(gather_add(*gathered, tensor->offset, layout, &whole.offset, error));
+    whole.file = *gathered;
+    return add_extents(extents, whole, &(slice_layout){.bytes = layout->bytes, .run = layout->bytes}, error);
+}
+
+static tl_status add_target(extent_list *extents, const tl_checkpoint *checkpoint, const tl_tensor *tensor,
+                            const tl_target *target, tl_error *error) {
     slice_layout layout;
-    TRY(lay_out(checkpoint, target, &layout, error));
-    const tl_tensor *tensor = &checkpoint->tensors[target->tensor];
+    TRY(lay_out(tensor, target, &layout, error));
     TRY(check_memory(tensor, target, error));
     if (!layout.bytes) return TL_OK;
 
@@ -105,6 +121,7 @@ static tl_status add_target(extent_list *extents, const tl_checkpoint *checkpoin
         .to = result_type(tensor, target),
         .memory = target->memory.device ? target->memory : (tl_memory){.base = target->context},
     };
+    if (tensor->strides && layout.axis_count) return add_gathered(extents, checkpoint, tensor, first, &layout, error);
     return add_extents(extents, first, &layout, error);
 }
 
@@ -115,20 +132,29 @@ tl_status tl_load(tl_transfer *transfer, tl_checkpoint *checkpoint, const tl_tar
         return FAIL(error, TL_ERROR_ARGUMENT, "the transfer and the checkpoint belong to different engines");
     extent_list extents = {0};
     tl_status status = ARRAY_RESERVE(extents.items, extents.capacity, count) ? TL_OK : OUT_OF_MEMORY(error);
-    for (size_t i = 0; i < count && status == TL_OK; i++) status = add_target(&extents, checkpoint, &targets[i], error);
-    if (status == TL_OK) return transfer_add(transfer, IO_READ, extents.items, extents.count, error);
-    free(extents.items);
+    for (size_t i = 0; i < count && status == TL_OK; i++) {
+        const tl_target *next = &targets[i];
+        status = check_index(checkpoint, next, error);
+        if (status == TL_OK) status = add_target(&extents, checkpoint, &checkpoint->tensors[next->tensor], next, error);
+    }
+    if (status == TL_OK)
+        status = transfer_add(transfer, IO_READ, extents.items, extents.count, error);
+    else
+        free(extents.items);
+    for (size_t i = 0; extents.gathered && i < checkpoint->info.file_count; i++)
+        engine_release_file(checkpoint->engine, extents.gathered[i]);
+    free((void *)extents.gathered);
     return status;
 }
 
 tl_status checkpoint_load_copy(tl_transfer *transfer, const tl_checkpoint *checkpoint, const tl_target *target,
                                storage_file *copy, tl_error *error) {
     extent_list extents = {0};
-    const tl_status status = add_target(&extents, checkpoint, target, error);
-    for (size_t i = 0; i < extents.count; i++) {
-        extents.items[i].file = copy;
-        extents.items[i].offset -= checkpoint->tensors[target->tensor].offset;
-    }
+    tl_tensor packed = checkpoint->tensors[target->tensor];
+    packed.offset = 0;
+    packed.strides = NULL;
+    const tl_status status = add_target(&extents, checkpoint, &packed, target, error);
+    for (size_t i = 0; i < extents.count; i++) extents.items[i].file = copy;
     if (status == TL_OK) return transfer_add(transfer, IO_READ, extents.items, extents.count, error);
     free(extents.items);
     return status;

@@ -15,6 +15,9 @@
 /* Enough for the header of 500 tensors, or where a round trip is expensive, of 2,000. */
 enum { FIRST_READ = 64 << 10, FIRST_REMOTE_READ = 256 << 10, MAX_TEXT_BYTES = 1 << 20 };
 
+/* A remote file's parser may want a range for each tensor. More than a few are shared among tasks. */
+enum { MAX_SERIAL_RANGES = 2, MAX_RANGE_TASKS = 32 };
+
 static file_start start_of(const open_task *self) {
     return (file_start){self->file->name, self->bytes, self->size, self->file->size};
 }
@@ -73,6 +76,34 @@ static tl_status check_excess(open_task *self) {
                 self->file->name, self->header.excess, self->file->size - self->header.excess);
 }
 
+/* Reads every `step`th of the wanted ranges. */
+static tl_status read_ranges(open_task *owner, size_t first, size_t step, cancel_token *cancel, tl_error *error) {
+    for (size_t i = owner->reads.done + first; i < owner->reads.count; i += step) {
+        file_range *range = &owner->reads.ranges[i];
+        if (!(range->bytes = malloc(range->size))) return OUT_OF_MEMORY(error);
+        TRY(cancel_token_check(cancel, error));
+        TRY(storage_read_bytes(owner->file, range->offset, range->size, range->bytes, cancel, error));
+        cancel_token_heartbeat(cancel);
+    }
+    return TL_OK;
+}
+
+static bool awaits_ranges(const open_task *self) {
+    return self->reads.count - self->reads.done > MAX_SERIAL_RANGES && volume_is_remote(self->file->kind) &&
+           self->file->kind != VOLUME_SEQUENTIAL;
+}
+
+static tl_status parse_header(open_task *self) {
+    for (;;) {
+        const file_start start = start_of(self);
+        const tl_status status = header_parse(&start, &self->header, &self->reads, self->error);
+        if (status != TL_PENDING) return status == TL_OK ? check_excess(self) : status;
+        if (self->reads.start > self->size) TRY(read_up_to(self, self->reads.start));
+        if (awaits_ranges(self)) return TL_PENDING;
+        TRY(read_ranges(self, 0, 1, self->cancel, self->error));
+    }
+}
+
 static tl_status parse_contents(open_task *self) {
     TRY(read_up_to(self,
                    smaller(self->file->size, volume_is_remote(self->file->kind) ? FIRST_REMOTE_READ : FIRST_READ)));
@@ -85,17 +116,13 @@ static tl_status parse_contents(open_task *self) {
         if (self->goal != OPEN_PART && !self->single_file) return TL_OK;
         return FAIL(self->error, TL_ERROR_FORMAT, "%s is a shard index, where a file of tensors is needed", start.name);
     }
-    for (;;) {
-        uint64_t needed;
-        const tl_status status = header_parse(&start, &self->header, &needed, self->error);
-        if (status != TL_PENDING) return status == TL_OK ? check_excess(self) : status;
-        TRY(read_up_to(self, needed));
-        start = start_of(self);
-    }
+    return parse_header(self);
 }
 
 static tl_status read_contents(open_task *self) {
-    const tl_status status = parse_contents(self);
+    const tl_status status = self->reads.count ? parse_header(self) : parse_contents(self);
+    if (status == TL_PENDING) return status;
+    file_reads_release(&self->reads);
     free(self->bytes);
     self->bytes = NULL;
     return status;
@@ -186,11 +213,16 @@ static tl_status check_holes(open_task *self) {
     return status;
 }
 
+static tl_status read_and_check(open_task *self) {
+    const tl_status status = read_contents(self);
+    if (status == TL_PENDING) return TL_OK; /* open_plan_run goes on with it */
+    return status == TL_OK ? check_holes(self) : status;
+}
+
 static tl_status read_weights(open_task *self) {
     if (!self->file) TRY(open_file(self));
     TRY(check_finished(self));
-    TRY(read_contents(self));
-    return check_holes(self);
+    return read_and_check(self);
 }
 
 static tl_status read_text(open_task *self, uint64_t max_bytes) {
@@ -223,17 +255,24 @@ static tl_status try_name(open_task *self, const char *name, tl_error *error) {
     return text_list_add(&self->names, name, error);
 }
 
-/* In the order of transformers, and then of diffusers. */
-static tl_status try_usual_names(open_task *self, const char *variant) {
-    static const char *const around_variant[][2] = {{"model", ".safetensors"},
-                                                    {"model.safetensors.index", ".json"},
-                                                    {"diffusion_pytorch_model.safetensors.index", ".json"},
-                                                    {"diffusion_pytorch_model.safetensors", ".index.json"},
-                                                    {"diffusion_pytorch_model", ".safetensors"}};
+/* What comes before and after a variant, in the order of transformers, and then of diffusers. */
+typedef const char *const usual_name[2];
+static usual_name safetensors_names[] = {{"model", ".safetensors"},
+                                         {"model.safetensors.index", ".json"},
+                                         {"diffusion_pytorch_model.safetensors.index", ".json"},
+                                         {"diffusion_pytorch_model.safetensors", ".index.json"},
+                                         {"diffusion_pytorch_model", ".safetensors"},
+                                         {NULL, NULL}};
+static usual_name pytorch_names[] = {{"pytorch_model", ".bin"},
+                                     {"pytorch_model.bin.index", ".json"},
+                                     {"diffusion_pytorch_model.bin.index", ".json"},
+                                     {"diffusion_pytorch_model", ".bin"},
+                                     {NULL, NULL}};
+
+static tl_status try_usual_names(open_task *self, usual_name *names, const char *variant) {
     char name[256], previous[256] = "";
-    for (size_t i = 0; i < COUNT_OF(around_variant) && !self->names.count; i++) {
-        text_print(name, sizeof name, "%s%s%s%s", around_variant[i][0], *variant ? "." : "", variant,
-                   around_variant[i][1]);
+    for (; **names && !self->names.count; names++) {
+        text_print(name, sizeof name, "%s%s%s%s", (*names)[0], *variant ? "." : "", variant, (*names)[1]);
         if (strcmp(name, previous) != 0) TRY(try_name(self, name, self->error));
         text_print(previous, sizeof previous, "%s", name);
     }
@@ -248,15 +287,14 @@ static tl_status try_config(open_task *self) {
 }
 
 static tl_status guess_names(open_task *self) {
-    static const char *const otherwise[] = {"model_index.json", "pytorch_model.bin", "diffusion_pytorch_model.bin"};
     self->unlisted = true;
-    if (self->variant) TRY(try_usual_names(self, self->variant));
-    TRY(try_usual_names(self, ""));
+    if (self->variant) TRY(try_usual_names(self, safetensors_names, self->variant));
+    if (self->variant) TRY(try_usual_names(self, pytorch_names, self->variant));
+    TRY(try_usual_names(self, safetensors_names, ""));
     if (!self->variant && self->names.count && text_starts_with(self->names.items[0], "model."))
         return try_config(self);
-    for (size_t i = 0; i < COUNT_OF(otherwise) && !self->names.count; i++)
-        TRY(try_name(self, otherwise[i], self->error));
-    return TL_OK;
+    if (!self->names.count) TRY(try_name(self, "model_index.json", self->error));
+    return try_usual_names(self, pytorch_names, "");
 }
 
 static tl_status list_folder(open_task *self) {
@@ -316,6 +354,7 @@ static tl_status run_task(engine_task *base, storage *store, cancel_token *cance
     self->store = store;
     self->cancel = cancel;
     self->error = error;
+    if (self->reads.count) return read_and_check(self);
     switch (self->goal) {
     case OPEN_SOURCE: return open_source(self);
     case OPEN_FOLDER: return list_folder(self);
@@ -338,6 +377,7 @@ static void clean_up(engine_task *base) {
     text_list_release(&self->warnings);
     shard_index_release(&self->index);
     header_release(&self->header);
+    file_reads_release(&self->reads);
 }
 
 static tl_status add_task(open_plan *self, open_goal goal, const char *shown, open_task **added, tl_error *error) {
@@ -381,13 +421,51 @@ static bool is_local(storage *store, const open_task *self) {
            (!has_cache_folder(self) || storage_is_local(store, self->cache));
 }
 
+typedef struct range_task {
+    engine_task task;
+    open_task *owner; /* it holds a reference */
+    size_t number;
+} range_task;
+
+static tl_status run_range_task(engine_task *base, storage *store, cancel_token *cancel, tl_error *error) {
+    (void)store;
+    const range_task *self = (range_task *)base;
+    return read_ranges(self->owner, self->number, MAX_RANGE_TASKS, cancel, error);
+}
+
+static void release_owner(engine_task *base) {
+    task_release(&((range_task *)base)->owner->task);
+}
+
+static tl_status read_ranges_in_parallel(open_plan *self, open_task *owner, tl_error *error) {
+    engine_task *tasks[MAX_RANGE_TASKS];
+    const size_t wanted = smaller(MAX_RANGE_TASKS, owner->reads.count - owner->reads.done);
+    size_t count = 0;
+    for (range_task *next; count < wanted; tasks[count++] = &next->task) {
+        if (!(next = task_create(self->engine, sizeof *next, run_range_task, release_owner, owner->shown))) break;
+        owner->task.references++;
+        next->owner = owner;
+        next->number = count;
+    }
+    const tl_status status =
+        count < wanted ? OUT_OF_MEMORY(error) : tasks_run(tasks, count, &self->options.interrupt, error);
+    tasks_release(tasks, count);
+    return status;
+}
+
 tl_status open_plan_run(open_plan *self, tl_error *error) {
     const size_t first = self->done;
     if (first + 1 == self->count)
         self->tasks[first]->local = is_local(engine_storage(self->engine), (open_task *)self->tasks[first]);
     self->done = self->count;
-    return first == self->count ? TL_OK
-                                : tasks_run(self->tasks + first, self->count - first, &self->options.interrupt, error);
+    if (first == self->count) return TL_OK;
+    TRY(tasks_run(self->tasks + first, self->count - first, &self->options.interrupt, error));
+    for (size_t i = first; i < self->count; i++)
+        for (open_task *next = (open_task *)self->tasks[i]; next->reads.count;) {
+            TRY(read_ranges_in_parallel(self, next, error));
+            TRY(task_run(&next->task, &self->options.interrupt, error));
+        }
+    return TL_OK;
 }
 
 void open_plan_release(open_plan *self) {

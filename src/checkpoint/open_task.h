@@ -34,7 +34,8 @@ typedef struct open_task {
     bool is_index;
     shard_index index;
     header header;
-    uint8_t *bytes; /* of a small file, terminated */
+    file_reads reads; /* once it has run, any ranges that are still wanted are read in parallel, and it runs again */
+    uint8_t *bytes;   /* of a small file, terminated */
     size_t size;
     text_list warnings;
 } open_task;

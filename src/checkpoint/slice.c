@@ -34,12 +34,14 @@ static tl_status count_in_bytes(const tl_tensor *tensor, slice_layout *layout, t
 tl_status slice_lay_out(const tl_tensor *tensor, const tl_range *slice, slice_layout *layout, tl_error *error) {
     layout->offset = 0;
     layout->axis_count = 0;
-    layout->bytes = layout->run = slice ? 1 : tensor->bytes;
-    if (!slice) return TL_OK;
+    const bool is_one_run = !slice && !tensor->strides;
+    layout->bytes = layout->run = is_one_run ? tensor->bytes : 1;
+    if (is_one_run) return TL_OK;
 
-    uint64_t stride = 1; /* everything is in elements, until the end */
-    for (uint32_t i = tensor->rank; i--; stride *= tensor->shape[i]) {
-        const tl_range range = slice[i];
+    uint64_t packed = 1; /* everything is in elements, until the end */
+    for (uint32_t i = tensor->rank; i--; packed *= tensor->shape[i]) {
+        const tl_range range = slice ? slice[i] : (tl_range){0, tensor->shape[i], 1};
+        const uint64_t stride = tensor->strides ? tensor->strides[i] : packed;
         if (range.stop > tensor->shape[i])
             return FAIL(error, TL_ERROR_ARGUMENT,
                         "the slice of tensor \"%s\" stops at %" PRIu64 " in dimension %u, whose size is %" PRIu64,

@@ -6,8 +6,7 @@
 
 #define AGAIN "Download it again."
 #define UNPACK "Unpack it first."
-#define CONVERT "Use the model's safetensors or GGUF release, or convert it."
-#define NO_PICKLES "Pickles can run code, so Tensorlift never opens one. " CONVERT
+#define OTHER_RELEASE "Use the model's safetensors, GGUF or PyTorch release."
 #define FETCH_LFS "Run `git lfs pull` in its repository, or download the model with `hf download`."
 
 typedef struct signature {
@@ -38,13 +37,13 @@ static const signature signatures[] = {
     {AT(0, "7z\xBC\xAF\x27\x1C"), "a 7-Zip archive", UNPACK},
     {AT(0, "Rar!"), "a RAR archive", UNPACK},
     {AT(257, "ustar"), "a tar archive", UNPACK},
-    {AT(0, "lmgg"), "in the old GGML format, which came before GGUF", CONVERT},
-    {AT(0, "fmgg"), "in the old GGML format (GGMF), which came before GGUF", CONVERT},
-    {AT(0, "tjgg"), "in the old GGML format (GGJT), which came before GGUF", CONVERT},
-    {AT(0, "algg"), "a LoRA in the old GGML format, which came before GGUF", CONVERT},
-    {AT(0, "\x89HDF"), "an HDF5 file, as Keras writes", CONVERT},
+    {AT(0, "lmgg"), "in the old GGML format, which came before GGUF", OTHER_RELEASE},
+    {AT(0, "fmgg"), "in the old GGML format (GGMF), which came before GGUF", OTHER_RELEASE},
+    {AT(0, "tjgg"), "in the old GGML format (GGJT), which came before GGUF", OTHER_RELEASE},
+    {AT(0, "algg"), "a LoRA in the old GGML format, which came before GGUF", OTHER_RELEASE},
+    {AT(0, "\x89HDF"), "an HDF5 file, as Keras writes", OTHER_RELEASE},
     {AT(0, "\x93NUMPY"), "a NumPy array (.npy)", "Read it with numpy.load."},
-    {AT(4, "TFL3"), "a TensorFlow Lite model", CONVERT},
+    {AT(4, "TFL3"), "a TensorFlow Lite model", OTHER_RELEASE},
     {AT(0, "PAR1"), "a Parquet table", "Name the model's weights instead."},
     {AT(0, "\x89PNG"), "a PNG image", "Name the model's weights instead."},
     {AT(0, "\xFF\xD8\xFF"), "a JPEG image", "Name the model's weights instead."},
@@ -133,9 +132,7 @@ static bool is_pickle(const file_start *start, const char *excerpt) {
 }
 
 static tl_status diagnose_zip(const file_start *start, const char *excerpt, tl_error *error) {
-    if (mentions(excerpt, ".pkl") || mentions(excerpt, ".format_version"))
-        return refuse(start, "a PyTorch checkpoint: a zip archive with a pickle inside", NO_PICKLES, error);
-    if (mentions(excerpt, ".npy")) return refuse(start, "a zip archive of NumPy arrays (.npz)", CONVERT, error);
+    if (mentions(excerpt, ".npy")) return refuse(start, "a zip archive of NumPy arrays (.npz)", OTHER_RELEASE, error);
     return refuse(start, "a zip archive", UNPACK, error);
 }
 
@@ -148,12 +145,12 @@ static tl_status diagnose_binary(const file_start *start, const char *excerpt, t
         (length && length <= MAX_SAFETENSORS_HEADER_BYTES && length < start->file_size))
         return DAMAGED(error, start->name, "it starts like safetensors, but no header follows its header's length");
     if (bytes[0] == 0x08 && bytes[1] < 0x20 && (bytes[2] == 0x12 || bytes[2] == 0x3A))
-        return refuse(start, "an ONNX model", CONVERT, error);
+        return refuse(start, "an ONNX model", OTHER_RELEASE, error);
     if ((bytes[0] & 0xF0) == 0x80 && (bytes[1] & 0xE0) == 0xA0 && bytes[2] >= 'A' && bytes[2] <= 'z')
-        return refuse(start, "a MessagePack file, as Flax writes", CONVERT, error);
+        return refuse(start, "a MessagePack file, as Flax writes", OTHER_RELEASE, error);
     if (bytes[8] == '{')
         return OVER_LIMIT(error, start->name, MAX_SAFETENSORS_HEADER_BYTES, "bytes in a safetensors header");
-    return refuse(start, "neither safetensors nor GGUF: it starts with no header",
+    return refuse(start, "not safetensors, GGUF or a PyTorch checkpoint: it starts with no header",
                   "If it is a later part of a split file, join the parts; otherwise download it again.", error);
 }
 
@@ -177,7 +174,8 @@ tl_status diagnose(const file_start *start, tl_error *error) {
                     start->size);
     const bool starts_with_length = !memcmp(start->bytes + 4, "\0\0\0", 4);
     if (is_pickle(start, excerpt) && !mentions(excerpt, "\"data_offsets\""))
-        return refuse(start, "a Python pickle, as old versions of PyTorch wrote", NO_PICKLES, error);
+        return refuse(start, "a Python pickle, but not as torch.save writes one with protocol 2 to 5",
+                      "If you trust it, load it with Python, and save its tensors with torch.save.", error);
     if (is_text(excerpt) && !starts_with_length && !mentions(excerpt, "\"data_offsets\""))
         return diagnose_text(start, excerpt, error);
     return diagnose_binary(start, excerpt, error);

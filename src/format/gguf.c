@@ -220,14 +220,14 @@ static tl_status read_header(parser *self) {
     return apply_settings(self);
 }
 
-static tl_status parse(const file_start *start, header *out, uint64_t *needed, tl_error *error) {
+static tl_status parse(const file_start *start, header *out, file_reads *reads, tl_error *error) {
     parser self = {.start = start, .at = MAGIC_BYTES, .out = out, .error = error};
     const tl_status status = read_header(&self);
 
     /* A vocabulary with its scores and merges takes up to eight times the lengths of its tokens, which are what the
      * first read gets to know of. Growing by a factor also keeps the repeated parsing linear. */
     const uint64_t guess = smaller(8 * self.expected, 2 * self.expected + 16 * MIB);
-    *needed = smaller(guess, smaller(start->file_size, MAX_HEADER_BYTES));
+    reads->start = smaller(guess, smaller(start->file_size, MAX_HEADER_BYTES));
     return status;
 }
 

@@ -7,14 +7,53 @@
 #include "base/arithmetic.h"
 #include "base/array.h"
 
-static const format_reader *const readers[] = {&gguf_reader, &safetensors_reader};
+static const format_reader *const readers[] = {&gguf_reader, &safetensors_reader, &pytorch_reader};
 
-tl_status header_parse(const file_start *start, header *out, uint64_t *needed, tl_error *error) {
+static int compare_ranges(const void *left, const void *right) {
+    const file_range *a = left, *b = right;
+    if (a->offset != b->offset) return a->offset < b->offset ? -1 : 1;
+    return (a->size > b->size) - (a->size < b->size);
+}
+
+/* Only the last range that starts at or before the offset is tried. If this very range was asked for, that has it. */
+tl_status file_bytes(const file_start *start, file_reads *reads, uint64_t offset, size_t size, const uint8_t **bytes,
+                     tl_error *error) {
+    size_t low = 0;
+    for (size_t high = reads->done; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if (reads->ranges[middle].offset <= offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    const file_range *near = low ? &reads->ranges[low - 1] : NULL;
+    if (!size || offset + size <= start->size) {
+        *bytes = start->bytes + (size ? offset : 0);
+        return TL_OK;
+    }
+    if (near && offset + size <= near->offset + near->size) {
+        *bytes = near->bytes + (offset - near->offset);
+        return TL_OK;
+    }
+    if (!ARRAY_RESERVE(reads->ranges, reads->capacity, reads->count + 1)) return OUT_OF_MEMORY(error);
+    reads->ranges[reads->count++] = (file_range){.offset = offset, .size = size};
+    return TL_PENDING;
+}
+
+void file_reads_release(file_reads *self) {
+    for (size_t i = 0; i < self->count; i++) free(self->ranges[i].bytes);
+    free(self->ranges);
+    *self = (file_reads){0};
+}
+
+tl_status header_parse(const file_start *start, header *out, file_reads *reads, tl_error *error) {
     *out = (header){0};
+    if (reads->done < reads->count) qsort(reads->ranges, reads->count, sizeof *reads->ranges, compare_ranges);
+    reads->done = reads->count;
     for (size_t i = 0; i < COUNT_OF(readers); i++) {
         if (!readers[i]->recognizes(start)) continue;
         out->format = readers[i]->name;
-        const tl_status status = readers[i]->parse(start, out, needed, error);
+        const tl_status status = readers[i]->parse(start, out, reads, error);
         if (status != TL_OK) header_release(out);
         return status;
     }
@@ -43,7 +82,7 @@ void report_damage(tl_error *error, const char *name) {
                   error->message);
 }
 
-static tl_status cut_short(const file_start *start, uint64_t described, tl_error *error) {
+tl_status report_cut_short(const file_start *start, uint64_t described, tl_error *error) {
     return FAIL(error, TL_ERROR_FORMAT,
                 "%s is cut short by %s: its header describes %s, the file has %s. Download it again.", start->name,
                 tl_size_format(described - start->file_size).text, tl_size_format(described).text,
@@ -138,7 +177,7 @@ tl_status header_lay_out(header *self, const file_start *start, uint64_t data_st
         end = offset + tensor->bytes;
         last = tensor->name;
     }
-    if (end && data_start + end > start->file_size) return cut_short(start, data_start + end, error);
+    if (end && data_start + end > start->file_size) return report_cut_short(start, data_start + end, error);
 
     self->excess = start->file_size - smaller(start->file_size, data_start + round_up(end, alignment));
     return TL_OK;

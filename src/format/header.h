@@ -1,4 +1,4 @@
-/* Parses a file's first bytes into its table of tensors. Nothing in this folder does I/O. */
+/* Parses a file's header into its table of tensors. Nothing in this folder does I/O. */
 #pragma once
 
 #include <tensorlift/checkpoint.h>
@@ -9,12 +9,15 @@
 /* Each is far above anything real. docs/limits.md states them. */
 enum {
     MAX_SAFETENSORS_HEADER_BYTES = 100000000, /* the format's own */
-    MAX_HEADER_BYTES = 256 << 20,             /* of a GGUF header or a shard index */
+    MAX_HEADER_BYTES = 256 << 20,             /* of a GGUF header, a shard index, a pickle or a zip directory */
     MAX_TENSORS = 4000000,                    /* in one file or index */
     MAX_METADATA = 1000000,
     MAX_DIMENSIONS = 64,
     MAX_ARRAY_DEPTH = 16, /* in GGUF */
     MAX_JSON_DEPTH = 128,
+    MAX_PICKLE_DEPTH = 128,
+    MAX_PICKLE_VALUES = 16000000,
+    MAX_EXPANSION = 256, /* views may add up to so many times their file's size, plus 4 GiB */
     MAX_FILES = 99999,
 };
 #define MAX_DATA_BYTES (UINT64_MAX / 4) /* so that an offset and a size add up safely */
@@ -38,6 +41,22 @@ typedef struct file_start {
 
 enum { MIN_FILE_START = 1024 };
 
+typedef struct file_range {
+    uint64_t offset;
+    size_t size;
+    uint8_t *bytes; /* from malloc; NULL until it has been read */
+} file_range;
+
+/* What a parser has asked for, beyond what it was first given. Zeroed, it is empty. */
+typedef struct file_reads {
+    uint64_t start; /* the size that file_start should have; at most the file's */
+    file_range *ranges;
+    size_t count, capacity;
+    size_t done; /* the ranges from here on are for the caller to read */
+} file_reads;
+
+void file_reads_release(file_reads *self);
+
 /* A file inside a zip archive. None is compressed. */
 typedef struct archive_member {
     const char *name;
@@ -59,14 +78,15 @@ typedef struct header {
     } split;
     archive_member *members; /* by offset, in `memory`; none unless the file is a zip archive */
     size_t member_count;
-    uint64_t excess; /* bytes after the last tensor and its padding: damage, whose cause the caller looks for */
+    const char *wrapper; /* see tl_checkpoint_info; static */
+    uint64_t excess;     /* bytes after the last tensor and its padding: damage, whose cause the caller looks for */
     text_list warnings;
     arena memory; /* names, shapes and values */
 } header;
 
-/* Detects the format from the content. TL_PENDING asks for another call with the first `*needed` bytes: more than
- * before, and at most the file's size. Release `out` only after TL_OK. */
-tl_status header_parse(const file_start *start, header *out, uint64_t *needed, tl_error *error);
+/* Detects the format from the content. TL_PENDING asks for another call with the same `reads`, once the caller has
+ * read what that now wants: a longer start, or more ranges. Release `out` only after TL_OK. */
+tl_status header_parse(const file_start *start, header *out, file_reads *reads, tl_error *error);
 void header_release(header *self);
 
 /* The last value of a metadata key, or NULL if that is absent or no string. */

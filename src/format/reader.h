@@ -6,10 +6,14 @@
 typedef struct format_reader {
     const char *name;
     bool (*recognizes)(const file_start *start);
-    tl_status (*parse)(const file_start *start, header *out, uint64_t *needed, tl_error *error);
+    tl_status (*parse)(const file_start *start, header *out, file_reads *reads, tl_error *error);
 } format_reader;
 
-extern const format_reader safetensors_reader, gguf_reader;
+extern const format_reader safetensors_reader, gguf_reader, pytorch_reader;
+
+/* Points at a range of the file, or asks for it and returns TL_PENDING. Several may be asked for in one parse. */
+tl_status file_bytes(const file_start *start, file_reads *reads, uint64_t offset, size_t size, const uint8_t **bytes,
+                     tl_error *error);
 
 /* The tensor's name must be in the header's arena; its shape is copied there, and its size is worked out. */
 tl_status header_add_tensor(header *self, const file_start *start, tl_tensor tensor, tl_error *error);
@@ -24,6 +28,8 @@ tl_status header_lay_out(header *self, const file_start *start, uint64_t data_st
 
 /* Wraps the cause in `error` with the file's name and the fix. */
 void report_damage(tl_error *error, const char *name);
+
+tl_status report_cut_short(const file_start *start, uint64_t described, tl_error *error);
 
 /* Like FAIL, with TL_ERROR_FORMAT. */
 #define DAMAGED(error, name, ...)                                                                                      \

@@ -149,23 +149,23 @@ static tl_status read_member(void *context) {
     return strcmp(self->json.text, "__metadata__") == 0 ? read_metadata(self) : read_tensor(self);
 }
 
-static tl_status parse(const file_start *start, header *out, uint64_t *needed, tl_error *error) {
+static tl_status parse(const file_start *start, header *out, file_reads *reads, tl_error *error) {
     const uint64_t length = header_length(start);
     if (length > MAX_SAFETENSORS_HEADER_BYTES)
         return OVER_LIMIT(error, start->name, MAX_SAFETENSORS_HEADER_BYTES, "bytes in a safetensors header");
-    *needed = LENGTH_BYTES + length;
-    if (*needed > start->file_size)
+    reads->start = LENGTH_BYTES + length;
+    if (reads->start > start->file_size)
         return FAIL(error, TL_ERROR_FORMAT,
                     "%s is cut short: its header alone takes %s, the file has %s. Download it again.", start->name,
-                    tl_size_format(*needed).text, tl_size_format(start->file_size).text);
-    if (*needed > start->size) return TL_PENDING;
+                    tl_size_format(reads->start).text, tl_size_format(start->file_size).text);
+    if (reads->start > start->size) return TL_PENDING;
 
     parser self = {json_begin(start->bytes + LENGTH_BYTES, length, start->name, "its header", error), start, out,
                    error};
     tl_status status = json_members(&self.json, read_member, &self);
     if (status == TL_OK) status = json_finish(&self.json);
     json_release(&self.json);
-    return status == TL_OK ? header_lay_out(out, start, *needed, 1, error) : status;
+    return status == TL_OK ? header_lay_out(out, start, reads->start, 1, error) : status;
 }
 
 const format_reader safetensors_reader = {.name = "safetensors", .recognizes = recognizes, .parse = parse};

@@ -391,8 +391,8 @@ def test_a_pipeline_with_something_missing_says_what(load, refusal, saved_pipeli
     for path in (folder / "vqvae").glob("diffusion_pytorch_model*"):
         path.unlink()
     assert "vqvae/ holds no safetensors" in refusal(folder)
-    torch.save({}, folder / "vqvae" / "diffusion_pytorch_model.bin")
-    assert "pickle" in refusal(folder)
+    torch.save({"w": torch.ones(2)}, folder / "vqvae" / "diffusion_pytorch_model.bin")
+    assert "vqvae.w" in loaded(load(folder))
     shutil.rmtree(folder / "vqvae")
     assert "lacks the folder of its component vqvae" in refusal(folder)
     index = json.loads((folder / "model_index.json").read_text())
@@ -462,8 +462,7 @@ OTHER_FILES = {
     "bzip2": lambda: bz2.compress(save(BOTH)),
     "xz": lambda: lzma.compress(save(BOTH)),
     "tar archive": lambda: written(write_tar),
-    "PyTorch checkpoint": lambda: written(lambda buffer: torch.save({"w": torch.ones(9)}, buffer)),
-    "Python pickle": lambda: written(lambda buffer: torch.save({}, buffer, _use_new_zipfile_serialization=False)),
+    "Python pickle": lambda: pickle.dumps({"w": [1.0] * 9}),
     ".npy": lambda: written(lambda buffer: np.save(buffer, noise(9))),
     ".npz": lambda: written(lambda buffer: np.savez(buffer, w=noise(9))),
     "zeros": lambda: bytes(1 << 20),

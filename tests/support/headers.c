@@ -41,16 +41,22 @@ const char *safetensors_file(const char *name, const char *json, size_t data_byt
 
 tl_status parse_image(file_image image, header *out, size_t *reads, tl_error *error) {
     tl_status status = TL_PENDING;
-    uint64_t needed = smaller(image.size, MIN_FILE_START);
+    file_reads wanted = {.start = smaller(image.size, MIN_FILE_START)};
     for (size_t count = 1; status == TL_PENDING; count++) {
-        const size_t size = needed;
+        const size_t size = wanted.start;
         uint8_t *exact = malloc(larger(size, 1)); /* so that the sanitizer sees a read past what was given */
         if (size) memcpy(exact, image.bytes, size);
-        status = header_parse(&(file_start){"m", exact, size, image.size}, out, &needed, error);
+        status = header_parse(&(file_start){"m", exact, size, image.size}, out, &wanted, error);
         free(exact);
-        if (status == TL_PENDING) assert_in_range(needed, size + 1, image.size);
+        if (status == TL_PENDING && wanted.done == wanted.count) assert_in_range(wanted.start, size + 1, image.size);
+        for (size_t i = wanted.done; i < wanted.count; i++) {
+            file_range *range = &wanted.ranges[i];
+            assert_in_range(range->offset + range->size, 1, image.size);
+            range->bytes = memcpy(malloc(range->size), image.bytes + range->offset, range->size);
+        }
         if (reads) *reads = count;
     }
+    file_reads_release(&wanted);
     free(image.bytes);
     return status;
 }

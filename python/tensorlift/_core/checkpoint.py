@@ -1,7 +1,7 @@
 """An open checkpoint."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from .. import _native
@@ -29,7 +29,7 @@ class Checkpoint:
         self._handle: _native.Checkpoint | None = _native.Checkpoint(
             self.engine, os.fsencode(source), in_memory, variant, folder, single_file, raw
         )
-        self.format, entries, self.files, self.remote, warnings = self._handle.describe()
+        self.format, self.wrapper, entries, self.files, self.remote, warnings = self._handle.describe()
         self.tensors = {entry.name: entry for entry in entries}  # by file, then by offset
         self.bytes = sum(entry.bytes for entry in entries)
         try:
@@ -90,6 +90,22 @@ class Checkpoint:
             if new is not None and stored.setdefault(new, name) != name:
                 raise ValueError(f"rename gives both {stored[new]!r} and {name!r} the name {new!r}. Keep them apart.")
         return stored
+
+    def of_model(self, rename: Rename, own: Container[str] = ()) -> dict[str, str]:
+        """Like `renamed`, for the model alone: without a wrapper such as "state_dict.", and what lies outside it.
+
+        `rename` can pick another dict, by taking its key away. The wrapper stays if the model's `own` names have it.
+        """
+        stored, wrapper = self.renamed(self.tensors, rename), self.wrapper
+        if wrapper is None:
+            return stored
+        moved = {new: old for new, old in stored.items() if new.partition(".")[0] != old.partition(".")[0]}
+        if any(not old.startswith(wrapper) for old in moved.values()):
+            return moved
+        inner = {old: new.removeprefix(wrapper) for new, old in stored.items() if old.startswith(wrapper)}
+        if not inner or sum(name in own for name in stored) > sum(name in own for name in inner.values()):
+            return stored
+        return self.renamed(inner, inner.get)
 
 
 def _replace_prefix(name: str, old: str, new: str) -> str:

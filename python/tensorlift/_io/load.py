@@ -1,7 +1,7 @@
 """`load`, `load_into` and `metadata`."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core import dtypes
@@ -29,12 +29,12 @@ def load(
     progress: Progress = None,
     group: Group = None,
 ) -> dict[str, Any]:
-    """Loads a checkpoint's tensors, each into memory of its own.
+    """Loads a checkpoint's tensors, each into memory of its own, except that tied ones stay tied.
 
     `device`, `only` and `slices` go by the names in the checkpoint, and `rename` comes last.
 
     Args:
-        source: A safetensors or GGUF file, a shard index, a model folder, or an http(s)://, s3:// or hf:// URL.
+        source: A safetensors, GGUF or PyTorch file, a shard index, a model folder, or an http(s), s3 or hf URL.
         device: "cpu", "auto", "cuda:1", a stable ID, a PCI address, a part of a GPU's name, an index or a
             torch.device. A mapping from prefixes of names to devices places each part; the rest goes to the CPU.
         dtype: float32, float16 or bfloat16, for the tensors that are one of these. FP8 and quantised tensors, and
@@ -68,13 +68,15 @@ def load(
                 "cpu",
             )
         stored = checkpoint.renamed(tensors if only is None else checkpoint.select(only), rename)
-        requests = [
-            Request(
-                name, devices.get(name, device), converted if tensors[name].convertible else None, slices.get(name, ...)
-            )
-            for name in stored.values()
-        ]
-        return dict(zip(stored, read(requests, framework), strict=True))
+        requests: dict[Hashable, Request] = {}
+        keys = []
+        for name in stored.values():
+            entry, place = tensors[name], devices.get(name, device)
+            request = Request(name, place, converted if entry.convertible else None, slices.get(name, ...))
+            keys.append(name if name in slices else (entry.tied or name, place, request.dtype))
+            requests.setdefault(keys[-1], request)
+        results = dict(zip(requests, read(list(requests.values()), framework), strict=True))
+        return {new: results[key] for new, key in zip(stored, keys, strict=True)}
 
 
 class Mismatch(NamedTuple):
@@ -121,7 +123,8 @@ def load_into(
         checkpoint, _, comm = files
         matching.require_module(model)
         dtensors.reshard(model)
-        converted = conversion.for_loading(model, checkpoint, checkpoint.renamed(checkpoint.tensors, rename))
+        stored = checkpoint.of_model(rename, matching.slots_of(model) if checkpoint.wrapper else ())
+        converted = conversion.for_loading(model, checkpoint, stored)
         if hooks.is_hooked(model):
             return Mismatch(*hooked_load.load(model, files, converted, strict, device, io))
         matcher = functools.partial(matching.match, model, checkpoint, converted, strict)
@@ -134,6 +137,6 @@ def load_into(
 
 
 def metadata(source: Path, *, cache: Path | None = None, variant: str | None = None) -> dict[str, Any]:
-    """A checkpoint's metadata, from its headers alone: strings, and in GGUF also numbers, bools and lists."""
+    """A checkpoint's metadata, from its headers alone: strings, and in other formats than safetensors also numbers."""
     with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
         return checkpoint.metadata() or {}

@@ -333,7 +333,8 @@ def _split_by_value(
 
 def same_bytes(checkpoint: Checkpoint, one: Entry, other: Entry, rank: int = 0, ranks: int = 1) -> bool:
     """With `ranks`, it compares only the share that falls to `rank`."""
-    if one is other or (one.dtype, one.shape) != (other.dtype, other.shape) or not one.bytes:
+    is_tied = (one.tied or one.name) == (other.tied or other.name)
+    if is_tied or (one.dtype, one.shape) != (other.dtype, other.shape) or not one.bytes:
         return (one.dtype, one.shape) == (other.dtype, other.shape)
     rows = one.shape[0] if one.shape else 1
     step = max(1, _COMPARED_BYTES * rows // one.bytes)

@@ -37,7 +37,7 @@ static void test_what_is_no_checkpoint_is_named(void **state) {
         CASE("\x28\xB5\x2F\xFD\x04\x58\0\0\0\0", "zstd"),
         CASE("\x02\0\0\0\0\0\0\0[]more", "starts like safetensors"),
         CASE("\0\0\0\0\0\0\0\x10{}", "bytes in a safetensors header"),
-        CASE("\x9C\x01\xE3\x77\x02\xB4\x5A\x11\x05\xC8", "neither safetensors nor GGUF"),
+        CASE("\x9C\x01\xE3\x77\x02\xB4\x5A\x11\x05\xC8", "not safetensors, GGUF or a PyTorch checkpoint"),
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         file_image image = {0};

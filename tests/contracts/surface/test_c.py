@@ -47,6 +47,8 @@ def type_of(node):
         return f"{type_of(node.type)}[{node.dim.value}]"
     if isinstance(node.type, c_ast.Union):
         return "union"
+    if isinstance(node.type, c_ast.Struct):
+        return " ".join([*node.quals, node.type.name])
     return " ".join([*node.quals, *node.type.names]).replace("_Bool", "bool")
 
 

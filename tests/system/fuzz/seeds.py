@@ -3,9 +3,12 @@
 Writes the fuzzers' first inputs to FOLDER/TARGET/. Each is the letter of a parser in fuzz_TARGET.c, then its words.
 """
 
+import io
 import json
+import pickle
 import struct
 import sys
+import zipfile
 from pathlib import Path
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
@@ -61,6 +64,43 @@ def gguf():
     for stranger in ("<!doctype html>", '{"error": "not found"}', "PK\3\4data.pkl", "ctorch\nT\np0\n", "oid sha256:"):
         yield "f", stranger
     yield "f", '// a comment\n{"weight_map": {}}'
+
+
+def torch_pickle(legacy):
+    """Written by hand, since torch is not needed to fuzz: one storage of 24 floats behind several kinds of tensor."""
+
+    def value(plain, protocol=2):
+        return pickle.dumps(plain, protocol)[2:-1]
+
+    storage = b"(" + value("storage") + b"ctorch\nFloatStorage\n" + value("0") + value("cpu") + value(24)
+    storage += value(("1", 2, 20)) + b"tQ" if legacy else b"tQ"
+    hooks = b"\x89ccollections\nOrderedDict\n)R"
+    view = b"(" + storage + value(1) + value((3, 2)) + value((1, 3)) + hooks
+    plain = b"ctorch._utils\n_rebuild_tensor_v2\n" + view + b"tR"
+    tensors = [
+        b"ctorch._utils\n_rebuild_tensor_v3\n" + view + b"ctorch\nfloat8_e5m2\ntR",
+        b"ctorch._utils\n_rebuild_parameter\n(" + plain + hooks + b"tR",
+        b"ctorch._tensor\n_rebuild_from_type_v2\n(ctorch._utils\n_rebuild_tensor\ncm\nT\n" + view + b"t}tR",
+    ]
+    model = b"ccollections\nOrderedDict\n)R(" + value(7) + b"](" + b"".join(tensors) + b"q\x09h\x09eu}b"
+    others = value("x") + value([{1}, b"b", 2**70, None, range(2)], 4) + value("loss") + value(0.5)
+    return b"\x80\x02}(" + value("state_dict") + model + others + b"u."
+
+
+def pytorch():
+    yield "p", torch_pickle(False)
+    start = b"".join(pickle.dumps(each, 2) for each in (0x1950A86A20F9469CFC6C, 1001, {}))
+    yield "f", start + torch_pickle(True) + pickle.dumps(["0"], 2) + struct.pack("<Q", 24) + bytes(96)
+    for zip64 in (False, True):
+        file = io.BytesIO()
+        zipfile.ZIP64_LIMIT = 0 if zip64 else 1 << 30
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, data in {"data.pkl": torch_pickle(False), "byteorder": b"little", "data/0": bytes(96)}.items():
+                member = zipfile.ZipInfo(f"m/{name}")
+                member.extra = b"FB\2\0ZZ"
+                archive.writestr(member, data)
+                member.CRC = 0
+        yield "f", file.getvalue()
 
 
 def index():
@@ -154,7 +194,7 @@ def settings():
 
 
 def main(root):
-    for target in (safetensors, gguf, index, stored, words, remote, settings):
+    for target in (safetensors, gguf, pytorch, index, stored, words, remote, settings):
         folder = root / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, (letter, *given) in enumerate(target()):

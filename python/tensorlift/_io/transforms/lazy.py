@@ -182,7 +182,7 @@ class LazyTensor(torch.Tensor):
 
 def state_dict(checkpoint: Checkpoint, rename: Rename, configs: Sequence[object] = ()) -> dict[str, torch.Tensor]:
     """The checkpoint's weights, dequantised. Quantised ones come last: loaders take the dtype of the first."""
-    names = checkpoint.renamed(checkpoint.tensors, rename)
+    names = checkpoint.of_model(rename)
     weights = stored_weights(checkpoint, names.values(), configs)
     offered = {new: weights[old] for new, old in names.items() if old in weights}
     order = sorted(offered.items(), key=lambda item: (not item[1].entry.convertible, item[0]))

@@ -220,7 +220,7 @@ def _open(repository: Repository, stem: str, options: Options) -> Checkpoint:
     if source is None:
         raise FileNotFoundError(
             f"found no {' or '.join(weight_files(stem, options.variant))} in "
-            f"{os.path.join(repository.name, repository.subfolder)!r}. Give a safetensors or GGUF file as source=."
+            f"{os.path.join(repository.name, repository.subfolder)!r}. Give the weights as source=."
         )
     return Checkpoint(source, variant=options.variant if repository.is_remote else None, cache=options.cache)
 

@@ -86,7 +86,7 @@ class Repository(NamedTuple):
         return any(huggingface_hub.file_exists(self.name, file, **asked) for file in files)
 
     def weights(self, stem: str, variant: str | None) -> str | None:
-        """A source for the safetensors files named `stem`, downloaded if need be. None if there are none."""
+        """A source for the weights named `stem`, downloaded if need be. None if there are none."""
         named = (self.json("config.json") or {}).get("transformers_weights") if stem == "model" else None
         if named is not None and (os.path.isabs(named) or ".." in pathlib.PurePath(named).parts):
             raise Error(f"the configuration of {self.name!r} has its weights outside its folder. Give them as source=.")
@@ -140,10 +140,11 @@ class Options(NamedTuple):
 def weight_files(stem: str, variant: str | None) -> tuple[str, ...]:
     """The names that `from_pretrained` tries, in its order. Unlike Checkpoint's choice, this needs no listing."""
     mark = f".{variant}" if variant else ""
-    single, index = f"{stem}{mark}.safetensors", f"{stem}.safetensors.index{mark}.json"
-    if stem == "model":
-        return single, index
-    return (index, f"{stem}.safetensors{mark}.index.json", single) if variant else (index, single)
+    names: list[str] = []
+    for start, ending in (stem, "safetensors"), ("pytorch_model" if stem == "model" else stem, "bin"):
+        single, index = f"{start}{mark}.{ending}", f"{start}.{ending}.index{mark}.json"
+        names += (single, index) if stem == "model" else (index, f"{start}.{ending}{mark}.index.json", single)
+    return tuple(dict.fromkeys(names))
 
 
 def _joined(*parts: str) -> str:

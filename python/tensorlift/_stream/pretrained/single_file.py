@@ -13,6 +13,8 @@ from ..transforms import lazy
 from . import build_diffusers
 from .repository import Options
 
+_ENDINGS = (".safetensors", ".sft", ".gguf", ".index.json", ".ckpt", ".pt", ".pth", ".bin")
+
 
 class _LazyFile(dict[str, torch.Tensor]):
     """A pipeline takes only the path of a file that exists, but its reader passes a dict on as it is."""
@@ -30,7 +32,7 @@ class _LazyFile(dict[str, torch.Tensor]):
 
 def is_file(name: str) -> bool:
     if "://" in name:
-        return urllib.parse.urlsplit(name).path.lower().endswith((".safetensors", ".sft", ".gguf", ".index.json"))
+        return urllib.parse.urlsplit(name).path.lower().endswith(_ENDINGS)
     return os.path.isfile(name)
 
 

@@ -19,7 +19,7 @@ def match_transforms(
     model: torch.nn.Module, checkpoint: Checkpoint, rename: Rename, strict: bool
 ) -> list[WeightTransform]:
     """One for each group of tied slots that the checkpoint has, in the model's order. Only hooks change the model."""
-    names = checkpoint.renamed(checkpoint.tensors, rename)
+    names = checkpoint.of_model(rename, matching.slots_of(model) if checkpoint.wrapper else ())
     weights = stored_weights(
         checkpoint, names.values(), [getattr(model, "config", None)], matching.names_with_slots(model, names)
     )
