@@ -72,7 +72,8 @@ typedef struct tl_copy {
 } tl_copy;
 
 /* Adds a batch of copies from the host to a transfer. Only the bytes named are read, and they must stay readable and
- * unchanged until the batch has ended. The array itself is not kept. */
+ * unchanged until the batch has ended. The array itself is not kept. On Linux, a copy from a local file's mapping
+ * that the process has not written to is read from that file, which is faster and leaves its pages unmapped. */
 TL_API tl_status tl_upload(tl_transfer *transfer, const tl_copy *copies, size_t count, tl_error *error);
 
 /* The XXH3-64 of `bytes` bytes, as read back from the device. Blocks. `interrupt` may be NULL. */

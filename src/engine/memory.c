@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "device/device.h"
 #include "engine/engine.h"
+#include "storage/mapped.h"
 #include "storage/memory.h"
 
 static const uint64_t DIGEST_STEP = 32 * MIB;
@@ -69,24 +70,33 @@ static tl_status check_copies(const tl_copy *copies, size_t count, tl_error *err
     return TL_OK;
 }
 
-/* One file holds the whole batch end to end, so small copies share a chunk wherever they lie. */
-static tl_status add_copies(tl_transfer *transfer, storage_file *file, const tl_copy *copies, size_t count,
-                            tl_error *error) {
+/* `rest` holds the copies that have no file end to end, so small ones share a chunk wherever they lie. */
+static tl_status add_copies(tl_transfer *transfer, const tl_copy *copies, size_t count, const file_place *places,
+                            storage_file *rest, tl_error *error) {
     extent *extents = calloc(count + 1, sizeof *extents);
     if (!extents) return OUT_OF_MEMORY(error);
     for (size_t i = 0; i < count; i++) {
-        extents[i] = (extent){.file = file, .offset = file->size, .size = copies[i].bytes, .memory = copies[i].memory};
-        storage_append_range(file, copies[i].host, copies[i].bytes);
+        const tl_copy *copy = &copies[i];
+        const file_place place = places[i].file ? places[i] : (file_place){rest, rest->size};
+        extents[i] = (extent){.file = place.file, .offset = place.offset, .size = copy->bytes, .memory = copy->memory};
+        if (place.file == rest) storage_append_range(rest, copy->host, copy->bytes);
     }
     return transfer_add(transfer, IO_READ, extents, count, error);
 }
 
 tl_status tl_upload(tl_transfer *transfer, const tl_copy *copies, size_t count, tl_error *error) {
-    storage_file *file;
+    tl_engine *engine = transfer_engine(transfer);
+    storage_file *rest;
+    TRY(engine_check(engine, error));
     TRY(check_copies(copies, count, error));
-    TRY(storage_open_ranges(count, &file, error));
-    const tl_status status = add_copies(transfer, file, copies, count, error);
-    storage_release(file);
+    TRY(storage_open_ranges(count, &rest, error));
+    mapped_files mapped = {0};
+    file_place *places = calloc(count + 1, sizeof *places);
+    if (places) storage_find_mapped(engine_storage(engine), copies, count, &mapped, places);
+    const tl_status status = places ? add_copies(transfer, copies, count, places, rest, error) : OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < mapped.count; i++) storage_release(mapped.files[i]);
+    free(places);
+    storage_release(rest);
     return status;
 }
 

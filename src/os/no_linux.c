@@ -1,6 +1,7 @@
 /* Stubs for what only Linux has. `other_system` stops all further GPUDirect Storage calls. */
 #include "os/file.h"
 #include "os/gds.h"
+#include "os/memory_map.h"
 #include "os/mounts.h"
 #include "os/system.h"
 
@@ -42,4 +43,19 @@ os_locality os_path_locality(os_mounts *mounts, const char *path) {
 
 os_host os_host_now(void) {
     return (os_host){0};
+}
+
+os_file os_page_table_open(void) {
+    return OS_NO_FILE;
+}
+
+bool os_pages_unwritten(os_file page_table, const void *memory, uint64_t size) {
+    (void)page_table, (void)memory, (void)size;
+    return false;
+}
+
+os_mapped_range *os_mapped_ranges(uintptr_t start, uintptr_t end, size_t *count) {
+    (void)start, (void)end;
+    *count = 0;
+    return NULL;
 }

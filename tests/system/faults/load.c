@@ -1,9 +1,13 @@
 /* Loading: the right bytes, or an error. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <xxhash.h>
 
+#include "system/faults/inject.h"
 #include "system/faults/model.h"
 
 enum { CUT_TENSOR = 1, FIRST_COLUMN = 3, COLUMN_STEP = 2, COLUMNS = 100 };
@@ -100,14 +104,45 @@ static tl_status digest(const run *self, tl_checkpoint *checkpoint, tl_target *t
     return TL_OK;
 }
 
-enum { COLUMNS_AS_BF16, ROW_BY_ROW, CALLBACK, READER, DIGEST };
+static const uint8_t *mapping;
+
+static void map_source(const run *self) {
+    const int file = open(model_source(self).text, O_RDONLY);
+    const long before = held.mapped_bytes;
+    mapping = mmap(NULL, (size_t)lseek(file, 0, SEEK_END), PROT_READ, MAP_PRIVATE, file, 0);
+    require(mapping != MAP_FAILED, "cannot map the model");
+    held.mapped_bytes = before; /* it lasts as long as the process */
+    close(file);
+}
+
+/* The last tensor comes from the heap, and the others from a mapping of the file. */
+static tl_status upload(const run *self, tl_checkpoint *checkpoint, tl_target *targets, tl_error *error) {
+    const tl_checkpoint_info *info = tl_checkpoint_describe(checkpoint);
+    tl_copy copies[TENSORS];
+    for (size_t i = 0; i < TENSORS; i++) {
+        const uint8_t *mapped = mapping + info->tensors[targets[i].tensor]->offset;
+        copies[i] = (tl_copy){i + 1 < TENSORS ? mapped : model_bytes(OLD) + model_offset(i), targets[i].memory,
+                              targets[i].bytes};
+    }
+    tl_transfer *transfer;
+    TRY(tl_transfer_create(self->engine, NULL, &transfer, error));
+    tl_status status = tl_upload(transfer, copies, TENSORS, error);
+    if (status == TL_OK) status = tl_transfer_wait(transfer, TL_FOREVER, error);
+    tl_transfer_destroy(transfer);
+    for (size_t i = 0; status == TL_OK && i < TENSORS; i++)
+        require_old(view_of(targets[i].memory, targets[i].bytes), i);
+    return status;
+}
+
+enum { COLUMNS_AS_BF16, ROW_BY_ROW, CALLBACK, READER, DIGEST, UPLOAD };
 
 static tl_status load_otherwise(const run *self, tl_error *error) {
     static way_to_load *const ways[] = {[COLUMNS_AS_BF16] = convert_columns,
                                         [ROW_BY_ROW] = row_by_row,
                                         [CALLBACK] = call_back,
                                         [READER] = read_in_turn,
-                                        [DIGEST] = digest};
+                                        [DIGEST] = digest,
+                                        [UPLOAD] = upload};
     tl_checkpoint *checkpoint;
     tl_memory memory = {0};
     tl_target targets[TENSORS];
@@ -155,5 +190,7 @@ const scenario load_scenarios[] = {
     {"load/reader-nfs", "cpu", "model.gguf", READER, .network_volume = true, .reaches = "getline",
      .attempt = load_otherwise},
     {"load/digest", "cuda:0", "model.gguf", DIGEST, .reaches = "XXH3_createState", .attempt = load_otherwise},
+    {"load/upload", "cuda:0", "model.gguf", UPLOAD, .reaches = "getline", .prepare = map_source,
+     .attempt = load_otherwise},
     {0},
 };
