@@ -1,24 +1,27 @@
-"""transformers' from_pretrained, end to end, from the page cache: patched against unpatched.
+"""from_pretrained, end to end, from the page cache: patched against unpatched, with cores limited by affinity.
 
-    python bench/pretrained.py FOLDER [--device cuda] [--size 9e9]
+    python bench/pretrained.py FOLDER [--cases transformers ...] [--cores 2 4 16] [--size 8e9]
 
-Each trial has a process of its own. Before its clock starts, that process has made its GPU context and has loaded a
-tiny model unpatched, so that no import is timed. The engine starts cold.
+The cases are from_pretrained(...).to("cuda") for a Llama and for an SDXL pipeline, and the Llama with a device map.
+Each trial is a forked child, which has done its imports and made its GPU context before its clock starts. The engine
+starts cold.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
+import statistics
 import tempfile
 import time
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
 import checkpoints
 import harness
+
+CASES = ["transformers", "diffusers", "device_map"]
+_PHASES = ("built", "to", "host", "peak")
 
 
 def write_llama(folder: Path, size: float) -> checkpoints.Shapes:
@@ -39,7 +42,7 @@ def write_llama(folder: Path, size: float) -> checkpoints.Shapes:
 
 def settle(model: torch.nn.Module) -> None:
     """Returns once the weights are really in memory: a mapped tensor is not, until each of its pages is touched."""
-    for tensor in model.state_dict().values():
+    for tensor in model.state_dict().values() if next(model.parameters()).is_cpu else ():
         if tensor.is_cpu and tensor.numel():
             values = tensor.as_strided((tensor.numel(),), (1,))
             values[:: 4096 // tensor.element_size()].sum()
@@ -57,71 +60,100 @@ def warm_up(device: str) -> None:
         settle(AutoModelForCausalLM.from_pretrained(folder, device_map=device))
 
 
-def trial(parent: Connection, patched: bool, folder: Path, device: str) -> None:
+def load(case: str, folder: Path, device: str) -> tuple[dict[str, torch.nn.Module], float]:
+    """The models, and when from_pretrained returned."""
+    if case == "diffusers":
+        from diffusers import StableDiffusionXLPipeline
+
+        import sdxl
+
+        pipeline = StableDiffusionXLPipeline.from_pretrained(folder, torch_dtype=torch.float16, **sdxl.ABSENT)
+        returned = time.perf_counter()
+        parts = pipeline.to(device, silence_dtype_warnings=True).components
+        return {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}, returned
     from transformers import AutoModelForCausalLM
 
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map=device if case == "device_map" else None)
+    returned = time.perf_counter()
+    return {"": model.to(device) if case == "transformers" else model}, returned
+
+
+def trial(case: str, patched: bool, cores: int, folder: Path, device: str) -> dict[str, float]:
     import tensorlift
 
-    warm_up(device)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    torch.set_num_threads(cores)
+    torch.ones(8).to(device)
     if patched:
-        os.environ["TENSORLIFT_DISABLE_MMAP"] = "1"  # matters only for the CPU
+        if device == "cpu":
+            os.environ["TENSORLIFT_DISABLE_MMAP"] = "1"
         tensorlift.patch()
-    parent.send("ready")
-    shapes = parent.recv()
 
     memory, began = harness.HostMemory(), time.perf_counter()
-    model = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
-    settle(model)
-    seconds, added = time.perf_counter() - began, memory.added()
+    models, returned = load(case, folder, device)
+    for model in models.values():
+        settle(model)
+    ended, added = time.perf_counter(), memory.added()
 
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
-    checkpoints.check({name: each.detach() for name, each in model.named_parameters()}, shapes)
-    stats = tensorlift.stats()
-    assert stats["bytes"] == (checkpoints.bytes_in(shapes) if patched else 0), stats
-    parent.send({"seconds": seconds, "host": added, "peak": peak, "engine": stats["seconds"]})
-    os._exit(0)
+    peak, size = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0, 0
+    for model in models.values():
+        weights = {name: each.detach() for name, each in model.named_parameters()}
+        shapes = {name: tuple(each.shape) for name, each in weights.items()}
+        checkpoints.check(weights, shapes, torch.float16 if case == "diffusers" else torch.bfloat16)
+        size += sum(each.nbytes for each in weights.values())
+    moved = tensorlift.stats()["bytes"]
+    assert moved > 0.9 * size if patched else moved == 0, (moved, size)
+    return dict(
+        zip(_PHASES, (returned - began, ended - returned, added, peak), strict=True), rate=size / (ended - began)
+    )
+
+
+def prepare(case: str, root: Path, size: float) -> Path:
+    """Writes the model, and loads it once to the CPU, so that no trial times an import."""
+    if case == "diffusers":
+        import diffusers
+
+        import sdxl
+
+        diffusers.utils.logging.disable_progress_bar()
+        sdxl.write(folder := root / f"sdxl-{size:g}", None, size / 6.9e9)
+    else:
+        write_llama(folder := root / f"llama-{size:g}", size)
+    load(case, folder, "cpu")
+    harness.warm(folder)
+    return folder
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="where the model is written, and kept for the next run")
+    parser.add_argument("folder", type=Path, help="where the models are written, and kept for the next run")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--cores", nargs="+", type=int, default=[2, 4, 16])
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--size", type=float, default=9e9, help="bytes of weights, at least")
+    parser.add_argument("--size", type=float, default=8e9, help="bytes of weights, roughly")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, help="a file for the results, as JSON")
     options = parser.parse_args()
-    folder = options.folder / f"llama-{options.size:g}"
 
-    # Spawned, since importing transformers may start CUDA. They get ready together, while the model is written.
-    context, trials = multiprocessing.get_context("spawn"), []
-    for patched in [False, True] * options.repeats:
-        pipe, theirs = context.Pipe()
-        process = context.Process(target=trial, args=(theirs, patched, folder, options.device), daemon=True)
-        process.start()
-        theirs.close()
-        trials.append((patched, pipe, process))
-    shapes = write_llama(folder, options.size)
-    harness.warm(folder)
-    for _, pipe, _ in trials:
-        pipe.recv()
-
-    results: dict[bool, list[dict[str, float]]] = {False: [], True: []}
-    for patched, pipe, process in trials:
-        pipe.send(shapes)
-        results[patched].append(pipe.recv())
-        process.join()
-
-    report, size, rates = harness.Report(options.output), checkpoints.bytes_in(shapes), {}
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else importing transformers starts CUDA, and no child can
+    torch.set_num_threads(1)  # OpenMP's threads would not survive a fork
+    warm_up("cpu")
+    report = harness.Report(options.output)
     pcie = None if options.device == "cpu" else report.add("ceiling", "link", harness.in_child(harness.pcie_rates))
-    for patched, runs in results.items():
-        name, note = "patched" if patched else "unpatched", f"{size / 1e9:.2f} GB"
-        rates[patched] = report.add(
-            "pretrained", name, [size / run["seconds"] for run in runs], ceiling=pcie, note=note
-        )
-        report.add("host memory", name, [run["host"] for run in runs], unit="MiB")
-        report.add("peak on GPU", name, [run["peak"] for run in runs], unit="MiB")
-    report.add("not loading", "patched", [run["seconds"] - run["engine"] for run in results[True]], unit="s")
-    report.add("pretrained", "patched / unpatched", [rates[True] / rates[False]], unit="x", note="target: 3")
+    for case in options.cases:
+        folder = prepare(case, options.folder, options.size)
+        for cores in options.cores:
+            results: dict[bool, list[dict[str, float]]] = {False: [], True: []}
+            for patched in [False, True] * options.repeats:
+                results[patched].append(harness.in_child(trial, case, patched, cores, folder, options.device))
+            rates = {}
+            for patched, runs in results.items():
+                name = f"{'patched' if patched else 'unpatched'}, {cores} cores"
+                built, to, host, peak = (statistics.median(run[key] for run in runs) for key in _PHASES)
+                note = f"from_pretrained {built:.3f} s, then {to:.3f} s; RAM {host / 1e9:.2f}, GPU {peak / 1e9:.2f} GB"
+                rates[patched] = report.add(case, name, [run["rate"] for run in runs], ceiling=pcie, note=note)
+            target = f"target: {3 if case == 'device_map' else 4}"
+            report.add(case, f"ratio, {cores} cores", [rates[True] / rates[False]], unit="x", note=target)
 
 
 if __name__ == "__main__":

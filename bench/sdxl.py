@@ -116,7 +116,7 @@ def single_file_shapes(depth: float) -> checkpoints.Shapes:
     return dict(sorted(original.items()))
 
 
-def write(folder: Path, file: Path, depth: float) -> int:
+def write(folder: Path, file: Path | None, depth: float) -> int:
     """Writes both forms in float16, and returns the bytes of the weights."""
     index: dict[str, Any] = {name: [None, None] for name in ABSENT}
     index |= {"_class_name": "StableDiffusionXLPipeline", "scheduler": ["diffusers", "EulerDiscreteScheduler"]}
@@ -130,5 +130,6 @@ def write(folder: Path, file: Path, depth: float) -> int:
     diffusers.EulerDiscreteScheduler().save_config(folder / "scheduler")
     (folder / "model_index.json").write_text(json.dumps(index))
     original = single_file_shapes(depth)
-    checkpoints.write(file, original, torch.float16)
+    if file:
+        checkpoints.write(file, original, torch.float16)
     return checkpoints.bytes_in(original, torch.float16)

@@ -16,6 +16,7 @@ _INTEGRATIONS = {
     "transformers.modeling_utils": ("transformers", "_transformers"),
     "diffusers.models.modeling_utils": ("diffusers", "_diffusers"),
     "diffusers.loaders.single_file_model": ("diffusers", "_diffusers"),
+    "torch.nn.modules.module": ("torch", "_torch"),
     "comfy.sd": ("comfyui", "comfyui"),
 }
 
@@ -25,6 +26,7 @@ _patched: dict[str, Host] = {}
 def patch() -> None:
     """From now on safetensors, transformers, diffusers and ComfyUI load through Tensorlift, with the same results.
 
+    PyTorch's `Module.to` and `Module.cuda` move large modules to a GPU through it too.
     It imports none of them, and works before or after they are imported. A second call changes nothing.
     """
     if _import_hook in sys.meta_path:

@@ -12,6 +12,7 @@ from .host import Host
 
 # These releases need no self-test. Any other is served once it has passed one.
 TESTED = {
+    "module_to": ((2, 11), (2, 16)),  # of PyTorch: a self-test that reads no file has a row of its own
     "safetensors": ((0, 4), (0, 8)),
     "transformers": ((5, 0), (5, 27)),
     "diffusers": ((0, 35), (0, 44)),
@@ -36,7 +37,7 @@ class Probe:
     def __init__(self, host: Host, feature: str, test: str, *arguments: str) -> None:
         self._host, self._feature, self._test, self._arguments = host, feature, test, arguments
         self._started = threading.Lock()
-        self._passed = all(map(_is_tested, (host, Host("safetensors"))))
+        self._passed = _is_tested(host, test) if test in TESTED else all(map(_is_tested, (host, Host("safetensors"))))
         self.failure: str | None = None
 
     def passes(self) -> bool:
@@ -78,8 +79,8 @@ class Probe:
         return None
 
 
-def _is_tested(host: Host) -> bool:
-    oldest, newest = TESTED[host.name]
+def _is_tested(host: Host, test: str | None = None) -> bool:
+    oldest, newest = TESTED[test or host.name]
     return oldest <= host.version <= newest
 
 

@@ -152,6 +152,25 @@ def diffusers_from_single_file(folder: Path, dtype_argument: str) -> Loads:
     return _model_loads(functools.partial(model.from_single_file, path, config=str(folder)), dtype_argument)
 
 
+def module_to(folder: Path, device: str) -> Loads:
+    import torch
+
+    def move(dtype: torch.dtype | None = None) -> object:
+        with torch.device("cpu"), torch.inference_mode(False):
+            values = torch.tensor([*_FRACTIONS[1:], float("nan")], dtype=torch.float32).view(_SHAPE)
+            model = torch.nn.ParameterDict({"plain": values, "turned": values.t().clone(), "narrow": values.half()})
+            model["tied"] = model["plain"]
+            model["plain"].grad = -values
+            model.register_buffer("counts", torch.arange(24))
+        model.to(device, dtype)
+        tensors = [*model.state_dict(keep_vars=True).values(), model["plain"].grad]
+        layouts = [(type(each), each.device, each.dtype, each.stride(), each.requires_grad) for each in tensors]
+        bits = [each.detach().cpu().contiguous().view(torch.uint8).tolist() for each in tensors]
+        return layouts, bits, model["tied"] is model["plain"]
+
+    return {"no dtype": move, "bfloat16": functools.partial(move, torch.bfloat16)}
+
+
 def vllm_loader(folder: Path) -> Loads:
     from vllm.config import LoadConfig
 
