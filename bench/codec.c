@@ -134,9 +134,12 @@ static void time_gpu(const rig *self, const struct form *form, const uint8_t *we
 
 /* What it allocates lasts until the process ends. */
 static void open_gpu(rig *self, tl_device *device) {
-    const double start = os_now();
-    MUST(gpu_kernels_wait(device, INFINITY, &error));
-    printf("%s: the kernels loaded in %.0f ms\n", device->identity.name, 1e3 * (os_now() - start));
+    for (codec_direction direction = 0; direction < CODEC_DIRECTIONS; direction++) {
+        const double start = os_now();
+        MUST(gpu_kernels_wait(device, &lossless_codec, direction, INFINITY, &error));
+        printf("%s loaded %s in %.0f ms\n", device->identity.name, lossless_codec.kernels[direction],
+               1e3 * (os_now() - start));
+    }
     context_guard guard;
     MUST(gpu_enter(device, &guard, &error));
     self->gpu = (gpu_device *)device;

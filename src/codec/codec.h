@@ -57,7 +57,7 @@ typedef struct codec_ops {
 } codec_ops;
 
 enum { KERNEL_THREADS = 512 };
-#define CODEC_PACK_KERNEL "pack_frames" /* fills `packed`, after any codec's encoding kernel */
+#define CODEC_PACK_KERNEL "pack_frames" /* fills `packed`, after an encoding kernel of the same file */
 
 extern const codec_ops lossless_codec;
 

@@ -58,6 +58,8 @@ static bool decode_stream(decoder *self, uint32_t tile, uint32_t coded) {
     }
     uint32_t states[LANES], unfinished = 0;
     memcpy(states, bytes, STATE_BYTES);
+    for (size_t lane = 0; lane < LANES; lane++)
+        if (states[lane] < MIN_STATE) return false;
     const uint8_t *stop =
         self->loops->decode(self->symbols[coded], rows, self->slots[coded], states, bytes + STATE_BYTES);
     for (size_t lane = 0; lane < LANES; lane++) unfinished |= states[lane] ^ MIN_STATE;

@@ -42,9 +42,11 @@ AVX2_INLINE u32x8 look_up(const uint32_t *table, u32x8 indexes) {
     __asm__("" : "+m"(at));
     __m256i pairs[4];
     UNROLLED for (size_t i = 0; i < 4; i++) {
-        pairs[i] = _mm256_blend_epi32(_mm256_set1_epi32((int)table[at[2 * i]]), _mm256_set1_epi32((int)table[at[2 * i + 1]]), 0xAA);
+        pairs[i] = _mm256_blend_epi32(_mm256_set1_epi32((int)table[at[2 * i]]),
+                                      _mm256_set1_epi32((int)table[at[2 * i + 1]]), 0xAA);
     }
-    return (u32x8)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xCC), _mm256_blend_epi32(pairs[2], pairs[3], 0xCC), 0xF0);
+    return (u32x8)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xCC),
+                                     _mm256_blend_epi32(pairs[2], pairs[3], 0xCC), 0xF0);
 }
 
 AVX2 static uint64_t avx2_checksum(const uint8_t *frame, size_t first, size_t end, uint64_t seed) {

@@ -12,6 +12,7 @@ static tl_status attach(gpu_device *self, tl_error *error) {
     TRY(gpu_status(self, driver->call.version(&self->driver_version), "open", error));
     self->batches_registered =
         driver->copy_batch && gpu_has_attribute(driver, self->handle, driver->host_pointer_for_registered);
+    TRY(gpu_kernels_create(self, error));
     return driver->retain ? gpu_status(self, driver->retain(self), "open", error) : TL_OK;
 }
 
@@ -23,11 +24,11 @@ tl_status gpu_open(gpu_driver *driver, const device_identity *identity, tl_devic
     self->driver = driver;
     const tl_status status = attach(self, error);
     if (status != TL_OK) {
+        gpu_kernels_destroy(self);
         free(self);
         return status;
     }
     os_mutex_init(&self->lock);
-    gpu_kernels_init(&self->kernels);
     *device = &self->base;
     return TL_OK;
 }
@@ -57,6 +58,7 @@ static void destroy_stream_pools(const gpu_driver *driver, const gpu_copy_stream
 void gpu_close(tl_device *device) {
     gpu_device *self = (gpu_device *)device;
     context_guard guard;
+    gpu_kernels_destroy(self);
     const tl_status entered = gpu_enter(device, &guard, NULL);
     if (entered == TL_OK) {
         destroy_stream_pools(self->driver, &self->uploads);
@@ -64,7 +66,6 @@ void gpu_close(tl_device *device) {
         gpu_leave(&guard);
     }
     if (entered != TL_ERROR_FORKED) {
-        gpu_kernels_close(self);
         if (self->driver->disown) self->driver->disown(self);
         os_mutex_destroy(&self->lock);
     }

@@ -69,27 +69,10 @@ typedef struct gpu_copy_streams {
     atomic_uint submitting[GPU_STREAMS]; /* threads that are in the driver for each */
 } gpu_copy_streams;
 
-/* gpu_kernel.c's. The loading thread owns `error` and all after it, until `state` moves on from KERNELS_LOADING. */
-enum { GPU_MAX_KERNELS = 64 };
-typedef enum gpu_kernels_state { KERNELS_UNWANTED, KERNELS_LOADING, KERNELS_READY, KERNELS_FAILED } gpu_kernels_state;
-typedef struct gpu_kernels {
-    os_mutex lock; /* never held in the driver */
-    os_condition settled;
-    _Atomic gpu_kernels_state state;
-    bool has_thread;
-    os_thread thread;
-
-    tl_error error;
-    gpu_module module;
-    struct {
-        const char *name;
-        gpu_function function;
-    } functions[GPU_MAX_KERNELS];
-    size_t count;
-} gpu_kernels;
-
-void gpu_kernels_init(gpu_kernels *kernels);
-void gpu_kernels_close(gpu_device *device); /* waits for the loading thread; not in a forked child */
+/* gpu_kernel.c's. Destroying waits for any module that is loading. */
+typedef struct gpu_kernels gpu_kernels;
+tl_status gpu_kernels_create(gpu_device *device, tl_error *error);
+void gpu_kernels_destroy(gpu_device *device);
 
 struct gpu_device {
     tl_device base;
@@ -99,7 +82,7 @@ struct gpu_device {
     gpu_context context;
     bool batches_registered; /* the GPU knows registered memory by the host's address */
     atomic_bool batch_refused;
-    gpu_kernels kernels;
+    gpu_kernels *kernels;
 
     os_mutex lock; /* guards the stream pools */
     gpu_copy_streams uploads, downloads;

@@ -1,16 +1,19 @@
-/* The codecs' kernels on a device. Any thread may call these, with any device; only CUDA's can run kernels. */
+/* The codecs' kernels on a device. Any thread may call these, with any device; only CUDA's can run kernels.
+ *
+ * Each file of codec/kernels/ is a module, loaded when first wanted, since the driver compiles it on a machine that has
+ * not seen it. Loading may also wait for kernels that the program is running. */
 #pragma once
 
 #include "codec/codec.h"
 #include "device/device.h"
 
-/* Starts loading the kernels on a thread of their own, unless that has been done. Never blocks. The driver may compile
- * them first, and may wait for kernels that the program is running. */
-void gpu_kernels_prepare(tl_device *device);
+/* Starts loading a codec's kernel on a thread of its own, unless that has been done. Never blocks. */
+void gpu_kernels_prepare(tl_device *device, const codec_ops *codec, codec_direction direction);
 
-/* Prepares, and waits for at most `seconds`, which may be 0 or INFINITY. TL_PENDING while they load. An error is final,
- * and says why the CPU must run the codecs for this device. */
-tl_status gpu_kernels_wait(tl_device *device, double seconds, tl_error *error);
+/* Prepares, and waits for at most `seconds`, which may be 0 or INFINITY. TL_PENDING while it loads. An error is final,
+ * and says why the CPU must do that work for this device. */
+tl_status gpu_kernels_wait(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
+                           tl_error *error);
 
 /* Queues codec_run's work on a stream of the device, once gpu_kernels_wait has given TL_OK. The struct is free on
  * return; what it points to, when the stream has passed it, and that holds after a failure too. Without

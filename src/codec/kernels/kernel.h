@@ -1,4 +1,4 @@
-/* What kernels are written with. tools/build-kernels compiles every .c file here, as one unit, into ptx.inc. The tests
+/* What kernels are written with. tools/build-kernels compiles each .c file here into a module of ptx.inc. The tests
  * also compile them for the CPU, where tests/c/codec/emulator.c supplies the threads. */
 #pragma once
 
@@ -26,6 +26,10 @@ DEVICE void block_sync(void) {
     __nvvm_bar_sync(0);
 }
 
+DEVICE void warp_sync(void) {
+    __nvvm_bar_warp_sync(~0U);
+}
+
 DEVICE uint32_t warp_ballot(bool vote) {
     return __nvvm_vote_ballot_sync(~0U, vote);
 }
@@ -41,11 +45,6 @@ DEVICE void atomic_increment(uint32_t *word) {
 DEVICE void atomic_min(uint32_t *word, uint32_t value) {
     __nvvm_atom_min_gen_ui(word, value);
 }
-
-/* For memory that the launch never writes. Pascal caches no other loads near the core. */
-DEVICE uint16_t read_only(const uint16_t *word) {
-    return __nvvm_ldg_us(word);
-}
 #else
 #define KERNEL(name)                                                                                                   \
     __attribute__((visibility("default"))) void emulated_##name(codec_batch batch);                                    \
@@ -56,11 +55,11 @@ DEVICE uint16_t read_only(const uint16_t *word) {
 uint32_t thread_index(void);
 uint32_t block_index(void);
 void block_sync(void);
+void warp_sync(void);
 uint32_t warp_ballot(bool vote);
 uint32_t warp_read(uint32_t value, uint32_t lane);
 void atomic_increment(uint32_t *word);
 void atomic_min(uint32_t *word, uint32_t value);
-uint16_t read_only(const uint16_t *word);
 #endif
 
 enum { WARPS = KERNEL_THREADS / LANES };

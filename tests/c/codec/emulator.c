@@ -25,6 +25,10 @@ void block_sync(void) {
     stop_at(AT_BARRIER);
 }
 
+void warp_sync(void) {
+    stop_at(AT_EXCHANGE);
+}
+
 uint32_t warp_read(uint32_t value, uint32_t lane) {
     offered[lane_index()] = value;
     stop_at(AT_EXCHANGE);
@@ -44,10 +48,6 @@ void atomic_increment(uint32_t *word) {
 
 void atomic_min(uint32_t *word, uint32_t value) {
     *word = frame_min(*word, value);
-}
-
-uint16_t read_only(const uint16_t *word) {
-    return *word;
 }
 
 /* ThreadSanitizer takes a switch of stacks for calls that never return. */

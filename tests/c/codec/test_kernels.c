@@ -69,6 +69,7 @@ static void launch(const codec_ops *codec, codec_direction direction, codec_batc
     theirs = pinned ? memcpy(theirs, &mine, sizeof mine) : upload(&mine, sizeof mine);
     batch.jobs = theirs->jobs;
     batch.status = theirs->status;
+    assert_ok(gpu_kernels_wait(device, codec, direction, INFINITY, &error));
     assert_ok(gpu_kernels_launch(device, stream, codec, direction, &batch, &error));
     assert_int_equal(gpu->driver->call.stream_wait(stream), GPU_SUCCESS);
     if (!pinned) theirs = download(theirs, sizeof mine);
@@ -239,6 +240,12 @@ static void forge(codec_job *job, uint32_t part) {
     case 6: memset(job->stored + layout.streams_at, 0, job->stored_size - layout.streams_at); break;
     case 7: job->stored_size = 16 + 16 * below(job->stored_size / 16); break;
     case 8: header->size = job->frame_size = job->size = 1 + below(2 * job->frame_size); break;
+    case 9: /* the rarest symbol over and over, which takes the most words */
+        memset(frequencies, 0, 2 * SYMBOLS);
+        frequencies[0] = frequencies[1] = 1, frequencies[2] = SLOTS - 2;
+        memset(job->stored + layout.streams_at, 0, job->stored_size - layout.streams_at);
+        for (uint32_t lane = 0; lane < LANES; lane++) job->stored[layout.streams_at + 4 * lane + 2] = 1;
+        break;
     default: job->stored[16 + below(job->stored_size - 16)] ^= (uint8_t)(1 + below(255));
     }
     header->checksum = lossless_plain.checksum(job->stored, 1, job->stored_size / 8, job->seed);
@@ -247,14 +254,14 @@ static void forge(codec_job *job, uint32_t part) {
 static void test_hostile_frames_get_the_same_verdict_and_stay_in_bounds(void **state) {
     (void)state;
     uint32_t refused = 0;
-    for (uint32_t trial = 0; trial < 7 * 20; trial++) {
+    for (uint32_t trial = 0; trial < 7 * 22; trial++) {
         codec_job job = sample(trial % 7, 33000 + below(3000));
         encode_on_cpu(&lossless_codec, &job, 1);
-        forge(&job, trial % 10);
+        forge(&job, trial % 11);
         refused += compare_decoding(&lossless_codec, &job, 1) == 0;
         release(&job, 1);
     }
-    assert_in_range(refused, 100, 139);
+    assert_in_range(refused, 110, 153);
 }
 
 static void test_loading_never_blocks_and_happens_once(void **state) {
@@ -266,31 +273,35 @@ static void test_loading_never_blocks_and_happens_once(void **state) {
     void *busy = busy_stream_create(fresh);
     assert_fails(gpu_kernels_launch(fresh, stream, &lossless_codec, CODEC_DECODE, &(codec_batch){0}, &error),
                  TL_ERROR_ARGUMENT, "not been loaded");
-    gpu_kernels_prepare(fresh);
-    gpu_kernels_prepare(fresh);
-    if (subject_mock) assert_int_equal(gpu_kernels_wait(fresh, 0.01, &error), TL_PENDING);
+    gpu_kernels_prepare(fresh, &lossless_codec, CODEC_DECODE);
+    gpu_kernels_prepare(fresh, &lossless_codec, CODEC_DECODE);
+    if (subject_mock)
+        assert_int_equal(gpu_kernels_wait(fresh, &lossless_codec, CODEC_DECODE, 0.01, &error), TL_PENDING);
     busy_stream_release(busy);
-    assert_ok(gpu_kernels_wait(fresh, INFINITY, &error));
+    assert_ok(gpu_kernels_wait(fresh, &lossless_codec, CODEC_DECODE, INFINITY, &error));
     if (subject_mock) assert_int_equal(subject_mock->count("cuModuleLoadData"), loads + 1);
     busy_stream_destroy(fresh, busy);
     fresh->ops->close(fresh);
 
     fresh = open_subject();
-    gpu_kernels_prepare(fresh);
+    gpu_kernels_prepare(fresh, &lossless_codec, CODEC_DECODE);
     fresh->ops->close(fresh);
 }
 
 static void test_a_device_without_kernels_says_why(void **state) {
     (void)state;
     tl_error error;
-    if (!gpu) assert_fails(gpu_kernels_wait(device, 0, &error), TL_ERROR_UNSUPPORTED, "need CUDA");
-    static const char *const faults[] = {"cuModuleLoadData:0:218", "cuModuleGetFunction:2:218"};
+    if (!gpu)
+        assert_fails(gpu_kernels_wait(device, &lossless_codec, CODEC_DECODE, 0, &error), TL_ERROR_UNSUPPORTED,
+                     "need CUDA");
+    static const char *const faults[] = {"cuModuleLoadData:0:218", "cuModuleGetFunction:1:218"};
     for (size_t i = 0; gpu && subject_mock && i < COUNT_OF(faults); i++) {
         tl_device *fresh = open_subject();
         subject_mock->set("FAIL", faults[i]);
-        assert_fails(gpu_kernels_wait(fresh, INFINITY, &error), TL_ERROR_DEVICE, "error 218");
+        assert_fails(gpu_kernels_wait(fresh, &lossless_codec, CODEC_DECODE, INFINITY, &error), TL_ERROR_DEVICE,
+                     "error 218");
         subject_mock->set("FAIL", NULL);
-        assert_fails(gpu_kernels_wait(fresh, 0, &error), TL_ERROR_DEVICE, "error 218");
+        assert_fails(gpu_kernels_wait(fresh, &lossless_codec, CODEC_DECODE, 0, &error), TL_ERROR_DEVICE, "error 218");
         fresh->ops->close(fresh);
     }
 }
@@ -309,7 +320,6 @@ static int run_group(void) {
     device = open_subject();
     gpu = device->ops == &cuda_ops ? (gpu_device *)device : NULL;
     if (gpu) {
-        assert_ok(gpu_kernels_wait(device, INFINITY, &error));
         assert_ok(gpu_enter(device, &guard, &error));
         assert_int_equal(gpu->driver->call.stream_create(&stream, GPU_STREAM_NON_BLOCKING), GPU_SUCCESS);
     }
