@@ -146,7 +146,7 @@ tl_status convert_plan(conversion *self, bool to_folder, tl_error *error) {
     self->outputs = arena_allocate(&self->memory, count, sizeof *self->outputs);
     if (!selected || !self->outputs) return OUT_OF_MEMORY(error);
 
-    const char *wrapper = "";
+    const char *wrapper = info->wrapper ? info->wrapper : "";
     TRY(choose_tensors(self, &wrapper, selected, error));
     for (const model *from = self->found.models; from < self->found.models + count; from++)
         TRY(add_output(self, from, to_folder ? from->prefix : "", wrapper, selected, error));

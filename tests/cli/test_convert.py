@@ -201,7 +201,7 @@ def test_a_full_disk_names_the_destination_and_leaves_nothing(cli, folder, tmp_p
 
 def start_writing(command, tmp_path, name):
     """A conversion that has begun to write, and is paused."""
-    source = write_hollow(tmp_path / "in.safetensors", {"large": 300 << 20})
+    source = write_hollow(tmp_path / "in.safetensors", {"large": 1 << 30})
     process = command.start("convert", source, tmp_path / name)
     while process.poll() is None:
         with open(f"/proc/{process.pid}/io") as counts:
