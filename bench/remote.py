@@ -1,4 +1,4 @@
-"""Loads over HTTP and S3 from a server that is limited for each connection and in all, beside Run:ai Model Streamer.
+"""Loads over HTTP, S3 and hf:// from a server limited for each connection and in all, beside Run:ai Model Streamer.
 
     python bench/remote.py FOLDER [--device cpu] [--size 4e9] [--repeats 5] [--link MS,STREAM_MB,LINK_MB]...
 
@@ -14,6 +14,7 @@ import http.client
 import multiprocessing
 import os
 import re
+import tempfile
 import threading
 import time
 import zlib
@@ -28,7 +29,7 @@ import checkpoints
 import harness
 import loaders
 
-SLICE = 256 << 10
+SLICE, COMMIT = 256 << 10, "1" * 40
 PEER = next(candidates[0] for candidates in loaders.PEERS if candidates[0].package == "runai-model-streamer")
 PEER_SETTINGS = [
     {},
@@ -103,7 +104,20 @@ def make_server(path: Path, link: Link) -> ThreadingHTTPServer:
 
         do_HEAD = send_head
 
+        def answer_as_hub(self) -> None:
+            """A listing finds no folder, and a file is a redirect that carries its hash."""
+            time.sleep(link.first_byte_ms / 1000)
+            self.send_response(302 if "/resolve/" in self.path else 404)
+            self.send_header("Location", f"/store/{path.name}")
+            self.send_header("X-Linked-Etag", f'"{checksums["sha256"].hex()}"')
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
         def do_GET(self) -> None:
+            if COMMIT in self.path:
+                self.answer_as_hub()
+                return
             first, end = self.send_head()
             stream = RateLimiter(link.stream_mb * 1e6)
             with path.open("rb") as file:
@@ -146,6 +160,20 @@ def link_rate(port: int, size: int, streams: int) -> float:
     return received / (time.perf_counter() - began)
 
 
+def measure_hub(link: Link, port: int, path: Path, options: argparse.Namespace, report: harness.Report) -> None:
+    """A first load that fills the hub's cache, against one that keeps nothing."""
+    url, shapes = f"hf://org/repo@{COMMIT}/{path.name}", checkpoints.llama(options.size)
+    plain, filling, kept = [], [], 0
+    for _ in range(options.repeats):
+        with tempfile.TemporaryDirectory(dir=options.folder) as home:
+            os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{port}", HF_HOME=home)
+            plain += loaders.trial(loaders.tensorlift(cache=""), url, shapes, options.device).rates
+            filling += loaders.trial(loaders.tensorlift(), url, shapes, options.device).rates
+            kept += any(Path(home).glob("hub/*/snapshots/*/*"))
+    ceiling = report.add(str(link), "hub, no cache", plain)
+    report.add(str(link), "hub, into its cache", filling, ceiling=ceiling, note=f"whole in {kept} of {options.repeats}")
+
+
 def measure(link: Link, port: int, path: Path, options: argparse.Namespace, report: harness.Report) -> None:
     def rate(loader: loaders.Loader, url: str) -> float:
         return loaders.trial(loader, url, checkpoints.llama(options.size), options.device).rates[0]
@@ -180,10 +208,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peer-repeats", type=int, default=3)
     parser.add_argument("--link", action="append", type=lambda text: Link(*map(float, text.split(","))))
+    parser.add_argument("--only-hub", action="store_true")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
 
-    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "HF_")) or name.lower().endswith("_proxy")]:
         del os.environ[name]
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_REGION="us-east-1", AWS_ACCESS_KEY_ID="bench")
     os.environ.update(AWS_SECRET_ACCESS_KEY="bench", RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
@@ -194,7 +223,9 @@ def main() -> None:
     report = harness.Report(options.json)
     for link in options.link or [Link(20, 50, 500), Link(20, 10, 300), Link(20, 100, 1000)]:
         with serving(path, link) as port:
-            measure(link, port, path, options, report)
+            if not options.only_hub:
+                measure(link, port, path, options, report)
+            measure_hub(link, port, path, options, report)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ int os_file_write(os_file file, const void *buffer, size_t size, uint64_t offset
 /* Sets the size, and claims the space where the file system can. */
 int os_file_reserve(os_file file, uint64_t size);
 int os_file_sync(os_file file);
+void os_file_start_writeback(os_file file); /* so that a later sync is short; only Linux can */
 int os_file_set_permissions(os_file file, uint32_t permissions);
 int os_file_link(os_file file, const char *path);
 

@@ -143,6 +143,10 @@ int os_file_reserve(os_file file, uint64_t size) {
     return cause == EINVAL ? EFBIG : cause;
 }
 
+void os_file_start_writeback(os_file file) {
+    (void)file;
+}
+
 int os_file_sync(os_file file) {
     return outcome(FlushFileBuffers(handle_of(file)));
 }

@@ -327,6 +327,8 @@ bool entry_accepts(entry *self, uint64_t bytes, cancel_token *cancel) {
     return !atomic_load(&self->stopped);
 }
 
+enum { WRITEBACK_BLOCKS = (32 << 20) / CACHE_BLOCK };
+
 void entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum) {
     if (atomic_load(&self->published)) {
         entry_unclaim(self, block, block + 1);
@@ -339,6 +341,8 @@ void entry_store(entry *self, uint64_t block, const uint8_t *bytes, uint64_t sum
     else
         atomic_store(&self->sums[block], sum);
     entry_unclaim(self, block, block + 1);
+    /* A download is synced before its last read ends, and little should be left to write by then. */
+    if (self->dir.is_hub && (block + 1) % WRITEBACK_BLOCKS == 0) os_file_start_writeback(self->copy.handle);
     /* Starts writeback. Dirty pages cannot be dropped, so entry_close drops them again. */
     if (atomic_load(&self->drop_cache)) file_drop_cached(&self->copy, block * CACHE_BLOCK, CACHE_BLOCK);
 }

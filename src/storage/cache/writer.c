@@ -12,7 +12,7 @@ enum { SLOTS = 128 };
 /* How often a waiting reader checks its cancel token and its delay. */
 static const double POLL_SECONDS = 0.02;
 
-/* At exit, a disk that stalls for this many seconds is abandoned. */
+/* A disk that stalls for this many seconds is no longer waited for: at exit, or by a download from the hub. */
 static const double STOP_TIMEOUT = 5;
 
 /* The rest of a download is worth a short wait. After that, the next open adds it to the hub cache. */
@@ -31,6 +31,7 @@ struct cache_writer {
     uint8_t *bytes;      /* a block for each job */
     uint64_t head, tail; /* counts of finished and of started jobs; a job's slot is its number modulo SLOTS */
     cache_delay delay;
+    double advanced_at; /* when a job last finished, or came to an empty queue */
     os_thread thread;
     bool running, stopped;
     bool abandoned; /* nobody waits for the thread */
@@ -62,6 +63,7 @@ static void write_next(cache_writer *self) {
     os_lock(&self->lock);
     next->filled = false;
     self->head++;
+    self->advanced_at = os_now();
     os_signal(&self->space);
     os_broadcast(&self->drained);
     os_unlock(&self->lock);
@@ -148,13 +150,19 @@ void cache_writer_leave(cache_writer *self) {
     os_unlock(&self->lock);
 }
 
-static bool wait_for_space(cache_writer *self, cancel_token *cancel) {
+/* Other programs can use only a whole file in the hub's cache, so its blocks wait for as long as the disk works. */
+static bool may_wait(cache_writer *self, const entry *to) {
+    return to->dir.is_hub ? os_now() - self->advanced_at < STOP_TIMEOUT : cache_delay_update(&self->delay, os_now());
+}
+
+static bool wait_for_space(cache_writer *self, const entry *to, cancel_token *cancel) {
     while (self->tail - self->head == SLOTS) {
-        if (cancel_token_is_set(cancel) || !cache_delay_update(&self->delay, os_now())) return false;
+        if (cancel_token_is_set(cancel) || !may_wait(self, to)) return false;
         cancel_token_heartbeat(cancel);
-        count(self, 0, 1);
+        const int delays = !to->dir.is_hub; /* else other loads would drop their blocks for long after */
+        count(self, 0, delays);
         os_wait_until(&self->space, &self->lock, os_now() + POLL_SECONDS);
-        count(self, 0, -1);
+        count(self, 0, -delays);
     }
     return !self->stopped;
 }
@@ -162,7 +170,8 @@ static bool wait_for_space(cache_writer *self, cancel_token *cancel) {
 bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, uint64_t sum,
                         cancel_token *cancel) {
     os_lock(&self->lock);
-    const bool has_space = ensure_thread(self) && wait_for_space(self, cancel);
+    const bool has_space = ensure_thread(self) && wait_for_space(self, to, cancel);
+    if (self->head == self->tail) self->advanced_at = os_now();
     const uint64_t number = has_space ? self->tail++ : 0;
     os_unlock(&self->lock);
     if (!has_space) return false;

@@ -14,7 +14,8 @@ void cache_writer_destroy(cache_writer *self); /* accepts NULL */
 void cache_writer_enter(cache_writer *self);
 void cache_writer_leave(cache_writer *self);
 
-/* Queues a copy of a claimed block, or returns false. cache_delay bounds its wait for space. */
+/* Queues a copy of a claimed block, or returns false. cache_delay bounds its wait for space, except in the hub's
+ * cache. */
 bool cache_writer_offer(cache_writer *self, entry *to, uint64_t block, const uint8_t *bytes, uint64_t sum,
                         cancel_token *cancel);
 

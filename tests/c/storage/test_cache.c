@@ -1,5 +1,6 @@
 /* The cache around a source that counts what it is asked for, on a disk whose writes the linker lets this file stall or
  * refuse. tests/system/remote/test_cache.py has the real servers and volumes. */
+#include "storage/hub/url.h"
 #include "support/support.h"
 
 #include <errno.h>
@@ -398,6 +399,16 @@ static void test_a_stalled_disk_costs_a_quarter_second_and_a_warning(void **stat
     assert_non_null(strstr(warning, "could not keep up"));
 }
 
+static void test_a_download_from_the_hub_waits_until_its_disk_has_stalled(void **state) {
+    (void)state;
+    folder = scratch_path(HUB_DOWNLOADS_PREFIX "0");
+    assert_true(load_with_a_pause_of(3) > 2.99);
+    assert_string_equal(warning, "");
+    folder = scratch_path(HUB_DOWNLOADS_PREFIX "1");
+    assert_true(load_with_a_pause_of(3600) < 6);
+    assert_non_null(strstr(warning, "could not keep up"));
+}
+
 static void test_insisting_keeps_every_block_or_fails(void **state) {
     (void)state;
     storage_file *file = open_file("s3://b/m", LARGE);
@@ -488,6 +499,7 @@ int main(void) {
         TEST(test_a_holder_that_is_stuck_or_dead_blocks_nobody_for_long),
         TEST(test_a_disk_that_pauses_is_waited_for_and_loses_nothing),
         TEST(test_a_stalled_disk_costs_a_quarter_second_and_a_warning),
+        TEST(test_a_download_from_the_hub_waits_until_its_disk_has_stalled),
         TEST(test_insisting_keeps_every_block_or_fails),
         TEST(test_the_least_recently_used_idle_entry_goes),
         TEST(test_a_file_that_cannot_fit_evicts_nothing_and_nor_does_a_header),

@@ -94,6 +94,10 @@ int os_file_reserve(os_file file, uint64_t size) {
     return unsupported ? os_file_resize(file, size) : cause;
 }
 
+void os_file_start_writeback(os_file file) {
+    sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
 int os_file_sync(os_file file) {
     return posix_sync(file);
 }

@@ -83,6 +83,10 @@ int os_file_reserve(os_file file, uint64_t size) {
     return os_file_resize(file, size);
 }
 
+void os_file_start_writeback(os_file file) {
+    (void)file;
+}
+
 int os_file_sync(os_file file) {
 #ifdef F_FULLFSYNC
     /* On macOS, fsync leaves the bytes in the drive's own cache. Network volumes have nothing better. */
