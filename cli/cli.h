@@ -30,3 +30,4 @@ typedef tl_status command_function(char **words, tl_error *error);
 command_function convert_command;
 command_function load_command, inspect_command, devices_command, doctor_command, bench_command, run_command,
     cache_command, kv_command, comfyui_command;
+command_function verify_command;

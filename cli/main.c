@@ -14,6 +14,7 @@ static const struct command {
     {"load", load_command, "load a checkpoint onto a device, and say how fast it went"},
     {"inspect", inspect_command, "list a checkpoint's tensors and metadata, from its headers alone"},
     {"convert", convert_command, "rewrite a checkpoint as safetensors: cast, filtered, sharded or merged"},
+    {"verify", verify_command, "read every byte of a checkpoint, and report any damage"},
     {"cache", cache_command, "fill, list or empty the local cache of remote models"},
     {"kv", kv_command, "count, trim or verify the entries of a KV store"},
     {"devices", devices_command, "list the GPUs, and the names that --device takes"},

@@ -27,5 +27,6 @@
 #include <tensorlift/save.h>
 #include <tensorlift/stream.h>
 #include <tensorlift/transfer.h>
+#include <tensorlift/verify.h>
 
 #endif

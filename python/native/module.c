@@ -114,6 +114,7 @@ static PyMethodDef functions[] = {
     {"redacted", redacted, METH_O, NULL},
     {"kv_result_names", kv_result_names, METH_NOARGS, NULL},
     {"convert", convert, METH_VARARGS, NULL},
+    {"verify", verify, METH_VARARGS, NULL},
     {0},
 };
 

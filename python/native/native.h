@@ -59,6 +59,7 @@ void stop_kv_jobs(void);
 PyObject *kv_result_names(PyObject *module, PyObject *args);
 PyObject *cached_path(PyObject *module, PyObject *args);
 PyObject *convert(PyObject *module, PyObject *args);
+PyObject *verify(PyObject *module, PyObject *args);
 
 /* calls.c */
 

@@ -9,6 +9,7 @@ from ._core.types import Quantized
 from ._io.convert import convert
 from ._io.load import load, load_into, metadata
 from ._io.save import save
+from ._io.verify import verify
 from ._kv.pages import KVPages
 from ._kv.store import KVJob, KVStore
 from ._native import Error
@@ -34,6 +35,7 @@ __all__ = [
     "stats",
     "stream",
     "unpatch",
+    "verify",
 ]
 __version__ = _native.version
 

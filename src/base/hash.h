@@ -24,6 +24,11 @@ static inline size_t hash_size(hash_kind kind) {
     return sizes[kind];
 }
 
+static inline const char *hash_name(hash_kind kind) {
+    static const char *const names[] = {NULL, "CRC-64", "CRC-32C", "CRC-32", "SHA-256", "SHA-1", "SHA-512", "MD5"};
+    return names[kind];
+}
+
 typedef struct published_hash {
     hash_kind kind;
     uint8_t bytes[HASH_MAX_BYTES]; /* a CRC is big-endian, as S3 sends it */

@@ -376,7 +376,7 @@ static tl_status check_index_stayed(open_state *self, const open_task *index, tl
 tl_status locate_parts(open_state *self, tl_error *error) {
     for (size_t i = 0; i < self->model_count; i++) TRY(plan_files(self, &self->models[i], error));
     TRY(open_plan_run(&self->plan, error));
-    for (size_t i = 0; i < self->model_count && !self->plan.options.single_file; i++) {
+    for (size_t i = 0; i < self->model_count && !self->plan.options.single_file && !self->plan.tolerant; i++) {
         const model *next = &self->models[i];
         if (next->entry->is_index) TRY(check_index_stayed(self, next->entry, error));
         if (next->entry->header.split.count > 1) TRY(check_split(next, error));

@@ -10,6 +10,7 @@
 #include "checkpoint/save_names.h"
 #include "engine/engine.h"
 #include "storage/cache/cache.h"
+#include "storage/hash_check.h"
 #include "storage/hub/hub.h"
 
 /* Enough for the header of 500 tensors, or where a round trip is expensive, of 2,000. */
@@ -221,6 +222,7 @@ static tl_status read_and_check(open_task *self) {
 
 static tl_status read_weights(open_task *self) {
     if (!self->file) TRY(open_file(self));
+    if (self->tolerant) TRY(hash_check_restart(self->store, self->file, false, self->error));
     TRY(check_finished(self));
     return read_and_check(self);
 }
@@ -349,19 +351,28 @@ static tl_status open_source(open_task *self) {
     return FAIL(self->error, TL_ERROR_ARGUMENT, "%s is a folder, where one file is needed", self->shown);
 }
 
+static tl_status record_damage(open_task *self, tl_status status) {
+    const bool is_damage =
+        self->file ? status == TL_ERROR_FORMAT : status == TL_ERROR_NOT_FOUND && self->goal == OPEN_PART;
+    if (!self->tolerant || !is_damage) return status;
+    self->is_index = false;
+    self->damage = text_copy(self->error->message);
+    return self->damage ? TL_OK : OUT_OF_MEMORY(self->error);
+}
+
 static tl_status run_task(engine_task *base, storage *store, cancel_token *cancel, tl_error *error) {
     open_task *self = (open_task *)base;
     self->store = store;
     self->cancel = cancel;
     self->error = error;
-    if (self->reads.count) return read_and_check(self);
+    if (self->reads.count) return record_damage(self, read_and_check(self));
     switch (self->goal) {
-    case OPEN_SOURCE: return open_source(self);
+    case OPEN_SOURCE: return record_damage(self, open_source(self));
     case OPEN_FOLDER: return list_folder(self);
     case OPEN_TEXT: return read_text(self, MAX_TEXT_BYTES);
     case OPEN_CONFIG: return read_config(self);
     case OPEN_ONLY: return open_file(self);
-    default: return read_weights(self);
+    default: return record_damage(self, read_weights(self));
     }
 }
 
@@ -370,6 +381,7 @@ static void clean_up(engine_task *base) {
     engine_release_file(base->engine, self->file);
     free(self->location);
     free(self->needed_by);
+    free(self->damage);
     free(self->cache);
     free(self->variant);
     free(self->bytes);
@@ -387,6 +399,7 @@ static tl_status add_task(open_plan *self, open_goal goal, const char *shown, op
     self->tasks[self->count++] = &next->task;
     next->shown = next->task.subject;
     next->goal = goal;
+    next->tolerant = self->tolerant;
     next->single_file = self->options.single_file;
     return TL_OK;
 }

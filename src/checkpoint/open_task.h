@@ -21,7 +21,7 @@ typedef struct open_task {
     const char *shown; /* the requested location, redacted */
     char *needed_by;   /* the index or part that names this file, or NULL */
     char *cache, *variant;
-    bool single_file;
+    bool single_file, tolerant;
 
     storage *store; /* these three are valid only while it runs */
     cancel_token *cancel;
@@ -38,12 +38,14 @@ typedef struct open_task {
     uint8_t *bytes;   /* of a small file, terminated */
     size_t size;
     text_list warnings;
+    char *damage; /* NULL, or in a tolerant plan why the file is missing or its header may be empty */
 } open_task;
 
 /* Owns the tasks of one open. */
 typedef struct open_plan {
     tl_engine *engine;
     tl_checkpoint_options options; /* with the cache settled */
+    bool tolerant;                 /* a damaged file or a missing part fails no task, and parts are not compared */
     engine_task **tasks;
     size_t count, capacity, done;
 } open_plan;

@@ -63,11 +63,13 @@ typedef enum verdict { VERDICT_PENDING, VERDICT_VALID, VERDICT_DAMAGED } verdict
 typedef struct hash_check {
     storage *store;
     storage_file *file;
+    bool only_reports; /* so a mismatch goes to `matches`, and not into the verdict */
     _Atomic verdict verdict;
 
     os_mutex lock; /* for all that follows */
     os_condition changed;
-    hasher hasher;         /* belongs to the thread that has made the first extent busy */
+    hasher hasher, sha256; /* they belong to the thread that has made the first extent busy; the second is optional */
+    bool matches;
     uint64_t hashed, seen; /* the second counts the extents too */
     double hashed_at;
     extent **extents; /* beyond `hashed`, sorted and disjoint */
@@ -140,20 +142,29 @@ static void wait_for_change(hash_check *self, cancel_token *cancel) {
     os_wait_until(&self->changed, &self->lock, os_now() + BETWEEN_READS_SECONDS / 2);
 }
 
+static bool needs_order(const hash_check *self) {
+    return !hash_is_crc(self->hasher.expected.kind) || self->sha256.expected.kind;
+}
+
+static void hash_bytes(hash_check *self, const uint8_t *bytes, uint64_t crc, uint32_t size) {
+    hasher_add(&self->hasher, bytes, crc, size);
+    if (self->sha256.expected.kind) hasher_add(&self->sha256, bytes, 0, size);
+}
+
 static bool hash_spilled(hash_check *self, const extent *range) {
     uint8_t block[128 << 10];
     for (uint64_t at = 0, size = range->end - range->start; at < size; at += sizeof block) {
         size_t done;
         const size_t wanted = smaller(sizeof block, size - at);
         if (os_file_read(self->spill, block, wanted, range->value + at, &done) || done < wanted) return false;
-        hasher_add(&self->hasher, block, 0, (uint32_t)done);
+        hash_bytes(self, block, 0, (uint32_t)done);
     }
     return true;
 }
 
 static bool hash_extent(hash_check *self, const extent *range) {
     if (range->state == EXTENT_SPILLED) return hash_spilled(self, range);
-    hasher_add(&self->hasher, range->bytes, range->value, (uint32_t)(range->end - range->start));
+    hash_bytes(self, range->bytes, range->value, (uint32_t)(range->end - range->start));
     return true;
 }
 
@@ -163,6 +174,12 @@ static void set_verdict(hash_check *self, bool valid) {
         atomic_compare_exchange_strong(&self->verdict, &(verdict){VERDICT_PENDING}, VERDICT_VALID);
     else
         self->verdict = VERDICT_DAMAGED;
+}
+
+static void finish(hash_check *self) {
+    self->matches = hasher_matches(&self->hasher);
+    if (self->sha256.expected.kind) hasher_matches(&self->sha256);
+    set_verdict(self, self->matches || self->only_reports);
 }
 
 static extent *next_to_hash(const hash_check *self) {
@@ -175,7 +192,7 @@ static void drain(hash_check *self, cancel_token *cancel) {
         begin_work(self, first);
         const bool hashed = hash_extent(self, first);
         cancel_token_heartbeat(cancel);
-        if (hashed && first->end == self->file->size) set_verdict(self, hasher_matches(&self->hasher));
+        if (hashed && first->end == self->file->size) finish(self);
         end_work(self, first);
 
         self->hashed = first->end;
@@ -190,15 +207,15 @@ static void drain(hash_check *self, cancel_token *cancel) {
 /* Keeps a range in memory, or its CRC. */
 static bool buffer_extent(hash_check *self, extent *range) {
     const uint64_t size = range->end - range->start;
-    const hash_kind kind = self->file->hash.kind;
+    const bool is_summed = !needs_order(self);
     _Atomic uint64_t *budget = &self->store->reorder.in_memory;
-    if (!hash_is_crc(kind) && !try_charge(budget, size, self->store->settings->staging)) return false;
+    if (!is_summed && !try_charge(budget, size, self->store->settings->staging)) return false;
     begin_work(self, range);
-    uint8_t *copy = hash_is_crc(kind) ? NULL : malloc(size);
+    uint8_t *copy = is_summed ? NULL : malloc(size);
     if (copy) memcpy(copy, range->bytes, size);
-    if (hash_is_crc(kind)) range->value = crc_of(kind, range->bytes, size);
+    if (is_summed) range->value = crc_of(self->hasher.expected.kind, range->bytes, size);
     end_work(self, range);
-    if (!copy && !hash_is_crc(kind)) {
+    if (!copy && !is_summed) {
         atomic_fetch_sub(budget, size);
         return false;
     }
@@ -394,19 +411,17 @@ void hash_check_end_run(storage_file *file, void *cursor) {
 }
 
 tl_status hash_check_failure(const char *name, hash_kind kind, tl_error *error) {
-    static const char *const names[] = {NULL, "CRC-64", "CRC-32C", "CRC-32", "SHA-256", "SHA-1", "SHA-512", "MD5"};
     return FAIL(error, TL_ERROR_CHANGED,
                 "%s is damaged: its bytes do not match the %s that its server publishes. Load it again; if this "
                 "repeats, the copy on the server, or on a mirror or proxy in between, is damaged.",
-                name, names[kind]);
+                name, hash_name(kind));
 }
 
 bool storage_wants_order(const storage_file *file) {
-    return file->check && file->check->verdict == VERDICT_PENDING && !hash_is_crc(file->hash.kind);
+    return file->check && file->check->verdict == VERDICT_PENDING && needs_order(file->check);
 }
 
-tl_status hash_check_attach(storage *store, storage_file *file, tl_error *error) {
-    if (!file->hash.kind || !file->size || file->check) return TL_OK;
+static tl_status attach(storage *store, storage_file *file, const published_hash *expected, tl_error *error) {
     hash_check *self = file->check = calloc(1, sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
     self->store = store;
@@ -417,7 +432,42 @@ tl_status hash_check_attach(storage *store, storage_file *file, tl_error *error)
     file->alignment = (uint32_t)larger(file->alignment, BLOCK);
     self->checksums = calloc(file->size / BLOCK + 1, sizeof *self->checksums);
     if (!self->checksums) return OUT_OF_MEMORY(error);
-    return hasher_init(&self->hasher, &file->hash, file->size, error);
+    return hasher_init(&self->hasher, expected, file->size, error);
+}
+
+tl_status hash_check_attach(storage *store, storage_file *file, tl_error *error) {
+    return !file->hash.kind || !file->size || file->check ? TL_OK : attach(store, file, &file->hash, error);
+}
+
+tl_status hash_check_restart(storage *store, storage_file *file, bool wants_sha256, tl_error *error) {
+    static const published_hash any_sha256 = {.kind = HASH_SHA256};
+    hash_check_destroy(file->check);
+    file->check = NULL;
+    if (!file->size || (!file->hash.kind && !wants_sha256)) return TL_OK;
+    const published_hash *expected = file->hash.kind ? &file->hash : &any_sha256;
+    TRY(attach(store, file, expected, error));
+    file->check->only_reports = true;
+    const bool needs_second = wants_sha256 && (expected->kind != HASH_SHA256 || expected->part_size);
+    return needs_second ? hasher_init(&file->check->sha256, &any_sha256, file->size, error) : TL_OK;
+}
+
+uint64_t hash_check_position(storage_file *file) {
+    hash_check *self = file->check;
+    os_lock(&self->lock);
+    const uint64_t position = self->lost ? file->size : self->hashed;
+    os_unlock(&self->lock);
+    return position;
+}
+
+tl_status hash_check_result(storage_file *file, bool *matches, sha256_digest *sha256, tl_error *error) {
+    const hash_check *self = file->check;
+    if (self->verdict != VERDICT_VALID)
+        return FAIL(error, TL_ERROR_NO_SPACE,
+                    "cannot hash %s: it came out of order, and TMPDIR had no room for it. Set TENSORLIFT_REQUESTS=1.",
+                    file->name);
+    *matches = self->matches;
+    memcpy(sha256->bytes, self->sha256.expected.kind ? self->sha256.found : self->hasher.found, sizeof sha256->bytes);
+    return TL_OK;
 }
 
 void hash_check_destroy(hash_check *self) {
@@ -427,6 +477,7 @@ void hash_check_destroy(hash_check *self) {
     free(self->extents);
     free(self->checksums);
     hasher_release(&self->hasher);
+    hasher_release(&self->sha256);
     os_condition_destroy(&self->changed);
     os_mutex_destroy(&self->lock);
     free(self);

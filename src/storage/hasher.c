@@ -47,7 +47,6 @@ void hasher_add(hasher *self, const uint8_t *bytes, uint64_t crc, uint32_t size)
 }
 
 bool hasher_matches(hasher *self) {
-    uint8_t found[HASH_MAX_BYTES];
-    finish(self->expected.part_size ? &self->whole : &self->part, self->expected.kind, found);
-    return memcmp(found, self->expected.bytes, hash_size(self->expected.kind)) == 0;
+    finish(self->expected.part_size ? &self->whole : &self->part, self->expected.kind, self->found);
+    return memcmp(self->found, self->expected.bytes, hash_size(self->expected.kind)) == 0;
 }

@@ -11,7 +11,8 @@ typedef struct running_hash {
 typedef struct hasher {
     published_hash expected;
     uint64_t size, position;
-    running_hash part, whole; /* the second is for a composite checksum alone */
+    running_hash part, whole;      /* the second is for a composite checksum alone */
+    uint8_t found[HASH_MAX_BYTES]; /* set by hasher_matches */
 } hasher;
 
 /* Release it even on failure. */

@@ -25,7 +25,7 @@ foreach(source IN LISTS wrapper_sources)
 endforeach()
 wrap_functions(faults ${wrapped})
 
-foreach(feature load save convert stream cache kv)
+foreach(feature load save convert verify stream cache kv)
     add_test(NAME faults_${feature} COMMAND faults ${feature}/)
     add_test(NAME every_fault_${feature} COMMAND faults --all ${feature}/ CONFIGURATIONS full)
     set_tests_properties(faults_${feature} PROPERTIES TIMEOUT 300)

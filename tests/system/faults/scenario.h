@@ -41,6 +41,7 @@ struct scenario {
 /* Each ends with a scenario that has no name. */
 extern const scenario convert_scenarios[];
 extern const scenario load_scenarios[], save_scenarios[], stream_scenarios[], cache_scenarios[], kv_scenarios[];
+extern const scenario verify_scenarios[];
 
 /* These end the run as a failure. The second expects a `tl_error error` in scope. */
 #define require(condition, ...) ((condition) ? (void)0 : complain(__VA_ARGS__))

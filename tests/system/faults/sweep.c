@@ -139,8 +139,8 @@ int main(int count, char **arguments) {
     models_publish();
     intercept_vendors();
 
-    const scenario *const features[] = {load_scenarios,  save_scenarios, stream_scenarios,
-                                        cache_scenarios, kv_scenarios,   convert_scenarios};
+    const scenario *const features[] = {load_scenarios, save_scenarios,    stream_scenarios, cache_scenarios,
+                                        kv_scenarios,   convert_scenarios, verify_scenarios};
     size_t swept = 0, passed = 0;
     for (size_t i = 0; i < COUNT_OF(features); i++) {
         for (shared.scenario = features[i]; shared.scenario->name; shared.scenario++) {

@@ -11,6 +11,7 @@
 #include "storage/gds/conditions.h"
 #include "storage/http/url.h"
 #include "storage/s3/protocol.h"
+#include "storage/sum_file.h"
 #include "world.h"
 
 /* The words are pairs: a variable's name without its TENSORLIFT_, and its value. */
@@ -124,6 +125,14 @@ static void check_model_paths(const input *given) {
     free(text);
 }
 
-const fuzz_case fuzz_cases[] = {
-    {'v', check_variables}, {'a', check_aws},      {'c', check_control_groups}, {'m', check_mounts},
-    {'t', check_allocator}, {'n', check_topology}, {'y', check_model_paths},    {0}};
+/* The text, and the name that is looked for. */
+static void check_sum_file(const input *given) {
+    char *text = text_copy(given->words[0]);
+    const sum_entry entry = sum_file_find(text, given->words[1]);
+    assert(entry.hash.kind == (entry.match ? HASH_SHA256 : HASH_NONE));
+    free(text);
+}
+
+const fuzz_case fuzz_cases[] = {{'v', check_variables},   {'a', check_aws},       {'c', check_control_groups},
+                                {'m', check_mounts},      {'t', check_allocator}, {'n', check_topology},
+                                {'y', check_model_paths}, {'s', check_sum_file},  {0}};

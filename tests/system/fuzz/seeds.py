@@ -184,6 +184,7 @@ def settings():
     yield "a", config, "[p]\r\naws_access_key_id=id\r\naws_secret_access_key=secret\r\naws_session_token=t", "p"
     yield "a", "[DEFAULT]\nregion=a\n" + config, "", "", "~/$AWS_PROFILE/${HOME}/.aws/config"
     yield "y", "a: # b\r\n  base_path: 'c''d'\n  unet: |\n    e\n\n  clip: \"f\\\\g\" # h\ni:\n j: [k]\n"
+    yield "s", f"# a\r\n{'ab' * 32} *./m.pt\nSHA256 (d/m.pt) = {'CD' * 32}\n{'ef ' * 32}", "m.pt"
     yield "n", "0-7,16-23,1023", "16", "32.0 GT/s PCIe"
     machine = "MemTotal: 1000 kB\nMemAvailable: 500 kB"
     yield "c", "0::/a/b", machine, "150000 100000", "9000", "8000", "7000", "active_file 10\ninactive_file 20"
