@@ -54,6 +54,10 @@ TL_API tl_status tl_engine_create(const tl_engine_options *options, tl_engine **
  * memory, first. It does not wait for a worker that is stuck on dead storage. Accepts NULL. */
 TL_API void tl_engine_destroy(tl_engine *engine);
 
+/* Whether a path is known to stay on local disks, through any links. It never waits for a network mount. The file need
+ * not exist. Only Linux can tell. */
+TL_API bool tl_path_is_local(tl_engine *engine, const char *path);
+
 /* Bytes that went one way for one reason. */
 typedef struct tl_path {
     const char *io;     /* "buffered", "direct", "gds", "cufile", "http", "cache" or "memory" */

@@ -20,21 +20,23 @@ static bool signal_raised(void *context) {
     return raised;
 }
 
-static bool on_main_thread(void) {
+static unsigned long main_thread;
+
+bool find_main_thread(void) {
     PyObject *threading = PyImport_ImportModule("threading");
     PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
     PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
-    bool is_main = ident && PyLong_AsUnsignedLong(ident) == PyThread_get_thread_ident();
+    if (ident) main_thread = PyLong_AsUnsignedLong(ident);
     Py_XDECREF(ident);
     Py_XDECREF(thread);
     Py_XDECREF(threading);
-    return is_main;
+    return !PyErr_Occurred();
 }
 
 /* Only the main thread sees signals. Other threads avoid the GIL, since taking it while the interpreter
  * exits would end that thread in the middle of the library. */
 tl_interrupt call_interrupt(call *self) {
-    bool listens = on_main_thread() || PyErr_Occurred();
+    bool listens = PyThread_get_thread_ident() == main_thread;
     return (tl_interrupt){.check = listens ? signal_raised : NULL, .context = self};
 }
 

@@ -4,13 +4,19 @@
 static PyObject *engine_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
     tl_engine *engine = NULL;
     tl_error error;
+    if (!find_main_thread()) return NULL;
     /* It keeps the GIL, so that no other thread changes the environment while it is being read. */
     if (tl_engine_create(NULL, &engine, &error) != TL_OK) return raise_error(&error);
     engine_object *self = (engine_object *)PyType_GenericAlloc(type, 0);
-    if (self)
-        self->engine = engine;
-    else
+    if (!self) {
         tl_engine_destroy(engine);
+        return NULL;
+    }
+    self->engine = engine;
+    if (tl_device_open(engine, "cpu", &self->host, &error) != TL_OK) {
+        Py_DECREF(self);
+        return raise_error(&error);
+    }
     return (PyObject *)self;
 }
 
@@ -46,6 +52,15 @@ static PyObject *engine_digest(engine_object *Py_UNUSED(self), PyObject *args) {
     return call_end(&read, status) ? PyLong_FromUnsignedLongLong(digest) : NULL;
 }
 
+/* It keeps the GIL, which takes longer to pass on than this takes to answer. */
+static PyObject *engine_is_local(engine_object *self, PyObject *path) {
+    PyObject *bytes = NULL;
+    if (!PyUnicode_FSConverter(path, (void *)&bytes)) return NULL;
+    const bool local = tl_path_is_local(self->engine, PyBytes_AsString(bytes));
+    Py_DECREF(bytes);
+    return PyBool_FromLong(local);
+}
+
 static PyObject *engine_stats(engine_object *self, PyObject *Py_UNUSED(args)) {
     tl_stats *stats = NULL;
     tl_error error;
@@ -75,13 +90,24 @@ PyObject *cached_path(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *engine_host(engine_object *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromVoidPtr(self->host);
+}
+
+static PyGetSetDef properties[] = {{"host", (getter)engine_host, NULL, NULL, NULL}, {0}};
+
 static PyMethodDef methods[] = {
     {"open_device", (PyCFunction)engine_open_device, METH_VARARGS, NULL},
     {"digest", (PyCFunction)engine_digest, METH_VARARGS, NULL},
+    {"is_local", (PyCFunction)engine_is_local, METH_O, NULL},
     {"stats", (PyCFunction)engine_stats, METH_NOARGS, NULL},
     {0},
 };
 
-static PyType_Slot slots[] = {{Py_tp_new, engine_new}, {Py_tp_dealloc, engine_dealloc}, {Py_tp_methods, methods}, {0}};
+static PyType_Slot slots[] = {{Py_tp_new, engine_new},
+                              {Py_tp_dealloc, engine_dealloc},
+                              {Py_tp_methods, methods},
+                              {Py_tp_getset, properties},
+                              {0}};
 
 PyType_Spec engine_spec = {"tensorlift._native.Engine", sizeof(engine_object), 0, HANDLE_FLAGS, slots};

@@ -101,7 +101,15 @@ static PyObject *parse_hub_url(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *has_variable(PyObject *Py_UNUSED(module), PyObject *name) {
+    const char *text = PyBytes_AsString(name);
+    return text ? PyBool_FromLong(getenv(text) != NULL) : NULL;
+}
+
 static PyMethodDef functions[] = {
+    {"has_variable", has_variable, METH_O, NULL},
+    {"array_address", array_address, METH_O, NULL},
+    {"read_plain", read_plain, METH_VARARGS, NULL},
     {"scale_kind", scale_kind, METH_VARARGS, NULL},
     {"parse_hub_url", parse_hub_url, METH_VARARGS, NULL},
     {"cached_path", cached_path, METH_VARARGS, NULL},

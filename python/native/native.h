@@ -27,6 +27,7 @@ typedef struct call {
 typedef struct engine_object {
     PyObject base;
     tl_engine *engine;
+    tl_device *host;
 } engine_object;
 
 typedef struct checkpoint_object {
@@ -35,6 +36,12 @@ typedef struct checkpoint_object {
     PyObject *engine;
     PyObject *source; /* the bytes that it was opened from, if any */
 } checkpoint_object;
+
+typedef struct reader_object {
+    PyObject base;
+    tl_reader *reader;
+    checkpoint_object *source;
+} reader_object;
 
 typedef struct writer_object {
     PyObject base;
@@ -61,7 +68,15 @@ PyObject *cached_path(PyObject *module, PyObject *args);
 PyObject *convert(PyObject *module, PyObject *args);
 PyObject *verify(PyObject *module, PyObject *args);
 
+/* plain.c */
+PyObject *array_address(PyObject *module, PyObject *array);
+PyObject *read_plain(PyObject *module, PyObject *args);
+PyObject *reader_read_plain(reader_object *self, PyObject *const *args, Py_ssize_t count);
+
 /* calls.c */
+
+/* Each engine calls it as it is made, since a fork changes the main thread. False with an exception set. */
+bool find_main_thread(void);
 
 void call_begin(call *self);
 

@@ -1,12 +1,6 @@
 /* Reader: a tl_reader, which keeps its checkpoint open. */
 #include "native.h"
 
-typedef struct reader_object {
-    PyObject base;
-    tl_reader *reader;
-    checkpoint_object *source;
-} reader_object;
-
 static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     checkpoint_object *source = NULL;
     if (!PyArg_ParseTuple(args, "O!", checkpoint_type, &source)) return NULL;
@@ -42,7 +36,9 @@ static PyObject *reader_read(reader_object *self, PyObject *args) {
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyMethodDef methods[] = {{"read", (PyCFunction)reader_read, METH_VARARGS, NULL}, {0}};
+static PyMethodDef methods[] = {{"read", (PyCFunction)reader_read, METH_VARARGS, NULL},
+                                {"read_plain", (PyCFunction)(void (*)(void))reader_read_plain, METH_FASTCALL, NULL},
+                                {0}};
 
 static PyType_Slot slots[] = {{Py_tp_new, reader_new}, {Py_tp_dealloc, reader_dealloc}, {Py_tp_methods, methods}, {0}};
 

@@ -231,7 +231,17 @@ static PyObject *transfer_stats(transfer_object *self, PyObject *Py_UNUSED(args)
     return result;
 }
 
+static PyObject *transfer_warnings(transfer_object *self, PyObject *Py_UNUSED(args)) {
+    tl_stats *stats = NULL;
+    tl_error error;
+    if (tl_transfer_stats(self->transfer, &stats, &error) != TL_OK) return raise_error(&error);
+    PyObject *result = strings_from(stats->warnings, stats->warning_count);
+    tl_free(stats);
+    return result;
+}
+
 static PyMethodDef methods[] = {
+    {"warnings", (PyCFunction)transfer_warnings, METH_NOARGS, NULL},
     {"load", (PyCFunction)transfer_load, METH_VARARGS, NULL},
     {"save", (PyCFunction)transfer_save, METH_VARARGS, NULL},
     {"upload", (PyCFunction)transfer_upload, METH_VARARGS, NULL},

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, final
 
+from ._core.framework import HostAllocator
 from ._core.types import DeviceInfo, Stats, StreamStats
 
 version: str
@@ -49,10 +50,14 @@ _KVBlock: TypeAlias = tuple[bytes, int, tuple[int, ...]]
 
 @final
 class Engine:
+    @property
+    def host(self) -> int:
+        """The handle of the device "cpu"."""
     def open_device(self, name: str, /) -> int:
         """A handle that is valid as long as the engine."""
     def digest(self, device: int, stream: int, address: int, size: int, /) -> int:
         """The XXH3-64 of a device's memory."""
+    def is_local(self, path: object, /) -> bool: ...
     def stats(self) -> Stats: ...
 
 @final
@@ -80,6 +85,8 @@ class Reader:
     def __new__(cls, checkpoint: Checkpoint, /) -> Reader: ...
     def read(self, targets: list[_Target], /) -> None:
         """Blocks. Each target must name a device."""
+    def read_plain(self, allocator: HostAllocator, entry: Entry, index: Any, /) -> Any:
+        """A new tensor, whole or cut by simple slices. None for any other index, or a dtype that `allocator` lacks."""
 
 @final
 class Streamer:
@@ -128,6 +135,7 @@ class Transfer:
     def upload(self, copies: list[tuple[int, int, int, int, int]], owners: object, /) -> None:
         """Each copy is a host address, its bytes, a device, a stream and an address there."""
     def wait(self, seconds: float, batch: int | None, /) -> bool: ...
+    def warnings(self) -> list[str]: ...
     def stats(self) -> Stats: ...
 
 @final
@@ -177,6 +185,15 @@ def verify(
 def kv_result_names() -> list[str]: ...
 def cached_path(engine: Engine, source: bytes, cache: bytes | None, /) -> tuple[bytes, str | None]:
     """The path, and a warning."""
+
+def has_variable(name: bytes, /) -> bool:
+    """Ten times as fast as os.environ, for one that is not set."""
+
+def array_address(array: object, /) -> int: ...
+def read_plain(
+    checkpoint: Checkpoint, allocator: HostAllocator, entries: list[Entry], /
+) -> tuple[dict[str, Any], list[str]] | None:
+    """New tensors by name, and warnings. None, with nothing read, if `allocator` lacks a dtype."""
 
 def devices() -> tuple[list[DeviceInfo], list[str]]:
     """The GPUs, and warnings."""

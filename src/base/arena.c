@@ -7,7 +7,8 @@
 
 #include "base/arithmetic.h"
 
-enum { BLOCK_BYTES = 64 << 10, ALIGNMENT = 8 };
+/* Blocks double, since clearing a large one costs more than most arenas' whole use. */
+enum { FIRST_BLOCK_BYTES = 2 << 10, BLOCK_BYTES = 64 << 10, ALIGNMENT = 8 };
 
 typedef struct arena_block {
     struct arena_block *next;
@@ -25,9 +26,11 @@ void *arena_allocate(arena *self, size_t count, size_t item_size) {
         /* A large item gets a block to itself, behind the one that small items are filling. */
         const bool alone = size > BLOCK_BYTES / 4;
         arena_block **link = alone && block ? &block->next : &self->blocks;
-        block = calloc(1, sizeof *block + (alone ? size : BLOCK_BYTES));
+        const size_t bytes =
+            alone ? size : larger(size, block ? smaller(2 * block->size, BLOCK_BYTES) : FIRST_BLOCK_BYTES);
+        block = calloc(1, sizeof *block + bytes);
         if (!block) return NULL;
-        block->size = alone ? size : BLOCK_BYTES;
+        block->size = bytes;
         block->next = *link;
         *link = block;
     }

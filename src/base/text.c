@@ -10,13 +10,15 @@
 enum { MAX_WARNINGS = 32 };
 
 char *text_format(const char *format, ...) {
+    char start[256];
     va_list arguments;
     va_start(arguments, format);
-    const int length = vsnprintf(NULL, 0, format, arguments);
+    const int length = vsnprintf(start, sizeof start, format, arguments);
     va_end(arguments);
 
     char *text = length < 0 ? NULL : malloc((size_t)length + 1);
     if (!text) return NULL;
+    if ((size_t)length < sizeof start) return memcpy(text, start, (size_t)length + 1);
     va_start(arguments, format);
     (void)vsnprintf(text, (size_t)length + 1, format, arguments);
     va_end(arguments);
@@ -24,7 +26,9 @@ char *text_format(const char *format, ...) {
 }
 
 char *text_copy(const char *text) {
-    return text_format("%s", text);
+    const size_t size = strlen(text) + 1;
+    char *copy = malloc(size);
+    return copy ? memcpy(copy, text, size) : NULL;
 }
 
 void text_print(char *out, size_t capacity, const char *format, ...) {

@@ -270,19 +270,25 @@ static char *describe_file(const storage_file *file, const os_host *host) {
                        volume_is_remote(file->kind) ? host->network : 0);
 }
 
-static tl_status identify_files(tl_checkpoint *self, tl_error *error) {
-    self->identities = arena_allocate(&self->memory, self->info.file_count, sizeof *self->identities);
-    if (!self->identities) return OUT_OF_MEMORY(error);
+/* It takes longer than opening a small file, and few callers ask. When memory runs out a file has no identity. */
+static void identify_files(const tl_checkpoint *self) {
     const os_host host = os_host_now();
     for (size_t i = 0; i < self->info.file_count; i++) {
         const storage_file *file = self->files[i];
-        self->identities[i] = (sha256_text){0};
         if (!file->identity || has_coarse_times(file) || (!host.known && file_is_host_relative(file))) continue;
         char *description = describe_file(file, &host);
-        if (!description) return OUT_OF_MEMORY(error);
-        self->identities[i] = sha256_hex(sha256(description, strlen(description)));
+        if (description) self->identities->files[i] = sha256_hex(sha256(description, strlen(description)));
         free(description);
     }
+    self->identities->known = true;
+}
+
+/* What a server's name means depends on the network namespace in which its file was opened. */
+static tl_status prepare_identities(tl_checkpoint *self, tl_error *error) {
+    const size_t size = sizeof *self->identities + self->info.file_count * sizeof *self->identities->files;
+    if (!(self->identities = arena_allocate(&self->memory, 1, size))) return OUT_OF_MEMORY(error);
+    os_mutex_init(&self->identities->lock);
+    if (self->info.remote) identify_files(self);
     return TL_OK;
 }
 
@@ -291,7 +297,7 @@ static tl_status finish_open(open_state *self, tl_status status, tl_checkpoint *
     if (status == TL_OK) status = locate_parts(self, error);
     tl_checkpoint *made = status == TL_OK ? calloc(1, sizeof *made) : NULL;
     if (status == TL_OK) status = made ? merge_headers(made, self, error) : OUT_OF_MEMORY(error);
-    if (status == TL_OK) status = identify_files(made, error);
+    if (status == TL_OK) status = prepare_identities(made, error);
     open_state_release(self);
     for (size_t i = 0; status == TL_OK && i < made->info.file_count; i++) announce_open(made->files[i]);
     if (status == TL_OK)
@@ -329,6 +335,7 @@ void tl_checkpoint_close(tl_checkpoint *checkpoint) {
         engine_release_file(checkpoint->engine, checkpoint->files[i]);
         arena_release(&checkpoint->file_memory[i]);
     }
+    if (checkpoint->identities) os_mutex_destroy(&checkpoint->identities->lock);
     name_table_release(&checkpoint->by_name);
     text_list_release(&checkpoint->warnings);
     arena_release(&checkpoint->memory);
@@ -340,7 +347,11 @@ const tl_checkpoint_info *tl_checkpoint_describe(const tl_checkpoint *checkpoint
 }
 
 const char *tl_checkpoint_file_identity(const tl_checkpoint *checkpoint, size_t file) {
-    const char *identity = file < checkpoint->info.file_count ? checkpoint->identities[file].text : "";
+    file_identities *all = checkpoint->identities;
+    os_lock(&all->lock);
+    if (!all->known) identify_files(checkpoint);
+    os_unlock(&all->lock);
+    const char *identity = file < checkpoint->info.file_count ? all->files[file].text : "";
     return *identity ? identity : NULL;
 }
 

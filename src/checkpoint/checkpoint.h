@@ -15,6 +15,12 @@ typedef struct member_list {
     size_t count;
 } member_list;
 
+typedef struct file_identities {
+    os_mutex lock;
+    bool known;
+    sha256_text files[]; /* empty where a file has none */
+} file_identities;
+
 struct tl_checkpoint {
     tl_engine *engine;
     tl_checkpoint_info info;
@@ -22,9 +28,9 @@ struct tl_checkpoint {
     tl_metadata *metadata;
     name_table by_name;
     storage_file **files;
-    sha256_text *identities; /* of each file; empty where it has none */
-    arena *file_memory;      /* each file's names, shapes and values */
-    member_list *members;    /* of each file */
+    file_identities *identities;
+    arena *file_memory;   /* each file's names, shapes and values */
+    member_list *members; /* of each file */
     text_list warnings;
     arena memory;
 };

@@ -184,7 +184,7 @@ static tl_status check_finished(open_task *self) {
                     "if it has, rename the file.",
                     self->file->name);
     if (volume_is_remote(self->file->kind)) return TL_OK;
-    char *control = with_ending(self->location, ".aria2");
+    char *control = text_format("%s.aria2", self->location);
     if (!control) return OUT_OF_MEMORY(self->error);
     path_info info;
     const tl_status status = storage_stat(control, &info, self->error);

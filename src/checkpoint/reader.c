@@ -43,9 +43,9 @@ struct tl_reader {
     copy *oldest;
     uint64_t held; /* bytes in all copies */
     uint64_t batches, reads;
-    bool failed; /* a fetch did, and from then on each read goes to storage itself */
-    size_t expected[MAX_PREDICTED];
-    tl_target batch[MAX_PREDICTED];
+    bool failed;      /* a fetch did, and from then on each read goes to storage itself */
+    size_t *expected; /* these two have room for MAX_PREDICTED */
+    tl_target *batch;
 };
 
 static uint64_t budget_for(const tl_engine *engine, bool remote) {
@@ -60,8 +60,9 @@ static tl_status prepare(tl_reader *self, tl_error *error) {
     TRY(tl_transfer_create(self->engine, &options, &self->fetches, error));
     TRY(predictor_init(&self->predictor, self->info->tensors, self->info->tensor_count, error));
     self->copies = calloc(self->info->tensor_count + 1, sizeof *self->copies);
-    if (!self->copies) return OUT_OF_MEMORY(error);
-    return TL_OK;
+    self->expected = calloc(MAX_PREDICTED, sizeof *self->expected);
+    self->batch = calloc(MAX_PREDICTED, sizeof *self->batch);
+    return self->copies && self->expected && self->batch ? TL_OK : OUT_OF_MEMORY(error);
 }
 
 tl_status tl_reader_create(tl_checkpoint *checkpoint, tl_reader **reader, tl_error *error) {
@@ -90,6 +91,8 @@ void tl_reader_destroy(tl_reader *reader) {
         free(next);
     }
     free(reader->copies);
+    free(reader->expected);
+    free(reader->batch);
     predictor_release(&reader->predictor);
     os_mutex_destroy(&reader->lock);
     free(reader);

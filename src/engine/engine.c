@@ -1,5 +1,6 @@
 /* An engine's life, and the devices that it owns. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "engine/settings.h"
 #include "engine/state.h"
@@ -169,6 +170,10 @@ static tl_status open_once(tl_engine *engine, const device_identity *wanted, tl_
 tl_status tl_device_open(tl_engine *engine, const char *name, tl_device **device, tl_error *error) {
     device_identity wanted;
     TRY(engine_check(engine, error));
+    if (engine->host && name && strcmp(name, "cpu") == 0) { /* describing it again would read a dozen files */
+        *device = engine->host;
+        return TL_OK;
+    }
     TRY(device_select(name, &wanted, error));
     if (wanted.fallback[0]) {
         os_lock(&engine->lock);

@@ -194,7 +194,7 @@ static tl_status use_storage(move *self, tl_error *error) {
     route_facts facts = plain_facts(self);
     self->worker->request.io.drop_cache = route_drops_cache(&facts);
     if (!file->has_modes && !io_is_on_device(asked)) return attempt(self, TL_IO_BUFFERED, "", error);
-    if (!self->cached && asked == TL_IO_AUTO) look_up_cold_facts(self, &facts);
+    if (!self->cached && asked == TL_IO_AUTO && facts.way != IO_WRITE) look_up_cold_facts(self, &facts);
     const route chosen = route_choose(&facts);
     return asked == TL_IO_AUTO ? attempt_with_fallbacks(self, &chosen, error) : attempt_as_asked(self, &chosen, error);
 }

@@ -5,6 +5,10 @@
 #include "base/arithmetic.h"
 #include "engine/state.h"
 
+bool tl_path_is_local(tl_engine *engine, const char *path) {
+    return engine_check(engine, NULL) == TL_OK && path && storage_is_local(engine->storage, path);
+}
+
 /* From a part's first byte to its last, or UINT64_MAX if any is for other than host memory. */
 static uint64_t span_in_host_memory(const part *self) {
     uint64_t end = 0;

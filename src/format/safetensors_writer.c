@@ -17,7 +17,10 @@ static void put(builder *out, const char *text) {
 }
 
 static void put_number(builder *out, uint64_t number) {
-    builder_print(out, "%" PRIu64, number);
+    char digits[20], *first = digits + sizeof digits; /* printf would take most of a header's time */
+    do *--first = (char)('0' + number % 10);
+    while (number /= 10);
+    builder_add(out, first, (size_t)(digits + sizeof digits - first));
 }
 
 static void put_string(builder *out, const char *text) {

@@ -20,6 +20,7 @@ struct storage {
     reorder_budget reorder;
     os_mutex mounts_lock;
     os_mounts mounts;
+    _Atomic uint64_t last_sweep; /* see temp_file.c */
     os_mutex watcher_lock;
     os_file watcher;        /* see file_version.c */
     void *backend_states[]; /* one for each back end */

@@ -8,6 +8,7 @@
 #include "storage/storage.h"
 
 size_t storage_scheme_length(const char *location) {
+    if (!strchr(location, ':')) return 0; /* strspn builds a table first */
     const size_t length = strspn(location, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+");
     return length > 1 && text_starts_with(location + length, "://") ? length + 3 : 0;
 }

@@ -61,11 +61,19 @@ static void sweep_file(const temp_file *self, const char *name, const char *path
     free(anchor);
 }
 
+/* Many saves into one crowded folder list it once a second. */
+static bool was_just_swept(storage *store, const os_stat *folder) {
+    const uint64_t fields[] = {folder->device, folder->inode, (uint64_t)os_now()};
+    const uint64_t key = XXH3_64bits(fields, sizeof fields);
+    return folder->size > 4 * KIB && atomic_exchange(&store->last_sweep, key) == key;
+}
+
 /* Removes dead writers' files, unless listing a crowded folder would cost more than the save. */
 static void sweep(const temp_file *self, uint64_t size) {
     const char *home = work_folder(self->group), *anchor = self->group->anchor_path;
     os_stat folder = {0};
     if (os_path_stat(home, &folder) || folder.size > 64 * KIB + size / 16 * self->group->count) return;
+    if (!volume_is_remote(self->file.base.kind) && size <= MIB && was_just_swept(self->group->store, &folder)) return;
     text_list names = {0};
     os_folder_find(home, HIDDEN_PREFIX, &names);
     for (size_t i = 0; i < names.count; i++) {

@@ -36,3 +36,4 @@ def through_host(monkeypatch):
     from tensorlift._core import torch_framework as _torch
 
     monkeypatch.setattr(_torch, "APIS", {})
+    monkeypatch.setattr(_torch, "_PLAIN_DTYPES", {})

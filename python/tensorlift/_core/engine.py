@@ -22,8 +22,8 @@ override: contextvars.ContextVar[_native.Engine | None] = contextvars.ContextVar
 def engine() -> _native.Engine:
     """The engine, which reads the TENSORLIFT_* variables when it is first needed."""
     global _current
-    if (own := override.get()) is not None:
-        return own
+    if (known := override.get() or _current) is not None:
+        return known
     with _lock:
         if _current is None:
             _current = _native.Engine()

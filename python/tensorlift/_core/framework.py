@@ -1,8 +1,9 @@
 """What loading and saving need from a tensor library. `torch_framework` and `numpy_framework` provide it."""
 
+import functools
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from .. import _native
@@ -19,7 +20,18 @@ class OpenDevice(NamedTuple):
     stream: int
 
 
+class HostAllocator(NamedTuple):
+    """How the extension makes tensors on the CPU."""
+
+    dtypes: dict[str, Any]  # those that need no special care
+    empty: Callable[[tuple[int, ...], Any], Any]
+    address: Callable[[Any], int]
+    device: int
+
+
 class Framework(Protocol):
+    def host_allocator(self, engine: _native.Engine) -> HostAllocator: ...
+
     def dtypes(self) -> Mapping[str, Any]:
         """The framework's dtypes, by the formats' names. An F4 element holds two values."""
 
@@ -65,6 +77,7 @@ class OpenDevices(dict[Any, OpenDevice]):
         return self.setdefault(device, self._framework.open_device(self._engine, device))
 
 
+@functools.cache
 def by_name(name: str) -> Framework:
     if name not in FRAMEWORKS:
         raise ValueError(f"there is no framework {name!r}. Choose 'pt' for PyTorch or 'np' for NumPy.")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from . import dtypes as _dtypes
-from .framework import OpenDevice
+from .framework import HostAllocator, OpenDevice
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
@@ -44,14 +44,23 @@ def _available(extended: bool) -> dict[str, np.dtype[Any]]:
 
 
 @functools.cache
-def _names() -> Mapping[np.dtype[Any], str]:
-    return {dtype: name for name, dtype in dtypes().items()}
+def _names(extended: bool) -> Mapping[np.dtype[Any], str]:
+    return {dtype: name for name, dtype in _available(extended).items()}
+
+
+def host_allocator(engine: _native.Engine) -> HostAllocator:
+    return HostAllocator(_plain_dtypes(), np.empty, address, engine.host)
+
+
+@functools.cache
+def _plain_dtypes() -> dict[str, np.dtype[Any]]:
+    return {name: dtype for name, dtype in _available(False).items() if name != "F4"}
 
 
 def open_device(engine: _native.Engine, device: object) -> OpenDevice:
     if str(device) not in ("cpu", "auto"):
         raise ValueError(f"NumPy has no arrays on the device {device!r}. Use device='cpu', or framework='pt'.")
-    return OpenDevice("cpu", engine.open_device("cpu"), 0)
+    return OpenDevice("cpu", engine.host, 0)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], device: object) -> NDArray[Any]:
@@ -69,15 +78,15 @@ def device_of(tensor: NDArray[Any]) -> str:
 def dtype_of(name: str, tensor: NDArray[Any]) -> str | None:
     if isinstance(tensor, np.ma.MaskedArray):
         raise ValueError(f"{name!r} is a masked array, and a checkpoint holds no mask. Use its filled() values.")
-    return _names().get(tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder())
+    dtype = tensor.dtype
+    return _names(False).get(dtype) or _names(True).get(dtype if dtype.isnative else dtype.newbyteorder())
 
 
 def is_packed(tensor: NDArray[Any]) -> bool:
     return isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous and tensor.dtype.isnative
 
 
-def address(tensor: NDArray[Any]) -> int:
-    return tensor.ctypes.data
+address = _native.array_address
 
 
 def memory_of(name: str, tensor: NDArray[Any]) -> tuple[NDArray[Any], tuple[int, ...]]:

@@ -12,9 +12,10 @@ from .._native import Entry
 from . import dtypes, indexing
 from . import framework as _framework
 from .checkpoint import Checkpoint
-from .framework import Framework
+from .framework import Framework, HostAllocator
 from .transfer import Transfer
 from .types import Device, Progress, Quantized
+from .warnings import warn
 
 if TYPE_CHECKING:
     from .._native import _Target
@@ -61,6 +62,16 @@ def read(
 
     with Transfer(checkpoint.engine, total, io=io, progress=progress) as transfer:
         return run()
+
+
+def read_plain(checkpoint: Checkpoint, entries: list[Entry], framework: str) -> dict[str, Any] | None:
+    """Whole tensors on the CPU, with no progress report and no Python for each. None if one needs `read`."""
+    allocator = _framework.by_name(framework).host_allocator(checkpoint.engine)
+    if (done := _native.read_plain(checkpoint.handle, allocator, entries)) is None:
+        return None
+    for message in done[1]:
+        warn(message)
+    return done[0]
 
 
 def submit(transfer: Transfer, targets: "Targets", requests: Sequence[Request], ramp_up: bool = False) -> list[Any]:
@@ -131,12 +142,14 @@ class Targets:
         self._framework, self.checkpoint = framework, checkpoint
         self._dtypes = framework.dtypes()
         self._devices = _framework.OpenDevices(framework, checkpoint.engine)
-        self._reserves = functools.cache(framework.should_reserve)
+        self._reserves: dict[Any, bool] = {}
 
     def reserve(self, size: int, device: Device) -> None:
         """Has the allocator cache a block for the next tensors. If memory is short, their own allocation raises."""
         opened = self._devices[device]
-        if self._reserves(opened.device):
+        if opened.device not in self._reserves:
+            self._reserves[opened.device] = self._framework.should_reserve(opened.device)
+        if self._reserves[opened.device]:
             with contextlib.suppress(RuntimeError):
                 self._framework.empty((size,), self._dtypes["U8"], opened.device)
 
@@ -210,6 +223,7 @@ class Reader:
     def _open(self) -> None:
         self._checkpoint = Checkpoint(self.source, single_file=True)
         self._handle: _native.Reader | None = None
+        self._allocators: dict[str, HostAllocator] = {}
         self._process = os.getpid()
 
     def _current_version(self) -> tuple[int, int, int] | None:
@@ -244,3 +258,12 @@ class Reader:
             self._handle = _native.Reader(checkpoint.handle)
         self._handle.read([target])
         return result
+
+    def read_plain(self, entry: Entry, index: Any, framework: str) -> Any:
+        """The same on the CPU, with less Python. None if the dtype or the index needs `read`."""
+        if self._process != os.getpid() or (handle := self._handle) is None:
+            handle = self._handle = _native.Reader(self.checkpoint.handle)
+        if (allocator := self._allocators.get(framework)) is None:
+            allocator = _framework.by_name(framework).host_allocator(self._checkpoint.engine)
+            self._allocators[framework] = allocator
+        return handle.read_plain(allocator, entry, index)

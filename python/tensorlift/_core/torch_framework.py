@@ -7,11 +7,13 @@ import torch
 
 from .. import _native
 from . import dtypes as _dtypes
-from .framework import OpenDevice
+from .framework import HostAllocator, OpenDevice
 from .types import Device
 
 _DTYPES = {name: getattr(torch, native) for name, native in _dtypes.FRAMEWORK_NAMES.items() if hasattr(torch, native)}
 _SMALL_FLOATS = {dtype for name, dtype in _DTYPES.items() if name.startswith(("F4", "F8"))}
+_PLAIN_DTYPES = {name: dtype for name, dtype in _DTYPES.items() if dtype not in _SMALL_FLOATS}
+_CPU = torch.device("cpu")
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 CONVERTIBLE = {_DTYPES[name]: name for name in _dtypes.CONVERTIBLE}
@@ -37,7 +39,7 @@ def resolve(device: Device) -> torch.device:
     if device.type == "meta":
         raise ValueError("the meta device holds no values. Load to 'cpu' or to a GPU.")
     if device.type == "cpu":
-        return torch.device("cpu")
+        return _CPU
     if device.type != "cuda":
         return torch.empty(0, device=device).device
     if device.index is None:
@@ -82,12 +84,20 @@ def _best_device() -> torch.device:
     return torch.device("cpu")
 
 
+def host_allocator(engine: _native.Engine) -> HostAllocator:
+    return HostAllocator(_PLAIN_DTYPES, _empty_on_host, address, engine.host)
+
+
+def _empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(size=shape, dtype=dtype, device=_CPU)
+
+
 def open_device(engine: _native.Engine, device: Device) -> OpenDevice:
     device = resolve(device)
     if device.type not in APIS:
         return OpenDevice(device, 0, 0)
     if device.type == "cpu":
-        return OpenDevice(device, engine.open_device("cpu"), 0)
+        return OpenDevice(device, engine.host, 0)
     handle = engine.open_device(f"{APIS[device.type]}:{device.index}")
     return OpenDevice(device, handle, torch.cuda.current_stream(device).cuda_stream)
 

@@ -65,7 +65,8 @@ class Transfer(Future[bool]):
 
     def __exit__(self, kind: object, error: object, frames: TracebackType | None) -> None:
         self.cancel()
-        traceback.clear_frames(frames)  # their locals would keep the tensors alive as long as the exception
+        if frames:
+            traceback.clear_frames(frames)  # their locals would keep the tensors alive as long as the exception
 
     def _poll(self, seconds: float, stage: int | None) -> bool | None:
         reached = self.handle.wait(seconds, stage)
@@ -82,8 +83,9 @@ class Transfer(Future[bool]):
 
     def finish(self) -> None:
         """Waits for the end, and issues the engine's warnings."""
-        self.wait()
-        for message in self.handle.stats()["warnings"]:
+        if self._meter.progress is not False or not self.handle.wait(0, None):
+            self.wait()
+        for message in self.handle.warnings():
             warn(message)
 
 
@@ -91,13 +93,13 @@ class ProgressMeter:
     """Implements `progress=`: a callback, a bar, or nothing."""
 
     def __init__(self, total: int, progress: Progress, label: str) -> None:
-        self._total, self._progress, self._label = total, progress, label
+        self._total, self.progress, self._label = total, progress, label
         self._started = time.monotonic()
         self._bar: Any = None
 
     def report(self, done: Callable[[], int]) -> None:
-        if callable(self._progress):
-            self._progress(done(), self._total)
+        if callable(self.progress):
+            self.progress(done(), self._total)
             return
         if self._bar is None and self._wants_bar():
             from tqdm.auto import tqdm
@@ -111,7 +113,7 @@ class ProgressMeter:
             self._bar.close()
 
     def _wants_bar(self) -> bool:
-        if self._progress is not None:
-            return bool(self._progress)
+        if self.progress is not None:
+            return bool(self.progress)
         slow = time.monotonic() - self._started > _QUIET_SECONDS
         return slow and hasattr(sys.stderr, "isatty") and sys.stderr.isatty()

@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core import dtypes
 from .._core.checkpoint import Checkpoint
-from .._core.read import Request
+from .._core.read import Request, read_plain
 from .._core.types import Device, Group, Path, Progress, Rename
 from .distributed import open_source
 
 if TYPE_CHECKING:
     import torch
+
+
+# So much arrives from a local disk before a progress bar would show.
+_QUICK_BYTES = 32 << 20
 
 
 def load(
@@ -57,6 +61,12 @@ def load(
     """
     slices = slices or {}
     with open_source(source, group, io, cache, variant, progress) as (checkpoint, read, _):
+        as_stored = dtype is None and only is None and rename is None and not slices and device == "cpu"
+        quick = checkpoint.format == "safetensors" and not checkpoint.remote and checkpoint.bytes <= _QUICK_BYTES
+        if as_stored and quick and io is None and group is None and progress in (None, False):
+            plain = read_plain(checkpoint, list(checkpoint.tensors.values()), framework)
+            if plain is not None:
+                return plain
         converted = None if dtype is None else dtypes.conversion_target(dtype)
         tensors = checkpoint.tensors
         for name in slices.keys() - tensors.keys():

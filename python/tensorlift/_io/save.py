@@ -5,7 +5,7 @@ import errno
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .. import _native
 from .._core import dtypes, indexing
@@ -23,12 +23,8 @@ _PART_BYTES = 16 << 20
 _PARTS_IN_FLIGHT = 4
 
 
-class _Tensor(NamedTuple):
-    framework: Framework
-    values: Any
-    dtype: dtypes.Dtype
-    shape: tuple[int, ...]  # as the file declares it
-    device: OpenDevice
+# Its framework, values, dtype, shape as the file declares it, and device. A named tuple takes too long to make.
+_Tensor: TypeAlias = tuple[Framework, Any, dtypes.Dtype, tuple[int, ...], OpenDevice]
 
 
 def save(
@@ -94,15 +90,15 @@ def _write(
         )
     current = engine()
     declared = list(_declare(current, tensors))
-    layouts = [(tensor.dtype.code, tensor.shape) for tensor in declared]
-    total = sum(tensor.dtype.bytes_in(tensor.shape) for tensor in declared)
+    layouts = [(dtype.code, shape) for _, _, dtype, shape, _ in declared]
+    total = sum([values.nbytes for _, values, _, _, _ in declared])
     with Transfer(current, total, io=io, progress=progress, saving=True) as transfer:
         # Only the callee's frame holds the writer, so that a failure deletes the temp file at once.
         return _submit_and_commit(
             transfer,
             _native.Writer(current, path, list(tensors), layouts, flatten_metadata(metadata), shard_bytes, file_only),
             declared,
-            OpenDevice(None, current.open_device("cpu"), 0),
+            OpenDevice(None, current.host, 0),
         )
 
 
@@ -116,13 +112,15 @@ def flatten_metadata(metadata: Mapping[str, str] | None) -> list[str] | None:
 
 
 def _declare(current: _native.Engine, tensors: Mapping[str, Any]) -> Iterator[_Tensor]:
-    devices: dict[Framework, _framework.OpenDevices] = {}
+    by_type: dict[type, tuple[Framework, _framework.OpenDevices]] = {}
     for name, given in tensors.items():
         values = given.data if isinstance(given, Quantized) else given
-        framework = _framework.of_tensor(name, values)
+        if type(values) not in by_type:
+            framework = _framework.of_tensor(name, values)
+            by_type[type(values)] = framework, _framework.OpenDevices(framework, current)
+        framework, devices = by_type[type(values)]
         dtype, shape = _layout(name, given, framework.dtype_of(name, values))
-        device = devices.setdefault(framework, _framework.OpenDevices(framework, current))[framework.device_of(values)]
-        yield _Tensor(framework, values, dtype, shape, device)
+        yield framework, values, dtype, shape, devices[framework.device_of(values)]
 
 
 def _layout(name: str, given: Any, data_dtype: str | None) -> tuple[dtypes.Dtype, tuple[int, ...]]:
@@ -144,15 +142,22 @@ def _layout(name: str, given: Any, data_dtype: str | None) -> tuple[dtypes.Dtype
 def _submit_and_commit(transfer: Transfer, writer: _native.Writer, tensors: list[_Tensor], host: OpenDevice) -> bytes:
     in_place: list[_Source] = []
     to_pack = []
-    for number, (framework, values, dtype, shape, device) in enumerate(tensors):
+    for number, (framework, values, _, _, device) in enumerate(tensors):
         if device.handle and framework.is_packed(values):
-            in_place.append((number, 0, dtype.bytes_in(shape), device.handle, device.stream, framework.address(values)))
+            in_place.append((number, 0, values.nbytes, device.handle, device.stream, framework.address(values)))
         else:
             to_pack.append(number)
     transfer.handle.save(writer, in_place, tensors)
+    if to_pack:
+        _submit_parts(transfer, writer, (part for number in to_pack for part in _parts(number, tensors[number], host)))
+    transfer.finish()
+    return writer.commit()
 
+
+def _submit_parts(
+    transfer: Transfer, writer: _native.Writer, parts: "Iterator[tuple[list[_Source], list[Any]]]"
+) -> None:
     in_flight: collections.deque[tuple[int, list[Any]]] = collections.deque()
-    parts = (part for number in to_pack for part in _parts(number, tensors[number], host))
     for batch, (sources, copies) in enumerate(parts, start=1):
         transfer.handle.save(writer, sources, copies)
         in_flight.append((batch, copies))
@@ -160,14 +165,12 @@ def _submit_and_commit(transfer: Transfer, writer: _native.Writer, tensors: list
             oldest, written = in_flight.popleft()
             transfer.wait_batch(oldest)
             written.clear()
-    transfer.finish()
-    return writer.commit()
 
 
 def _parts(number: int, tensor: _Tensor, host: OpenDevice) -> "Iterator[tuple[list[_Source], list[Any]]]":
     """A tensor's bytes in order, each part with the packed copies that hold it."""
-    framework, values = tensor.framework, tensor.values
-    device = tensor.device if tensor.device.handle else host
+    framework, values, _, _, own = tensor
+    device = own if own.handle else host
     count, step, offset = math.prod(values.shape), _PART_BYTES // values.dtype.itemsize, 0
     for start in range(0, count, step):
         boxes = indexing.boxes(tuple(values.shape), start, min(start + step, count))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .._internal import FRAMEWORKS
 from ._patching import fallback as _fallback
 from ._patching.fallback import fallbacks
 from ._patching.host import Host, bypass_safe_open
@@ -30,9 +31,13 @@ def install(host: Host, module: ModuleType) -> None:
         __wrapped__ = original
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-            open_unpatched = functools.partial(original, *args, **kwargs)
             if not host.active or bypass_safe_open.get():
-                return open_unpatched()
+                return original(*args, **kwargs)
+            if _fallback.is_only_mapped(*args, **kwargs):
+                handle = original(*args, **kwargs)
+                fallbacks[_fallback.ONLY_MAPPED] += 1
+                return handle
+            open_unpatched = functools.partial(original, *args, **kwargs)
             patched = _fallback.with_fallback(lambda: _open(original, probe, *args, **kwargs), open_unpatched)
             return open_unpatched() if patched is None else patched
 
@@ -48,8 +53,7 @@ def _open(
     device: Any = "cpu",
     **options: Any,
 ) -> Any:
-    # Not at the top: importing them imports safetensors, which calls `install`.
-    from ..safetensors._open import FRAMEWORKS
+    # Not at the top: importing it imports safetensors, which calls `install`.
     from ._patching.handle import Handle
 
     if framework not in FRAMEWORKS:

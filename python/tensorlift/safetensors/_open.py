@@ -1,17 +1,15 @@
 """`safe_open`, its slices, and `SafetensorError`."""
 
-import contextlib
 import errno
 import operator
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from .._core import indexing
 from .._core.checkpoint import Checkpoint
 from .._core.framework import FRAMEWORKS as FRAMEWORKS
-from .._core.read import Reader, Request, read
+from .._core.read import Reader, Request, read, read_plain
 from .._core.types import Quantized
 from .._native import Entry, Error
 
@@ -27,14 +25,31 @@ except ImportError:
 _DEVICE = re.compile(r"cpu|mps|(cuda|musa|npu|xpu|xla|mlu|hpu)(:[0-9]+)?")
 
 
-@contextlib.contextmanager
-def translated(*others: type[Exception]) -> Iterator[None]:
+class translated:
     """Raises the engine's failures, and `others`, as SafetensorError."""
-    caught: tuple[type[Exception], ...] = (Error, *others)
+
+    def __init__(self, *others: type[Exception]) -> None:
+        self._others = others
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if error is not None and isinstance(error, (Error, *self._others)):
+            raise SafetensorError(str(error)) from error
+
+
+def load_file(filename: "str | os.PathLike[str]", framework: str, device: str | int, backend: str) -> dict[str, Any]:
+    _check_backend(backend)
+    device = _check_device(device, framework)
+    path = path_of(filename)
     try:
-        yield
-    except caught as error:
-        raise SafetensorError(str(error)) from error
+        checkpoint = Checkpoint(path, single_file=True)
+    except (Error, ValueError) as error:
+        raise _open_error(path, error) from error
+    with checkpoint:
+        require_safetensors(checkpoint)
+        return read_all(checkpoint, framework, device)
 
 
 def path_of(filename: "str | os.PathLike[str]") -> str:
@@ -52,8 +67,12 @@ def require_safetensors(checkpoint: Checkpoint) -> None:
 def read_all(
     checkpoint: Checkpoint, framework: str, device: str | int = "cpu", names: list[str] | None = None
 ) -> dict[str, Any]:
-    names = list(checkpoint.tensors) if names is None else names
+    tensors = checkpoint.tensors
     with translated():
+        entries = list(tensors.values()) if names is None else [tensors[name] for name in names]
+        if device == "cpu" and (plain := read_plain(checkpoint, entries, framework)) is not None:
+            return plain
+        names = [entry.name for entry in entries]
         results = read(checkpoint, [Request(name, device) for name in names], framework)
     return {name: _refuse_quantized(name, result) for name, result in zip(names, results, strict=True)}
 
@@ -67,7 +86,7 @@ def _refuse_quantized(name: str, result: Any) -> Any:
 
 
 def _check_device(device: object, framework: str) -> str | int:
-    if device is None:
+    if device is None or (isinstance(device, str) and device == "cpu"):
         return "cpu"
     if not ((isinstance(device, int) and device >= 0) or (isinstance(device, str) and _DEVICE.fullmatch(device))):
         raise SafetensorError(f"device {device} is invalid. Give a name such as 'cpu' or 'cuda:0', or an index.")
@@ -76,13 +95,20 @@ def _check_device(device: object, framework: str) -> str | int:
     return "cuda:0" if device == "cuda" else device  # not the current device, as it would be in PyTorch
 
 
-def _open_path(path: str) -> Reader:
+def _check_backend(backend: str) -> None:
+    if backend not in ("mmap", "pread"):
+        raise SafetensorError(f"backend {backend!r} is invalid. Choose 'mmap' or 'pread'.")
+
+
+def _open_error(path: str, error: Exception) -> Exception:
+    return IsADirectoryError(errno.EISDIR, str(error)) if os.path.isdir(path) else SafetensorError(str(error))
+
+
+def _open_reader(path: str) -> Reader:
     try:
         reader = Reader(path)
     except (Error, ValueError) as error:
-        if os.path.isdir(path):
-            raise IsADirectoryError(errno.EISDIR, str(error)) from None
-        raise SafetensorError(str(error)) from error
+        raise _open_error(path, error) from error
     require_safetensors(reader.checkpoint)
     return reader
 
@@ -92,17 +118,23 @@ class _File:
 
     def __init__(self, reader: Reader, framework: str, device: str | int, backend: str) -> None:
         self.reader, self.framework, self.device = reader, framework, device
+        self.tensors = reader.checkpoint.tensors
         # That package leaves indexing to PyTorch where it maps the file, and has stricter rules of its own elsewhere.
         self.indexes_like_torch = framework == "pt" and backend == "mmap"
 
     def entry(self, name: str) -> Entry:
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
-        with translated():
-            entry = self.reader.checkpoint.tensors.get(name)
-        if entry is None:
+        if (entry := self.tensors.get(name)) is None:
             raise SafetensorError(f"File does not contain tensor {name}")
         return entry
+
+    def read_plain(self, entry: Entry, index: Any) -> Any:
+        """None if it needs `read`."""
+        try:
+            return self.reader.read_plain(entry, index, self.framework) if self.device == "cpu" else None
+        except Error as error:
+            raise SafetensorError(str(error)) from error
 
     def read(self, name: str, index: Any = ..., device: str | int | None = None) -> Any:
         device = self.device if device is None else device
@@ -126,6 +158,8 @@ class PySafeSlice:
 
     def __getitem__(self, index: Any) -> Any:
         file, entry = self._file, self._entry
+        if (tensor := file.read_plain(entry, index)) is not None:
+            return tensor
         if not file.indexes_like_torch:
             with translated(ValueError):
                 return file.read(entry.name, _strict_index(entry, index))
@@ -186,11 +220,10 @@ class safe_open:
     ) -> None:
         if framework not in FRAMEWORKS:
             raise SafetensorError(f"framework {framework} is invalid. Choose 'pt' for PyTorch or 'np' for NumPy.")
-        if backend not in ("mmap", "pread"):
-            raise SafetensorError(f"backend {backend!r} is invalid. Choose 'mmap' or 'pread'.")
+        _check_backend(backend)
         framework = FRAMEWORKS[framework]
         device = _check_device(device, framework)
-        reader = filename if isinstance(filename, Reader) else _open_path(path_of(filename))
+        reader = filename if isinstance(filename, Reader) else _open_reader(path_of(filename))
         self._file: _File | None = _File(reader, framework, device, backend)
 
     def __enter__(self) -> "safe_open":
@@ -213,18 +246,19 @@ class safe_open:
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""
-        return sorted(self._checkpoint.tensors)
+        return sorted(self._opened.tensors)
 
     def offset_keys(self) -> list[str]:
         """The tensors' names, in file order."""
-        return list(self._checkpoint.tensors)
+        return list(self._opened.tensors)
 
     def metadata(self) -> dict[str, str] | None:
         return self._checkpoint.metadata()
 
     def get_tensor(self, name: str) -> Any:
         file = self._opened
-        return file.read(file.entry(name).name)
+        tensor = file.read_plain(file.entry(name), ...)
+        return file.read(name) if tensor is None else tensor
 
     def get_tensors(self) -> dict[str, Any]:
         """Every tensor, in one transfer: faster than one at a time."""

@@ -81,7 +81,7 @@ def _write(specs: dict[str, TensorSpec], path: bytes | None, metadata: dict[str,
         if spec.data_len != dtypes.describe(spec.dtype).bytes_in(tuple(spec.shape)):
             raise SafetensorError(f"{name!r} has {spec.data_len} bytes, which do not fit {spec.dtype} {spec.shape}")
     current = engine()
-    host = current.open_device("cpu")
+    host = current.host
     layouts = [(dtypes.describe(spec.dtype).code, tuple(spec.shape)) for spec in specs.values()]
     sources = [(number, 0, spec.data_len, host, 0, spec.data_ptr) for number, spec in enumerate(specs.values())]
     total = sum(spec.data_len for spec in specs.values())

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._io import save as _save
+from . import _open
 from ._open import path_of, read_all, safe_open, translated
 from ._raw import TensorSpec, deserialize, open_bytes, serialize, serialize_file
 
@@ -16,8 +17,7 @@ __all__ = [
 
 def load_file(filename: "str | os.PathLike[str]", *, backend: str = "mmap") -> dict[str, NDArray[Any]]:
     """Every array in a file."""
-    with safe_open(filename, "np", backend=backend) as file:
-        return file.get_tensors()
+    return _open.load_file(filename, "np", "cpu", backend)
 
 
 def load(data: bytes) -> dict[str, NDArray[Any]]:

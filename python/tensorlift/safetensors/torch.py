@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 
 from .._io import save as _save
+from . import _open
 from ._open import path_of, read_all, safe_open, translated
 from ._raw import TensorSpec, deserialize, open_bytes, serialize, serialize_file
 
@@ -20,8 +21,7 @@ def load_file(
     filename: "str | os.PathLike[str]", device: str | int = "cpu", *, backend: str = "mmap"
 ) -> dict[str, torch.Tensor]:
     """Every tensor in a file, straight on `device`."""
-    with safe_open(filename, "pt", device, backend=backend) as file:
-        return file.get_tensors()
+    return _open.load_file(filename, "pt", device, backend)
 
 
 def load(data: bytes) -> dict[str, torch.Tensor]:

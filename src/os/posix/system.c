@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -13,8 +15,21 @@
 #include "base/text.h"
 #include "os/posix/variant.h"
 
+/* Every call into an engine asks, and the system calls would add a quarter to a small read. 0 if it is not kept. */
+static _Atomic uint64_t process_id;
+
+static void note_process_id(void) {
+    process_id = (uint64_t)getpid();
+}
+
+static void follow_forks(void) {
+    if (pthread_atfork(NULL, NULL, note_process_id) == 0) note_process_id();
+}
+
 uint64_t os_process_id(void) {
-    return (uint64_t)getpid();
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, follow_forks);
+    return process_id ? process_id : (uint64_t)getpid();
 }
 
 /* The task's flags are the seventh field after its name, which may hold anything. Emulators leave them zero. */

@@ -1,5 +1,6 @@
 """patch() on the safetensors package."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import tensorlift
+from tensorlift.integrations._patching import fallback
 from tensorlift.integrations._patching.fallback import fallbacks
 from tensorlift.integrations._patching.host import bypass_safe_open
 
@@ -39,6 +41,16 @@ def test_a_local_file_for_the_cpu_stays_mapped(file):
     assert tensorlift.stats()["bytes"] == 0
     assert safetensors.numpy.load_file(file, backend="pread")["weight"][999] == 999
     assert tensorlift.stats()["bytes"] == 4000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can tell without opening it")
+def test_a_file_that_stays_mapped_is_opened_only_by_the_host(file, monkeypatch):
+    opened = []
+    monkeypatch.setattr(fallback, "open_files", opened.append)
+    tensorlift.patch()
+    before = fallback.fallbacks[fallback.ONLY_MAPPED]
+    assert torch.equal(load_file(file)["weight"], WEIGHT)
+    assert (opened, fallback.fallbacks[fallback.ONLY_MAPPED]) == ([], before + 1)
 
 
 def test_one_threads_bypass_leaves_other_threads_patched(file, monkeypatch):

@@ -307,6 +307,7 @@ def test_bar_is_shown_only_when_asked_for(write, capsys):
 
 def test_slow_load_shows_a_bar_on_a_terminal(write, capsys, monkeypatch):
     monkeypatch.setattr("tensorlift._core.transfer._QUIET_SECONDS", 0)
+    monkeypatch.setattr("tensorlift._io.load._QUICK_BYTES", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     tensorlift.load(write({"w": noise((1000,))}))
     assert "Loading" in capsys.readouterr().err

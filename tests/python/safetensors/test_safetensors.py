@@ -188,6 +188,18 @@ def test_slices_are_the_same(file, framework, backend):
     check()
 
 
+@pytest.mark.parametrize("framework", ["pt", "np"])
+@pytest.mark.parametrize("index", [np.s_[1:3], np.s_[:, 2:], np.s_[3:4, :5, 1:2], (), np.s_[:5], np.s_[: 2**63 - 1]])
+def test_slices_at_the_edge_of_the_tensor_are_the_same(file, framework, index):
+    assert_same(lambda package: package.safe_open(file, framework).get_slice("block")[index])
+
+
+def test_tensors_stay_on_the_cpu_whatever_the_default_device(file):
+    with torch.device("meta"):
+        found = [ours.torch.load_file(file)["block"], ours.safe_open(file, "pt").get_tensor("block")]
+    assert [each[3, 4, 5].item() for each in found] == [119, 119]
+
+
 def test_a_slice_outlives_its_handle(file):
     with ours.safe_open(file, "pt") as handle:
         block = handle.get_slice("block")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ... import _native
-from ..._internal import Reader
+from ..._internal import FRAMEWORKS, Reader
 from ..._internal import engine as _engine
 from ..._internal import warnings as _warnings
 from ..._native import Entry
@@ -24,6 +24,11 @@ T = TypeVar("T")
 
 ONLY_MAPPED = "a local file for the CPU is memory-mapped, not read (--disable-mmap reads it)"
 _OPEN_THREADS = 16
+
+# `tensorlift run` learns which files to read ahead next time from the engine's opens.
+_UNDER_RUN = "TENSORLIFT_PREFETCH_PIPE" in os.environ
+_MIN_PREFETCH_BYTES = 1 << 20
+
 _DESCRIPTORS_PER_FILE = 2  # one of them for direct reads
 
 fallbacks: collections.Counter[str] = collections.Counter()
@@ -121,6 +126,24 @@ def open_readers(paths: Sequence[str]) -> list[Reader]:
 def reads_for_cpu(reader: Reader) -> bool:
     """Mapping a local file costs nothing and shares the page cache; mapping a remote one fetches it fault by fault."""
     return reader.checkpoint.remote or mapping_is_disabled() or in_self_test()
+
+
+def is_only_mapped(
+    filename: Any = None, framework: Any = None, device: Any = "cpu", *more: Any, backend: Any = "mmap", **others: Any
+) -> bool:
+    """Whether `safe_open` with these arguments stays with the host. It opens nothing, which would take as long."""
+    try:
+        return (
+            device == "cpu"
+            and backend == "mmap"
+            and framework in FRAMEWORKS
+            and not (_native.has_variable(b"TENSORLIFT_DISABLE_MMAP") and mapping_is_disabled())
+            and not in_self_test()
+            and _engine.engine().is_local(filename)
+            and (not _UNDER_RUN or os.path.getsize(filename) < _MIN_PREFETCH_BYTES)
+        )
+    except Exception:
+        return False
 
 
 def is_supported(entry: Entry, framework: str = "pt") -> bool:
