@@ -15,6 +15,10 @@ static void print_json(const tl_checkpoint_info *info) {
     json_open(&out, NULL, '{');
     json_text(&out, "format", info->format);
     json_count(&out, "bytes", info->bytes);
+    if (info->compressed_bytes) {
+        json_count(&out, "compressed_bytes", info->compressed_bytes);
+        json_count(&out, "original_bytes", info->original_bytes);
+    }
     json_texts(&out, "files", info->files, info->file_count);
     json_metadata(&out, info);
     json_texts(&out, "warnings", info->warnings, info->warning_count);
@@ -126,6 +130,9 @@ static void print_report(const tl_checkpoint_info *info) {
     printf("%zu tensor%s, %s, in %zu %s file%s\n", info->tensor_count, plural(info->tensor_count),
            tl_size_format(info->bytes).text, info->file_count, info->format, plural(info->file_count));
     print_dtypes(info);
+    if (info->compressed_bytes)
+        printf("  compressed to %s, %.2f times smaller\n", tl_size_format(info->compressed_bytes).text,
+               (double)info->original_bytes / (double)info->compressed_bytes);
     for (size_t i = 0; i < info->file_count; i++) {
         fputs("  ", stdout);
         print_line(stdout, info->files[i]);

@@ -97,6 +97,10 @@ typedef struct tl_checkpoint_info {
     size_t warning_count;
     bool remote;         /* some file is on a network volume or behind a URL */
     const char *wrapper; /* "state_dict." or the like, if the model is one nested dict of a PyTorch file; else NULL */
+
+    /* The size of the .tlpack files among `files`, and of the originals in them, which `format` and offsets describe.
+     */
+    uint64_t compressed_bytes, original_bytes;
 } tl_checkpoint_info;
 
 /* Valid until the checkpoint is closed. */

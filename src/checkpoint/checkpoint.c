@@ -13,6 +13,7 @@
 #include "engine/engine.h"
 #include "format/scales.h"
 #include "os/system.h"
+#include "storage/framed.h"
 
 static tl_status add_warnings(tl_checkpoint *self, const text_list *warnings, tl_error *error) {
     for (size_t i = 0; i < warnings->count; i++) TRY(text_list_warn(&self->warnings, error, "%s", warnings->items[i]));
@@ -113,6 +114,10 @@ static tl_status add_file(tl_checkpoint *self, const model *from, size_t part, t
     next->file = NULL;
     own->memory = (arena){0};
     info->remote |= volume_is_remote(self->files[file]->kind);
+    if (self->files[file]->frames) {
+        info->compressed_bytes += self->files[file]->frames->stored->size;
+        info->original_bytes += self->files[file]->size;
+    }
     if (!file) info->format = own->format;
     info->wrapper = !*from->prefix && (!file || info->wrapper == own->wrapper) ? own->wrapper : NULL;
 
@@ -299,7 +304,7 @@ static tl_status finish_open(open_state *self, tl_status status, tl_checkpoint *
     if (status == TL_OK) status = made ? merge_headers(made, self, error) : OUT_OF_MEMORY(error);
     if (status == TL_OK) status = prepare_identities(made, error);
     open_state_release(self);
-    for (size_t i = 0; status == TL_OK && i < made->info.file_count; i++) announce_open(made->files[i]);
+    for (size_t i = 0; status == TL_OK && i < made->info.file_count; i++) announce_open(stored_file(made->files[i]));
     if (status == TL_OK)
         *checkpoint = made;
     else

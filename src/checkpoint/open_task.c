@@ -8,6 +8,7 @@
 #include "base/array.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/save_names.h"
+#include "checkpoint/unpack.h"
 #include "engine/engine.h"
 #include "storage/cache/cache.h"
 #include "storage/hash_check.h"
@@ -109,7 +110,15 @@ static tl_status parse_contents(open_task *self) {
     TRY(read_up_to(self,
                    smaller(self->file->size, volume_is_remote(self->file->kind) ? FIRST_REMOTE_READ : FIRST_READ)));
     file_start start = start_of(self);
-    self->is_index = shard_index_recognizes(&start);
+    if (tlpack_recognizes(&start)) {
+        if (self->file->frames)
+            return FAIL(self->error, TL_ERROR_FORMAT,
+                        "%s is a .tlpack file inside another, which Tensorlift never writes", start.name);
+        TRY(unpack_file(&self->file, &start, self->cancel, self->error));
+        self->size = 0;
+        return parse_contents(self);
+    }
+    self->is_index = !self->file->frames && shard_index_recognizes(&start);
     if (self->is_index) {
         TRY(read_up_to(self, self->file->size));
         start = start_of(self);
@@ -199,9 +208,9 @@ static bool has_cache_folder(const open_task *self) {
     return self->cache && *self->cache;
 }
 
-/* The cache hides holes, so this checks the file on the mount. */
+/* The cache hides holes, so this checks the file on the mount. Frames have checksums instead. */
 static tl_status check_holes(open_task *self) {
-    if (self->is_index || storage_scheme_length(self->file->name)) return TL_OK;
+    if (self->is_index || self->file->frames || storage_scheme_length(self->file->name)) return TL_OK;
     if (!has_cache_folder(self) || self->file->kind != VOLUME_NETWORK)
         return holes_check(self->file, &self->header, self->cancel, self->error);
     storage_file *source;

@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/checksum.h"
 #include "storage/file.h"
+#include "storage/framed.h"
 
 enum { SAMPLE_BYTES = 4096 };
 
@@ -75,6 +76,7 @@ static int current_watch(const mounted_file *file) {
 
 /* Not done for every file: a user gets 128 inotify instances, and closing one takes milliseconds. */
 void storage_track_writes(storage_file *file) {
+    file = stored_file(file);
     mounted_file *self = (mounted_file *)file;
     if (file->ops->read != file_read || volume_is_remote(file->kind) || self->version.write_watch) return;
     if (descriptors_acquire(file, false, NULL, NULL) != TL_OK) return;

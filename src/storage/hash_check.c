@@ -18,6 +18,7 @@
 #include "os/file.h"
 #include "os/thread.h"
 #include "storage/backend.h"
+#include "storage/framed.h"
 #include "storage/hasher.h"
 
 enum {
@@ -418,6 +419,7 @@ tl_status hash_check_failure(const char *name, hash_kind kind, tl_error *error) 
 }
 
 bool storage_wants_order(const storage_file *file) {
+    if (file->frames) file = file->frames->stored;
     return file->check && file->check->verdict == VERDICT_PENDING && needs_order(file->check);
 }
 

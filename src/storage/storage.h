@@ -57,6 +57,7 @@ typedef struct storage_file {
     _Atomic uint64_t written;     /* bytes, by storage_write */
     bool weak_identity;           /* other contents can have the same identity, as with date-and-size ETags */
     struct hash_check *check;
+    const struct frame_table *frames; /* if it shows another file's decoded bytes (framed.h); else NULL */
     descriptor_use use;
 } storage_file;
 
