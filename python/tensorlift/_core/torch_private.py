@@ -17,6 +17,7 @@ tensor_data = _C.TensorBase.data
 no_torch_function = _C._disabled_torch_function_impl
 DisableTorchFunction = _C.DisableTorchFunctionSubclass
 DisableTorchDispatch = _C._DisableTorchDispatch
+IncompatibleKeys = torch.nn.modules.module._IncompatibleKeys
 tree_flatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_map_only
 
 version_of = operator.attrgetter("_version")

@@ -6,7 +6,6 @@ no such code has asked for are queued, and filled in place just before the next 
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -134,12 +133,10 @@ class _Loader:
         return tensors
 
     def call_override(self, model: torch.nn.Module, state: LazyState, strict: bool) -> None:
-        parameters = inspect.signature(model.load_state_dict).parameters.values()
-        takes_strict = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
         _distribute(state, {name: slot.tensor for name, slot in matching.slots_of(model).items()})
-        result = model.load_state_dict(dict(state.items()), **({"strict": strict} if takes_strict else {}))
-        self.missing += getattr(result, "missing_keys", ())
-        self.unexpected += getattr(result, "unexpected_keys", ())
+        missing, unexpected = _hooks.call_load(model, dict(state.items()), strict)
+        self.missing += missing
+        self.unexpected += unexpected
 
     def visit(self, module: torch.nn.Module, state: LazyState, prefix: str) -> None:
         inner = _hooks.inner_name(module)

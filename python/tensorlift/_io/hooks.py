@@ -1,6 +1,7 @@
 """The custom code that a module runs in `load_state_dict`, and a state dict for it that is read on demand."""
 
 import collections
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn.modules import batchnorm, instancenorm
 
 from .._core import torch_framework as _torch
+from .._core.torch_private import tree_flatten
 from .._native import Entry, Error
 from . import dtensors
 
@@ -50,6 +52,10 @@ def custom_loading(module: torch.nn.Module) -> str | None:
         return "its own _load_from_state_dict"
     if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
         return "extra state"
+    return _custom_tensor(module)
+
+
+def _custom_tensor(module: torch.nn.Module) -> str | None:
     buffers = (each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set)
     tensors = (each for each in (*module._parameters.values(), *buffers) if each is not None)
     return next((f"a {type(each).__name__}" for each in tensors if _overrides_copy(each)), None)
@@ -124,17 +130,34 @@ class LazyState(collections.OrderedDict[str, Any]):
         return collections.OrderedDict, (list(self.items()),)
 
 
+def call_load(model: torch.nn.Module, state: dict[str, Any], strict: bool) -> tuple[list[str], list[str]]:
+    """The model's own `load_state_dict`, which may not take `strict`. Returns the missing and the unexpected names."""
+    parameters = inspect.signature(model.load_state_dict).parameters.values()
+    takes_strict = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
+    result = model.load_state_dict(state, **({"strict": strict} if takes_strict else {}))
+    return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
+
+
+def has_overrides(model: torch.nn.Module) -> bool:
+    return overrides_load(model) or any(custom_loading(each) and not _is_frozen_norm(each) for each in model.modules())
+
+
 def refuse_for_streaming(model: torch.nn.Module) -> None:
-    """Streamed values come straight from the checkpoint, so only pre-hooks can act on them."""
     for path, module in model.named_modules(remove_duplicate=False):
-        cause = "a load_state_dict post-hook" if post_hooks(module) else None
-        if module is model and overrides_load(model):
-            cause = "its own load_state_dict"
-        if cause := cause or (None if _is_frozen_norm(module) else custom_loading(module)):
-            raise _not_streamable(path, cause)
+        if post_hooks(module) and overrides_load(model):  # they would run in another order
+            raise not_streamable(path, "a post-hook as well as the model's own load_state_dict")
+        if kind := _custom_tensor(module):
+            raise not_streamable(path, kind)
 
 
-def _not_streamable(path: str, cause: str) -> Error:
+def refuse_kept_tensors(model: torch.nn.Module, lazy: type) -> None:
+    for path, module in model.named_modules():
+        attributes = {name: each for name, each in vars(module).items() if name not in ("_parameters", "_buffers")}
+        if any(isinstance(value, lazy) for value in tree_flatten(attributes)[0]):
+            raise not_streamable(path, "a loader that keeps a stored tensor")
+
+
+def not_streamable(path: str, cause: str) -> Error:
     return Error(
         f"{repr(path) if path else 'the model'} has {cause}, which streaming would pass over. Use load_into, "
         "or stream a model without it from a checkpoint of the loaded model's state."
@@ -161,5 +184,5 @@ def record_pre_hooks(model: torch.nn.Module, state: dict[str, torch.Tensor], laz
             raise Error(f"the checkpoint does not fit the model. {' '.join(errors)}")
         tables = (table for each in module.modules() for table in (vars(each), each._parameters, each._buffers))
         if any(isinstance(value, lazy) for table in tables for value in table.values()):
-            raise _not_streamable(path, "a load_state_dict pre-hook that keeps a stored tensor")
+            raise not_streamable(path, "a load_state_dict pre-hook that keeps a stored tensor")
         state.update((name, value) for name, value in own.items() if name.startswith(prefix))

@@ -131,13 +131,15 @@ class _Call:
         for weight in block.weights:
             for table, attribute, is_parameter in weight.tables():
                 found = table.get(attribute)
-                if type(found) is not Placeholder or (values := found.streamed).block is not block:
+                if type(found) is not Placeholder:
                     continue  # the user has assigned a tensor
+                if (values := found.streamed).block is not block and found.weight is not weight:
+                    continue  # or another block's parameter
                 if values not in made:
                     made[values] = values.get(slot)
                     if self._hooks:
                         self._hooks.add(values, made[values])
-                given = block.wrap(values.place, made[values], is_parameter, compiled)
+                given = values.block.wrap(values.place, made[values], is_parameter, compiled)
                 self._swapped.append((table, attribute, found, given, made[values]))
                 table[attribute] = given
 

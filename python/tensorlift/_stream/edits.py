@@ -1,15 +1,18 @@
-"""Edits to streamed weights. A cast or a change of layout is replayed at each use; any other edit keeps its values."""
+"""Edits to streamed weights. A cast or a change of layout is replayed at each use; any other edit keeps its values.
+
+A view lies wherever its weight was when it was taken. Each edit is copied there, and a write there is copied back.
+"""
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._core.torch_private import version_of
 from .._native import Error, format_size
-from .writes import WriteDetector
+from .writes import WriteDetector, _detector_of, bytes_of
 
 if TYPE_CHECKING:
     from .._native import Streamer
@@ -36,6 +39,8 @@ class Values:
         """On the device; or in RAM, from where it is copied at each use."""
         self._writes = 0
         self._snapshot: weakref.ref[torch.Tensor] | None = None
+        self._key = weakref.ref(self)
+        self._own_detector: WriteDetector | None = None  # of resident values that older views must follow
 
     @property
     def is_resident(self) -> bool:
@@ -59,9 +64,14 @@ class Values:
         return self.like.nbytes if len(self.dtypes) > 1 or not self.like.is_contiguous() else 0
 
     def get(self, slot: "SlotMemory") -> torch.Tensor:
-        if self.edited is None and not self.dtypes:
-            return self.block.materialise(self.place, slot)
         source = self.block.materialise(self.place, slot) if self.edited is None else self.edited
+        if self.edited is None and not (self.dtypes and self.scratch_bytes()):
+            weight = self.block.weights[self.place]
+            if weight.compute is None:  # as `_lend`, at less cost
+                slot.detector.lent[self._key] = weight.views[0]
+            elif type(source) is torch.Tensor:
+                self._lend(source)
+            return source
         if not self.scratch_bytes():
             return source
         with torch.inference_mode(False), torch.no_grad():
@@ -71,7 +81,60 @@ class Values:
 
     def _watched(self, copy: torch.Tensor) -> torch.Tensor:
         self.block.lease.add_detector(WriteDetector(copy))
+        self._lend(copy)
         return copy
+
+    def _lend(self, tensor: torch.Tensor) -> None:
+        if detector := _detector_of(tensor):
+            detector.lent[self._key] = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+
+    def update_views(self) -> None:
+        """Gives the current values to the views that were taken of earlier ones."""
+        if not (detectors := self.block.lease.give_to_views(self._key)):
+            return
+        current = self.get(self.block.lease.retain()) if self.edited is None else self.edited
+        for detector in detectors:
+            if (old := detector.tensor_of(self._key)) is not None:
+                old.copy_(current.detach())
+                detector.restart()
+        if self.is_resident and self._own_detector is None:
+            self._own_detector = WriteDetector(current)
+            self._lend(current)
+
+    def write_through(self, detector: WriteDetector, write: Callable[[], Any]) -> Any:
+        """Runs an in-place operation on a view in that memory. It changes nothing if no budget has room."""
+        lease = self.block.lease
+
+        def edit() -> Any:
+            if lease.is_in_call():  # its detectors refuse that
+                return write()
+            self.update_views()
+            memory = detector.tensor_of(self._key)
+            assert memory is not None  # the view holds it
+            is_own = detector is self._own_detector
+            before = memory if is_own else memory.clone()
+            try:
+                result = write()
+                detector.restart()
+                if is_own:
+                    self.update_views()
+                elif not torch.equal(bytes_of(memory), bytes_of(before)):
+                    self._replace(memory)
+            except BaseException:
+                memory.copy_(before)
+                detector.restart()
+                raise
+            return result
+
+        return write() if lease.removed else self.block.runtime.locked(edit)
+
+    def _replace(self, values: torch.Tensor) -> None:
+        if self.edited is not None and self.is_resident:
+            self.edited.copy_(values)
+            self.update_views()
+        else:
+            with torch.inference_mode(False):
+                self.store(values.clone())
 
     def snapshot(self, slot: "SlotMemory | None" = None) -> torch.Tensor | None:
         """A copy with a lasting address, which is shared while anyone holds it. Only with a slot is one made."""
@@ -91,11 +154,13 @@ class Values:
         """Takes values that are on the device. Changes nothing if no budget has room."""
         runtime = self.block.runtime
         before = self.edited, self.dtypes
+        self.block.lease.give_to_views(self._key)  # which raises after a write that it has to refuse
         for device in dict.fromkeys([runtime.device, torch.device("cpu")]):
             with torch.inference_mode(False):
                 self.edited, self.dtypes = values.detach().to(device, copy=values.is_inference()), ()
             if runtime.budget.admit(runtime.native, [self]):
                 self._writes, self._snapshot = self._writes + 1, None
+                self.update_views()
                 return
         self.edited, self.dtypes = before
         raise Error(
@@ -106,9 +171,10 @@ class Values:
     def revert(self, dtypes: Sequence[torch.dtype]) -> None:
         """Drops the edited values."""
         runtime, stored = self.block.runtime, self.edited is not None
-        self.edited, self.dtypes = None, dtypes
+        self.edited, self.dtypes, self._own_detector = None, dtypes, None
         if stored:
             runtime.locked(lambda: runtime.budget.resize(runtime.native))
+            runtime.locked(self.update_views)
 
 
 class Budget:

@@ -44,7 +44,7 @@ def _is_streamed(transform: WeightTransform) -> bool:
         return False
     if not slot.is_parameter:
         return transform.slot_bytes() >= _SMALL_BUFFER
-    if transform.compute:
+    if transform.compute and not transform.is_edited:
         return True
     return slot.tensor.numel() > 0 and (slot.tensor.dim() > 1 or transform.slot_bytes() >= _SMALL_PARAMETER)
 
@@ -151,6 +151,7 @@ class StreamedModel:
         self.blocks: list[Block] = []
         self._runtime, self._membership = runtime, _Membership()
         streamed = [each for each in transforms if _is_streamed(each)]
+        transforms = [each for each in transforms if not each.is_edited or _is_streamed(each)]
         try:
             groups = runtime.locked(lambda: self._register(model, checkpoint, streamed, name) if streamed else [])
             self._frozen = _load_resident(model, checkpoint, transforms, runtime.device)

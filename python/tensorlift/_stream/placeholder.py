@@ -17,9 +17,9 @@ from .._core.torch_private import (
     version_of,
 )
 from .._native import Error
-from .block import Weight
+from .block import Block, Weight
 from .edits import Values
-from .writes import TrackedTensor, track_views
+from .writes import WRITES, TrackedTensor, bytes_of, track_views
 
 _METADATA = re.compile(
     r"__(get|hash|len|dir)__|dim|ndimension|size|numel|nelement|element_size|stride|storage_offset|get_device|has_names"
@@ -28,7 +28,6 @@ _METADATA = re.compile(
 _VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}  # properties that read the values
 _MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "contiguous"}
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"}
-_WRITES = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|mod|and|or|xor))__|.*[^_]_")
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,6 +47,7 @@ class Placeholder(torch.Tensor):
     """It has the weight's shape, dtype and device, and fetches the values when an operation reads them."""
 
     streamed: Values
+    _home: tuple[Block, int]  # its own block and place, even while it shares another weight's values
     in_state_dict = False
     _snapshot: torch.Tensor | None = None
 
@@ -57,12 +57,13 @@ class Placeholder(torch.Tensor):
             self: Placeholder = make_wrapper_subclass(
                 cls, like.shape, strides=like.stride(), dtype=like.dtype, device=values.block.runtime.device
             )
-        self.streamed = values
+        self.streamed, self._home = values, (values.block, values.place)
         return self
 
     @property
     def weight(self) -> Weight:
-        return self.streamed.block.weights[self.streamed.place]
+        block, place = self._home
+        return block.weights[place]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<streamed weight {self._name()!r}: {self.dtype} {list(self.shape)} on {self.device}>"
@@ -111,7 +112,7 @@ class Placeholder(torch.Tensor):
         )
 
     def _refuse_in_call(self) -> None:
-        if self.streamed.block.lease.is_in_call():
+        if self.streamed.block.lease.is_in_call() or self._home[0].lease.is_in_call():
             raise Error(f"{self._name()!r} is streamed, and cannot be changed while its block runs.")
 
     def _rebind(self, values: Values) -> None:
@@ -121,17 +122,20 @@ class Placeholder(torch.Tensor):
         self.streamed = values
 
     def _assign(self, tensor: torch.Tensor) -> None:
-        old = self.streamed
-        if isinstance(tensor, Placeholder) and tensor.streamed is old:
+        block, place = self._home
+        if isinstance(tensor, Placeholder) and tensor.streamed is self.streamed:
             return
         if tensor.device != self.device:
             self._refuse("move")
         self._locked(self._refuse_in_call)
-        if isinstance(tensor, Placeholder) and tensor.weight is self.weight:
-            self._rebind(tensor.streamed)
+        if isinstance(tensor, Placeholder) and (shared := tensor.streamed).block.membership is block.membership:
+            if shared.block is not block and shared.edited is None:  # this block's call holds no other's slot
+                copy = _plain(tensor, copy=True)
+                tensor._locked(lambda: shared.store(copy))
+            self._rebind(shared)
             return
         tensor = _plain(tensor, copy=type(tensor) in (Placeholder, TrackedTensor))  # those may lie in a slot
-        new = Values(old.block, old.place, tensor)
+        new = Values(block, place, tensor)
         self._locked(lambda: new.store(tensor))
         self._rebind(new)
 
@@ -139,7 +143,9 @@ class Placeholder(torch.Tensor):
         """Takes the result of an in-place operation on a copy that had those strides, which may not be its own."""
         if (written.shape, written.stride()) != (self.shape, strides):
             self._assign(written)
-        elif not self.streamed.is_resident and not torch.equal(_bytes(written), _bytes(self._fetch())):
+        elif self.streamed.is_resident:
+            self._locked(self.streamed.update_views)
+        elif not torch.equal(bytes_of(written), bytes_of(self._fetch())):
             self._locked(lambda: self.streamed.store(written))
         torch.autograd.graph.increment_version(self)
 
@@ -184,7 +190,7 @@ class Placeholder(torch.Tensor):
         if self is not None and (name.endswith("_like") or name.startswith("new_")):
             return function(_shaped_dummy(self), *args[1:], **kwargs)
         targets = [kwargs.get("out")]
-        if _WRITES.fullmatch(name.partition(".")[0]) and name != "requires_grad_":
+        if WRITES.fullmatch(name.partition(".")[0]) and name != "requires_grad_":
             targets.append(args[0] if args else next(iter(kwargs.values())))  # torch.nn.init passes it by name
         if self is None or any(isinstance(each, Placeholder) for each in tree_flatten(targets)[0]):
             return _run(function, args, kwargs, targets)
@@ -259,10 +265,6 @@ def _plain(tensor: torch.Tensor, copy: bool) -> torch.Tensor:
         return torch.Tensor.detach(tensor.clone() if copy else tensor)
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
-
-
 def _layouts(rank: int) -> list[torch.memory_format]:
     return [torch.contiguous_format, *{4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(rank, [])]
 
@@ -289,7 +291,11 @@ def convert(weights: Sequence[Placeholder], function: Callable[[torch.Tensor], t
         if result is probe or weight.streamed.edited is not None or type(result) is not torch.Tensor:
             continue
         layout = next((each for each in _layouts(result.dim()) if result.is_contiguous(memory_format=each)), None)
-        if layout is not None and result.shape == probe.shape and torch.equal(_bytes(result), _bytes(probe.to(result))):
+        if (
+            layout is not None
+            and result.shape == probe.shape
+            and torch.equal(bytes_of(result), bytes_of(probe.to(result)))
+        ):
             like = torch.empty_like(weight.streamed.like, dtype=result.dtype, memory_format=layout)
             weight._locked(weight._refuse_in_call)
             changes.append((weight, weight.streamed, weight.streamed.converted(like)))

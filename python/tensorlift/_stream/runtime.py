@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -169,6 +169,8 @@ class Lease:
             self._compares_bytes = self._uses.is_due()
             self.slot.detector.restart()
             self.slot.detector.size = self._size
+            if self.slot.detector not in self._detectors:  # no view of it has been kept
+                self.slot.detector.lent.clear()
             self.add_detector(self.slot.detector)
         return self.slot
 
@@ -181,6 +183,17 @@ class Lease:
             self._detectors.append(detector)
         if self._compares_bytes:
             detector.take_checksums()
+
+    def give_to_views(self, values: "weakref.ref[Any]") -> list[WriteDetector]:
+        """The memory in which views of a weight may still lie. The block leaves it, so that it can be written."""
+        unviewed = self.slot.detector if self.slot and not self.slot.has_views() else None
+        if not any(values in each.lent and each.is_alive() and each is not unviewed for each in self._detectors):
+            return []
+        self._runtime.stop_retaining()
+        self._check_for_writes()
+        self._refuse_writes()
+        self._runtime.native.evict(self.number)
+        return [each for each in self._detectors if values in each.lent]
 
     def _check_for_writes(self) -> None:
         for detector in self._detectors:

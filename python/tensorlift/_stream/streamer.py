@@ -83,14 +83,24 @@ class Streamer:
         variant: str | None = None,
     ) -> Model:
         """Streams a model, as `stream` does."""
+        from .._io import hooks, matching
+        from . import post_hooks
         from .model import refuse_streamed
         from .transforms.stored import match_transforms
 
         refuse_streamed(model)
+        is_hooked = any(map(hooks.post_hooks, model.modules()))  # a post-hook may excuse a name
         with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
-            return self._add(
-                model, checkpoint, match_transforms(model, checkpoint, rename, strict), type(model).__name__
-            )
+            transforms, missing, unexpected = match_transforms(model, checkpoint, rename, strict and not is_hooked)
+            self._add(model, checkpoint, transforms, type(model).__name__)
+        if is_hooked:
+            try:
+                post_hooks.run(model, missing, unexpected)
+                matching.Strictness(strict, strict).check(missing, unexpected)
+            except BaseException:
+                self.remove(model)
+                raise
+        return model
 
     def _add(self, model: Model, checkpoint: Checkpoint, transforms: "list[WeightTransform]", name: str) -> Model:
         from .model import StreamedModel

@@ -1,10 +1,13 @@
 """Detects writes to streamed weights, which the next fetch would silently undo.
 
 PyTorch's version counter detects its own operations for free, and `TrackedTensor` covers the usual ways around the
-counter. A write through a raw pointer shows only in the bytes, so checksums are compared from time to time.
+counter. A write through a raw pointer shows only in the bytes, so checksums are compared from time to time. Between
+calls, a `TrackedTensor`'s own in-place methods are edits of its weight.
 """
 
 import copy
+import functools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +21,11 @@ _WORDS_PER_SUM = 255
 _DETECTOR = "_tensorlift_detector"
 _VIEW_METHODS = """__getitem__ chunk detach diagonal flatten narrow permute reshape select split squeeze t transpose
     unbind unsqueeze view view_as"""
+
+WRITES = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|mod|and|or|xor))__|.*[^_]_")
+"""The names of in-place operations."""
+
+Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]  # with shape, strides and offset
 
 
 class Backoff:
@@ -56,6 +64,25 @@ class WriteDetector:
         """How many of the bytes are weights."""
         self.pointers = Backoff()
         """Counts the pointers that were taken to its block."""
+        self.lent: dict[weakref.ref[Any], Layout] = {}
+        """The `Values` that have been handed out in this memory, and where."""
+
+    def tensor_of(self, values: "weakref.ref[Any]") -> torch.Tensor | None:
+        """With a version counter of its own."""
+        if (storage := self._storage()) is None or values not in self.lent:
+            return None
+        dtype, shape, strides, offset = self.lent[values]
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+    def values_under(self, view: torch.Tensor) -> Any:
+        """None unless exactly one weight lies where the view starts."""
+        start, found = int(view.storage_offset()) * view.element_size(), []
+        for values, (dtype, shape, strides, offset) in self.lent.items():
+            last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            if 0 <= start // dtype.itemsize - offset <= last and values() is not None:
+                found.append(values())
+        return found[0] if len(found) == 1 else None
 
     def is_alive(self) -> bool:
         return self._storage() is not None
@@ -83,6 +110,10 @@ class WriteDetector:
             self.take_checksums()
 
 
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1).view(torch.uint8)
+
+
 def _detector_of(tensor: torch.Tensor) -> WriteDetector | None:
     reference = None if torch.compiler.is_compiling() else getattr(tensor.untyped_storage(), _DETECTOR, None)
     return reference and reference()
@@ -103,6 +134,16 @@ def _tracking(method: Callable[..., Any]) -> Any:
         return result
 
     return view
+
+
+def _editing(method: Callable[..., Any]) -> Any:
+    def edit(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        detector = _detector_of(self)
+        if detector is None or (values := detector.values_under(self)) is None:
+            return method(self, *args, **kwargs)
+        return values.write_through(detector, functools.partial(method, self, *args, **kwargs))
+
+    return edit
 
 
 class TrackedTensor(torch.Tensor):
@@ -148,3 +189,5 @@ class TrackedTensor(torch.Tensor):
 
 for _name in _VIEW_METHODS.split():
     setattr(TrackedTensor, _name, _tracking(getattr(torch.Tensor, _name)))
+for _name in {*filter(WRITES.fullmatch, dir(torch.Tensor))} - {"requires_grad_", "detach_", "share_memory_", "set_"}:
+    setattr(TrackedTensor, _name, _editing(getattr(torch.Tensor, _name)))

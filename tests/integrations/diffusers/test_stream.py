@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.quantised import gguf_values, random_blocks, write_gguf
-from support.streamed import assert_alike, assert_same_layout
+from support.streamed import assert_alike, assert_same_layout, unmap
 
 import tensorlift
 
@@ -278,9 +278,12 @@ def test_a_loaded_pipeline_streams_and_keeps_its_edits(folder, device):
     assert tensorlift.stream(pipeline, device=device) is pipeline
     assert pipeline.transformer is transformer
     assert {"blocks.0.attn1.to_q.base_layer.weight", "blocks.4.ffn.net.2.weight"} < streamed_weights(transformer)
-    assert "proj_out.weight" not in streamed_weights(transformer)
-    assert streamed_weights(pipeline.text_encoder)
-    assert_alike(film, pipeline, resident.to(device))
+    streamer = tensorlift.Streamer.of(pipeline)
+    streamer.resize(vram="1GiB")
+    edited = transformer.proj_out.weight.nbytes + pipeline.text_encoder.get_input_embeddings().weight.nbytes
+    assert streamer.stats()["budget"]["vram"] == (1 << 30) - edited
+    streamer.resize(vram=streamer.stats()["least_vram"] + edited)
+    assert torch.equal(film(pipeline), film(unmap(resident.to(device))))
 
 
 def test_a_loaded_pipeline_takes_a_source_for_what_has_no_folder(folder, tmp_path, write):

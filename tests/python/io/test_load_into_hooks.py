@@ -261,17 +261,105 @@ def test_mamba_renames_its_old_embedding_and_stays_tied(write):
     assert model.lm_head.weight is model.backbone.embeddings.weight
 
 
+class Upgrading(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *arguments):
+        rename_old(state, prefix)
+        state.setdefault(prefix + "bias", torch.full((4,), 0.25, dtype=torch.float64))
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+class Resizing(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *arguments):
+        self.weight = nn.Parameter(self.weight.new_empty(state[prefix + "weight"].shape))
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+class Copying(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *_):
+        self.weight.data.copy_(state[prefix + "weight"].flip(0))
+        self.bias.data.copy_(torch.ones_like(self.bias))
+
+
+class KeepingARow(nn.Linear):
+    def _load_from_state_dict(self, *arguments):
+        row = self.weight.data[0]
+        super()._load_from_state_dict(*arguments)
+        row.zero_()
+
+
+class Unwrapping(nn.Sequential):
+    def load_state_dict(self, state):
+        super().load_state_dict({name.removeprefix("module."): value for name, value in state.items()})
+
+
+class Deriving(nn.Sequential):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.derived = [2 * self[0].weight]
+
+
+def without_bias(state):
+    with_old_name(state)
+    del state["1.bias"]
+
+
+def wrapped(state):
+    for name in list(state):
+        state[f"module.{name}"] = state.pop(name)
+
+
+STREAMED = MODELS | {
+    "post-hook that edits": (
+        lambda: post_hooked(lambda _, layer, __: layer.weight.data.clamp_(max=0.5) is None or None),
+        None,
+    ),
+    "override that upgrades": (lambda: net(Upgrading(4, 4)), without_bias),
+    "override that resizes": (lambda: net(Resizing(2, 4)), lambda state: state.update({"1.weight": torch.rand(4, 4)})),
+    "override that copies": (lambda: net(Copying(4, 4)), None),
+    "override that writes to a view": (lambda: net(KeepingARow(4, 4)), None),
+    "override that renames": (lambda: Unwrapping(*net()), wrapped),
+    "override that derives": (lambda: Deriving(*net()), None),
+}
+REFUSED = {"_load_from_state_dict": "cannot be repeated", "subclass": "pass over", "override that derives": "keeps a"}
+REFUSED["override that writes to a view"] = "cannot be repeated"
+
+
+@pytest.mark.parametrize("start", ["cpu", "meta"])
 @pytest.mark.parametrize(
-    "name",
-    ["post-hook", "_load_from_state_dict", "load_state_dict", "extra state", "subclass"],
+    "name", [name for name in STREAMED if name.startswith(("post", "over", "load", "extra", "_load", "subclass"))]
 )
-def test_streaming_refuses_to_skip_a_hook(write, name):
-    make, change = MODELS[name]
-    stored = stored_for(make())
+def test_streaming_gives_the_result_of_load_state_dict_or_refuses(write, name, start):
+    make, change = STREAMED[name]
+    expected, inputs = make().eval(), torch.rand(2, 4)
+    stored = stored_for(expected)
     if change:
         change(stored)
-    with pytest.raises(tensorlift.Error, match="which streaming would pass over"):
-        tensorlift.stream(make(), write(stored), device="cpu")
+    path = write(stored)
+    with torch.device(start):
+        model = make().eval()
+    if name == "post-hook on a tied weight":
+        stored["0.weight"] = stored["3.weight"].clone()
+        path = write(stored)
+    if name in REFUSED:
+        parameters = list(map(id, model.parameters()))
+        with pytest.raises(tensorlift.Error, match=REFUSED[name]):
+            tensorlift.stream(model, path, device="cpu")
+        assert list(map(id, model.parameters())) == parameters
+        return
+    expected.load_state_dict(safetensors.torch.load_file(path))
+    tensorlift.stream(model, path, device="cpu")
+    assert "streamed" in repr(model[3].weight)
+    with torch.no_grad():
+        assert_same(*({name: each.clone() for name, each in state_of(one).items()} for one in (model, expected)))
+        assert torch.equal(*(one.eval()(inputs.abs()).nan_to_num() for one in (model, expected)))
+
+
+def test_streaming_is_strict_about_what_no_hook_excuses(write):
+    for make in (MODELS["post-hook"][0], MODELS["extra state"][0]):
+        model = make()
+        with pytest.raises(tensorlift.Error, match="no place for 'other'"):
+            tensorlift.stream(model, write(stored_for(model) | {"other": torch.ones(1)}), device="cpu")
+        assert "streamed" not in repr(model[3].weight)
 
 
 @pytest.mark.parametrize("name", ["pre-hook that renames", "weight_norm from old names"])

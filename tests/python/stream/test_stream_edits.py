@@ -25,6 +25,21 @@ def grow_vocabulary(model):
     weight.data[3] = 1
 
 
+def add_to_rows(model):
+    model.mix.data[:3] += 1
+    model.blocks[2].up.weight.T[5:9].data.mul_(3)
+    model.mix[7] *= 2
+
+
+def share(model):
+    first, second, last = (model.blocks[number].up.weight for number in (0, 1, 7))
+    first.data = last.data
+    last.mul_(2)
+    first.data[0] += 1
+    old, second.data = second.data, last.data
+    second.data = old
+
+
 class Doubled(nn.Module):
     def forward(self, weight):
         return 2 * weight
@@ -41,6 +56,9 @@ EDITS = {
     "through state_dict": lambda model: model.state_dict()["mix"].neg_(),
     "assign": lambda model: setattr(model.mix, "data", torch.ones_like(model.mix)),
     "assign another weight": lambda model: setattr(model.blocks[0].up.weight, "data", model.blocks[7].up.weight.data),
+    "through a view": add_to_rows,
+    "cast, then through a view": lambda model: add_to_rows(model.bfloat16().float()),
+    "share, then edit": share,
     "swap and restore": swap_and_restore,
     "resize a tied weight": grow_vocabulary,
     "transpose": lambda model: model.mix.t_(),
@@ -68,6 +86,51 @@ def test_an_edit_gives_the_result_of_a_resident_model(pair, tokens, edit, mode):
     wanted = resident.state_dict()
     assert all(torch.equal(each, wanted[name]) for name, each in model.state_dict().items())
     assert report(model)["used"]["vram"] <= report(model)["budget"]["vram"] <= 2 * BUDGET
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("cast", [False, True])
+def test_views_follow_their_weight_and_each_other(pair, tokens, device, mode, cast):
+    def history(model):
+        layer, views, seen = model.bfloat16().float().blocks[2].up if cast else model.blocks[2].up, [], []
+        hook = layer.register_forward_pre_hook(lambda module, _: views.append(module.weight[2:4]))
+        model(tokens)
+        hook.remove()
+        weight = layer.weight
+        views += [weight[3], torch.transpose(weight, 0, 1).unfold(1, 2, 2), model.blocks[2].down.weight[1]]
+        views += [weight.detach().numpy()] if device == "cpu" else []
+        model(tokens)
+        edits = [
+            lambda: weight.mul_(2),
+            lambda: weight.data.add_(1),
+            lambda: views[1].neg_(),
+            lambda: weight[2:4].mul_(3),
+            lambda: layer.load_state_dict({"weight": torch.ones_like(weight)}, strict=False),
+            lambda: setattr(weight, "data", torch.zeros_like(weight)),  # which leaves the views behind
+            lambda: weight.add_(5),
+        ]
+        for edit in edits:
+            edit()
+            seen += [*(torch.as_tensor(view).clone() for view in views), model(tokens)]
+        return seen
+
+    resident, model = pair(vram=2 * BUDGET, ram="64MiB")
+    expected = history(resident)
+    with mode():
+        assert all(torch.equal(*each) for each in zip(history(model), expected, strict=True))
+
+
+def test_an_edit_that_does_not_fit_leaves_the_views_too(pair, tokens):
+    resident, model = pair(ram=0)
+    views = [block.up.weight[0] for block in model.blocks]
+    with pytest.raises(tensorlift.Error, match="do not fit"):
+        model.load_state_dict({name: 2 * each for name, each in resident.state_dict().items() if "up.w" in name}, False)
+    with pytest.raises(tensorlift.Error, match="do not fit"):  # noqa: PT012
+        for view, block in zip(views, resident.blocks, strict=True):
+            view.add_(1)
+            block.up.weight[0].add_(1)
+    assert all(torch.equal(view, block.up.weight[0]) for view, block in zip(views, resident.blocks, strict=True))
+    assert torch.equal(model(tokens), resident(tokens))
 
 
 def test_modules_keep_their_classes_and_copies_keep_nothing_of_the_streamer(pair):

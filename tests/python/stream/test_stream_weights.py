@@ -62,7 +62,7 @@ def test_a_write_to_a_weight_that_is_dequantised_at_each_use_is_an_error_too(wri
     model = tensorlift.stream(nn.Linear(4, 4, bias=False), write(stored), device=device)
     x = torch.ones(4, device=device)
     with mode():
-        model.weight[0].zero_()
+        torch.neg(x, out=model.weight[0])
         with pytest.raises(tensorlift.Error, match="changed its weights"):
             model(x)
         assert model(x).tolist() == [4] * 4

@@ -49,7 +49,7 @@ def writing(layer, write):
 
 
 # Between calls the other ways are edits, which are kept.
-THROUGH_A_VIEW = {"data of a view", "data of a part", *ON_THE_CPU}
+THROUGH_A_VIEW = set(ON_THE_CPU)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -118,7 +118,7 @@ def test_a_write_to_a_view_that_has_outlived_its_slot_is_refused(pair, tokens, d
     for _ in range(2):
         assert torch.equal(model(tokens), resident(tokens))
         tensorlift.Streamer.of(model).trim()
-    row[:] = 0
+    row.fill(0) if as_array else torch.zeros(WIDTH, device=device, out=row)  # its own methods would be edits
     with pytest.raises(tensorlift.Error, match=r"'blocks\.2' changed its weights"):
         model(tokens)
     assert torch.equal(model(tokens), resident(tokens))

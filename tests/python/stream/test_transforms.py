@@ -33,7 +33,7 @@ def transformed(model, path, rename=None, strict=True):
     """Carries out each transform as a streamer does, and gives the values by the name of each slot."""
     values = {}
     with Checkpoint(path) as checkpoint:
-        for transform in match_transforms(model, checkpoint, rename, strict):
+        for transform in match_transforms(model, checkpoint, rename, strict).transforms:
             values |= dict.fromkeys((slot.name for slot in transform.slots), transform.load(checkpoint, "cpu"))
     return values
 
@@ -43,7 +43,7 @@ def test_a_plain_weight_needs_no_work_on_the_device_even_in_another_dtype(write)
     path = write({"a.weight": weight})
     with Checkpoint(path) as checkpoint:
         for dtype, converted in ((torch.float32, None), (torch.bfloat16, "BF16")):
-            (transform,) = match_transforms(layer(dtype=dtype), checkpoint, None, True)
+            (transform,) = match_transforms(layer(dtype=dtype), checkpoint, None, True).transforms
             assert (transform.compute, [each.dtype for each in transform.sources]) == (None, [converted])
     assert_same(transformed(layer(), path), {"a.weight": weight.bfloat16()})
     assert_same(transformed(layer(dtype=torch.float64), path), {"a.weight": weight.double()})

@@ -82,6 +82,12 @@ class LazyTensor(torch.Tensor):
     def of(cls, checkpoint: Checkpoint, weight: StoredWeight) -> "Self":
         return cls(_Leaf(weight.dtype, checkpoint, weight), _Storage(), weight.shape, None)
 
+    @classmethod
+    def unknown(cls, like: torch.Tensor, cause: str) -> "Self":
+        """Tainted from the start."""
+        node = _Call(like.dtype, tuple(like.shape), _ATEN.empty.memory_format, [], {})
+        return cls(node, _Storage(cause), like.shape, like.stride())
+
     @property
     def leaf(self) -> _Leaf:
         """The first stored weight that it depends on."""

@@ -1,4 +1,4 @@
-"""Streams a model that is loaded already. A weight that differs from the checkpoint's stays in memory."""
+"""Streams a model that is loaded already. A weight that differs from the checkpoint's counts as an edit."""
 
 import collections
 import contextlib
@@ -10,6 +10,7 @@ from ..._core.checkpoint import Checkpoint
 from ..._io import matching as _matching
 from ..._io.transforms import mode_independent
 from ..._native import Error
+from ..placeholder import Placeholder
 from ..transforms import WeightTransform, lazy
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def main_dtype(model: torch.nn.Module) -> torch.dtype | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def unchanged_weights(name: str, model: torch.nn.Module, stored: torch.nn.Module) -> list[WeightTransform]:
+def match_weights(name: str, model: torch.nn.Module, stored: torch.nn.Module) -> list[WeightTransform]:
     """`stored` is the model as its checkpoint gives it, around lazy tensors. They are read one at a time."""
     theirs = _matching.slots_of(stored)
     groups: dict[int, list[_matching.Slot]] = {}
@@ -39,7 +40,9 @@ def unchanged_weights(name: str, model: torch.nn.Module, stored: torch.nn.Module
         if other and (tensor := _like(own, other.tensor)) is not None and (own.is_meta or _same(own, tensor.read())):
             sources, compute = tensor.plan(repr(slots[0].name))
             transforms.append(WeightTransform(slots, sources, compute and mode_independent(compute)))
-    if not any(each.slots[0].tensor.dim() > 1 for each in transforms):
+        elif other and _is_plain(own) and not own.is_meta and isinstance(other.tensor, lazy.LazyTensor):
+            transforms.append(WeightTransform(slots, other.tensor.plan(repr(slots[0].name))[0], is_edited=True))
+    if not any(each.slots[0].tensor.dim() > 1 and not each.is_edited for each in transforms):
         raise Error(
             f"{name!r} shares no weight with its checkpoint. Give the one that it was loaded from in source=, "
             f"with its variant=, or keep it in memory with source={{{name!r}: None}}."
@@ -47,9 +50,12 @@ def unchanged_weights(name: str, model: torch.nn.Module, stored: torch.nn.Module
     return transforms
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
 def _like(own: torch.Tensor, stored: torch.Tensor) -> lazy.LazyTensor | None:
-    is_plain = type(own) in (torch.Tensor, torch.nn.Parameter)
-    if not is_plain or not isinstance(stored, lazy.LazyTensor) or stored.shape != own.shape:
+    if not _is_plain(own) or not isinstance(stored, lazy.LazyTensor) or stored.shape != own.shape:
         return None
     layout = torch.contiguous_format if own.is_contiguous() else _LAYOUTS.get(own.dim(), torch.contiguous_format)
     result = stored.detach().to(own.dtype).contiguous(memory_format=layout)
@@ -74,3 +80,6 @@ def add(
         undo.callback(slot.put, slot.tensor)
     streamer._add(model, checkpoint, transforms, name)
     undo.callback(streamer.remove, model)
+    for slot in (each.slots[0] for each in transforms if each.is_edited):
+        if isinstance(placeholder := getattr(slot.module, slot.attribute), Placeholder):
+            placeholder.data = slot.tensor.detach().to(streamer.device)

@@ -149,7 +149,7 @@ def stream_pipeline(pipeline: Any, streamer: "Streamer", arguments: dict[str, An
                 stored, checkpoint = _stored_component(pipeline, name, model, own, files, whole)
             else:
                 continue
-            plans[name] = checkpoint, in_memory.unchanged_weights(name, model, stored)
+            plans[name] = checkpoint, in_memory.match_weights(name, model, stored)
         for name, plan in plans.items():
             in_memory.add(streamer, name, models[name], *plan, undo)
         for name in models.keys() - plans.keys():

@@ -23,6 +23,8 @@ class WeightTransform(NamedTuple):
     sources: tuple[Source, ...]
     compute: Compute | None = None
     """Runs on the device at each use, and must not change its sources. If None, the only source is the weight."""
+    is_edited: bool = False
+    """Whether the caller assigns other values at once, so that the sources are never the weight."""
 
     def load(self, checkpoint: Checkpoint, device: torch.device) -> torch.Tensor:
         return load_all(checkpoint, [(self.sources, self.compute)], device)[0]

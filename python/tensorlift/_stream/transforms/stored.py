@@ -1,6 +1,7 @@
 """Derives any module's transforms by matching names."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 
@@ -10,21 +11,44 @@ from ..._io import conversion, hooks, matching
 from ..._io.matching import Slot
 from ..._io.transforms import Compute, Plan, mode_independent
 from ..._io.transforms.lazy import LazyTensor
-from ..._io.transforms.stored import stored_weights
+from ..._io.transforms.stored import StoredWeight, stored_weights
 from ..._native import Entry, Error
 from . import WeightTransform
+from .recorded import record_load
 
 
-def match_transforms(
-    model: torch.nn.Module, checkpoint: Checkpoint, rename: Rename, strict: bool
-) -> list[WeightTransform]:
-    """One for each group of tied slots that the checkpoint has, in the model's order. Only hooks change the model."""
+class Matched(NamedTuple):
+    transforms: list[WeightTransform]
+    """One for each group of tied slots that the checkpoint has, in the model's order."""
+    missing: list[str]
+    unexpected: list[str]
+
+
+def match_transforms(model: torch.nn.Module, checkpoint: Checkpoint, rename: Rename, strict: bool) -> Matched:
+    """Only hooks and overrides change the model."""
     names = checkpoint.of_model(rename, matching.slots_of(model) if checkpoint.wrapper else ())
     weights = stored_weights(
         checkpoint, names.values(), [getattr(model, "config", None)], matching.names_with_slots(model, names)
     )
     hooks.refuse_for_streaming(model)
     offered = {new: weights[old] for new, old in names.items() if old in weights}
+    matched = (_by_own_loader if hooks.has_overrides(model) else _by_name)(model, checkpoint, offered, strict)
+    matching.refuse_unscaled(checkpoint, (each.entry for one in matched.transforms for each in one.sources))
+    return matched
+
+
+def _by_own_loader(
+    model: torch.nn.Module, checkpoint: Checkpoint, offered: dict[str, StoredWeight], strict: bool
+) -> Matched:
+    state: dict[str, torch.Tensor] = {name: LazyTensor.of(checkpoint, weight) for name, weight in offered.items()}
+    plans, missing, unexpected = record_load(model, state, strict)
+    if not hooks.overrides_load(model):
+        matching.Strictness(strict, strict).check(missing, unexpected)
+    return Matched([_transform(slots, plan, any_layout=True) for slots, plan in plans], missing, unexpected)
+
+
+def _by_name(model: torch.nn.Module, checkpoint: Checkpoint, offered: dict[str, StoredWeight], strict: bool) -> Matched:
+    weights = {weight.entry.name: weight for weight in offered.values()}
     converted = conversion.convert(model, checkpoint, offered, streaming=True)
 
     def shape_of(entry: Entry) -> tuple[int, ...]:
@@ -43,18 +67,17 @@ def match_transforms(
 
     match = matching.match(model, checkpoint, converted, strict, shape_of)
     result = [_transform(each.slots, plan(each.entry, each.slots[0])) for each in match.weights if each.entry]
-    matching.refuse_unscaled(checkpoint, (each.entry for transform in result for each in transform.sources))
-    return result
+    return Matched(result, match.missing, match.unexpected)
 
 
-def _transform(slots: list[Slot], plan: Plan) -> WeightTransform:
+def _transform(slots: list[Slot], plan: Plan, any_layout: bool = False) -> WeightTransform:
     tensor = slots[0].tensor
     sources, compute = plan
-    if not tensor.is_contiguous():  # a kernel is chosen by the layout, as with channels_last
+    if not tensor.is_contiguous() or (any_layout and compute):  # a kernel is chosen by the layout
         compute = functools.partial(_strided, tensor.stride(), compute)
     return WeightTransform(slots, sources, compute and mode_independent(compute))
 
 
 def _strided(strides: tuple[int, ...], compute: Compute | None, *data: torch.Tensor) -> torch.Tensor:
     values = compute(*data) if compute else data[0]
-    return values.new_empty_strided(values.shape, strides).copy_(values)
+    return values if values.stride() == strides else values.new_empty_strided(values.shape, strides).copy_(values)
