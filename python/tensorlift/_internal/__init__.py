@@ -3,7 +3,7 @@
 from .._core import dtypes, engine, warnings
 from .._core.checkpoint import Checkpoint
 from .._core.framework import FRAMEWORKS
-from .._core.read import Reader
+from .._core.read import Reader, Request
 from .._core.transfer import Transfer
 from .._core.types import Path
 from .._core.warnings import log, warn

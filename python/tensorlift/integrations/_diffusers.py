@@ -20,9 +20,11 @@ import torch
 from .._internal import Reader
 from .._internal.torch import torch_framework as _torch
 from ._patching import fallback as _fallback
+from ._patching import pickles as _pickles
 from ._patching.fallback import FallbackQueue, fallbacks
 from ._patching.handle import open_original, ordered_names, read_file
 from ._patching.host import Host
+from ._patching.pickles import Origin
 from ._patching.probe import Probe
 
 _UTILITIES = "diffusers.models.model_loading_utils"
@@ -34,23 +36,13 @@ _HOOKS = {
 }
 
 
-class _Origin(NamedTuple):
-    tensor: torch.Tensor
-    version: int  # PyTorch's count of writes to it
-    reader: Reader
-    name: str
-    reads_for_cpu: bool
-
-    def mapped(self) -> torch.Tensor:
-        return self.tensor
-
-
 class _Scope(NamedTuple):
     """A call of diffusers' own, during which no one else can reach the mapped tensors."""
 
-    origins: dict[int, _Origin]  # by id
+    origins: dict[int, Origin]  # by id
     only_renames: bool  # no value is looked at before the swap
     probe: Probe
+    may_leave_cpu: bool = False
 
 
 _scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
@@ -79,7 +71,9 @@ def _scoped(function: Callable[..., Any], probe: Probe, only_renames: bool) -> C
         outer = _scope.get()
         swaps = kwargs.get("low_cpu_mem_usage", sys.modules["diffusers.utils"].is_accelerate_available())
         # A shard's own scope starts from what its model has mapped, and releases the shard afterwards.
-        token = _scope.set(_Scope(dict(outer.origins) if outer else {}, only_renames, probe) if swaps else None)
+        origins = dict(outer.origins) if outer else {}
+        places = any(kwargs.get(name) is not None for name in ("device_map", "device"))
+        token = _scope.set(_Scope(origins, only_renames, probe, places) if swaps else None)
         try:
             return function(*args, **kwargs)
         finally:
@@ -97,7 +91,11 @@ def _patch_load_state_dict(host: Host, probe: Probe, utilities: Any) -> Callable
     def patched(given: dict[str, Any]) -> Any:
         path, scope = given["checkpoint_file"], _scope.get()
         is_safetensors = isinstance(path, str | os.PathLike) and str(path).endswith(".safetensors")
-        reader = is_safetensors and given.get("map_location", "cpu") == "cpu" and _fallback.open_file(path)
+        if given.get("map_location", "cpu") != "cpu" or given.get("dduf_entries"):
+            return None
+        if isinstance(path, str) and not path.endswith((".safetensors", ".gguf")):
+            return _load_pickle(load, given, scope)
+        reader = is_safetensors and _fallback.open_file(path)
         if not reader:
             return None
         may_map = not given.get("disable_mmap") and not _fallback.mapping_is_disabled()
@@ -120,6 +118,23 @@ def _patch_load_state_dict(host: Host, probe: Probe, utilities: Any) -> Callable
     return load_state_dict
 
 
+def _load_pickle(load: Callable[..., Any], given: dict[str, Any], scope: _Scope | None) -> Any:
+    """By diffusers' own function. Where that does not map the file, the patched `torch.load` reads it."""
+    path = given["checkpoint_file"]
+    if given.get("disable_mmap"):
+        return None
+    remote = _pickles.is_remote(path)
+    if _fallback.mapping_is_disabled() or (remote and not (scope and scope.only_renames)):
+        return load(**given | {"disable_mmap": True})
+    reader = _pickles.open_file(path) if scope and (remote or scope.may_leave_cpu) else None
+    if not scope or not reader or not _fallback.passes(scope.probe):
+        return None
+    with torch.inference_mode(False):  # where writes are counted
+        state = load(**given)
+    scope.origins.update(_pickles.origins(reader, state, remote))
+    return state
+
+
 def _map(reader: Reader, scope: _Scope) -> dict[str, torch.Tensor]:
     """safetensors reads a byte of each tensor it maps, a round trip on a volume, so it maps only the unusual ones."""
     file = torch.UntypedStorage.from_file(reader.source, False, os.path.getsize(reader.source))
@@ -136,7 +151,7 @@ def _map(reader: Reader, scope: _Scope) -> dict[str, torch.Tensor]:
     with torch.inference_mode(False):  # where writes are counted
         tensors = {name: view(name) for name in ordered_names(handle)}
     for name, each in tensors.items():
-        scope.origins[id(each)] = _Origin(each, each._version, reader, name, _fallback.reads_for_cpu(reader))
+        scope.origins[id(each)] = Origin(each, reader, name, _fallback.reads_for_cpu(reader))
     return tensors
 
 
@@ -179,11 +194,11 @@ def _enqueue(
     quantises = given.get("hf_quantizer") is not None  # a quantiser expects stored values on the CPU
     for name, tensor in given["state_dict"].items():
         origin = scope.origins.get(id(tensor))
-        if origin is None or tensor._version != origin.version or name not in parameters:
+        if origin is None or name not in parameters:
             continue
         device = "cpu" if quantises else device_of(name, given.get("device_map"))
         dtype = None if quantises else _dtype_of(name, tensor, parameters[name], given)
-        if take := queue.add(origin.reader, origin.name, device, dtype, origin.mapped, origin.reads_for_cpu):
+        if take := origin.enqueue(queue, device, dtype, origin.mapped):
             loaded[name] = take
     return loaded
 

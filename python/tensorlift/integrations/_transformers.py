@@ -2,8 +2,10 @@
 
 Version 5 opens every file for the CPU, decides each tensor's device and dtype, and hands it to `spawn_materialize` to
 be copied there. Here that call queues the tensor instead; all the deciding and converting stays transformers' own.
+A PyTorch checkpoint is mapped by transformers' own `torch.load`, and the mapped tensors are recognised in that call.
 """
 
+import contextvars
 import functools
 import inspect
 import sys
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 
 from .._internal import Reader
 from ._patching import fallback as _fallback
+from ._patching import pickles as _pickles
 from ._patching.fallback import FallbackQueue
 from ._patching.handle import Handle, open_original
 from ._patching.host import Host
@@ -34,11 +37,28 @@ def install(host: Host, module: ModuleType) -> None:
             module.PreTrainedModel, "_load_pretrained_model", lambda load: _patch_load(module, probe, load)
         )
         host.replace(loading, "spawn_materialize", _patch_spawn(loading.spawn_materialize))
+        if host.has_hooks("from_pretrained for .bin", {f"{module.__name__}:load_state_dict": "checkpoint_file"}):
+            pickles = Probe(host, "from_pretrained for .bin", "transformers_from_pickle")
+            host.replace(module, "load_state_dict", _patch_load_state_dict(pickles, module.load_state_dict))
 
 
 class _Queues(NamedTuple):
     unbounded: FallbackQueue  # replaces transformers' threads, which run ahead without limit too
     bounded: FallbackQueue  # for when it does without them to save memory: it offloads, or quantises as it goes
+
+    def choose(self, thread_pool: object) -> FallbackQueue:
+        return self.bounded if thread_pool is None else self.unbounded
+
+
+class _Scope(NamedTuple):
+    """One call of `_load_pretrained_model`."""
+
+    queues: _Queues
+    config: Any
+    origins: dict[int, _pickles.Origin]  # by id
+
+
+_scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
 
 
 class _Unmapped(NamedTuple):
@@ -90,12 +110,42 @@ def _patch_load(module: Any, probe: Probe, load: Callable[..., Any]) -> Callable
     def _load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         with FallbackQueue(bounded=False) as unbounded, FallbackQueue(bounded=True) as bounded:
+            queues = _Queues(unbounded, bounded)
             if call.arguments.get("state_dict") is None:
-                stored = functools.partial(_open_state_dict, module, probe, call.arguments, _Queues(unbounded, bounded))
+                stored = functools.partial(_open_state_dict, module, probe, call.arguments, queues)
                 call.arguments["state_dict"] = _fallback.with_fallback(stored, lambda: None)
-            return load(*call.args, **call.kwargs)
+            scope = _Scope(queues, call.arguments["load_config"], {})
+            token = _scope.set(None if module.is_deepspeed_zero3_enabled() else scope)
+            try:
+                return load(*call.args, **call.kwargs)
+            finally:
+                _scope.reset(token)
 
     return _load_pretrained_model
+
+
+def _stays_on_cpu(config: Any) -> bool:
+    return all(str(device) in ("cpu", "disk", "meta") for device in (config.device_map or {}).values())
+
+
+def _patch_load_state_dict(probe: Probe, load: Callable[..., Any]) -> Callable[..., Any]:
+    def open_file(path: Any, config: Any) -> tuple[Reader, bool] | None:
+        for_cpu = getattr(config, "disable_mmap", False) or _pickles.reads_for_cpu(path)
+        reader = _pickles.open_file(path) if for_cpu or not _stays_on_cpu(config) else None
+        return (reader, for_cpu) if reader and _fallback.passes(probe) else None
+
+    @functools.wraps(load)
+    def load_state_dict(checkpoint_file: Any, *args: Any, **kwargs: Any) -> Any:
+        scope = _scope.get()
+        if scope is None or str(checkpoint_file).endswith(".safetensors"):
+            return load(checkpoint_file, *args, **kwargs)
+        opened = _fallback.with_fallback(lambda: open_file(checkpoint_file, scope.config), lambda: None)
+        state = load(checkpoint_file, *args, **kwargs)
+        if opened:
+            scope.origins.update(_pickles.origins(opened[0], state, opened[1]))
+        return state
+
+    return load_state_dict
 
 
 def _open_state_dict(
@@ -107,8 +157,7 @@ def _open_state_dict(
         return None
     readers = _fallback.open_files(paths) or []
     disable_mmap = bool(getattr(config, "disable_mmap", False))
-    stays_on_cpu = all(str(device) in ("cpu", "disk", "meta") for device in (config.device_map or {}).values())
-    if not readers or (stays_on_cpu and not disable_mmap and not any(map(_fallback.reads_for_cpu, readers))):
+    if not readers or (_stays_on_cpu(config) and not disable_mmap and not any(map(_fallback.reads_for_cpu, readers))):
         return None
     reads_whole = disable_mmap or any(map(getattr(module, "_is_on_hf_mount", lambda _: False), paths))
     types = {entry.dtype for reader in readers for entry in reader.checkpoint.tensors.values()}
@@ -129,13 +178,17 @@ def _patch_spawn(spawn: Callable[..., Any]) -> Callable[..., Any]:
     def spawn_materialize(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         thread_pool, tensor, device, dtype = map(call.arguments.get, ("thread_pool", "tensor", "device", "dtype"))
-        if not isinstance(tensor, _StoredTensor) or _has_options(call):
+        scope = _scope.get()
+        if not (isinstance(tensor, _StoredTensor) or (scope and scope.origins)) or _has_options(call):
             return spawn(*args, **kwargs)
-        file = tensor.file
         call.arguments["thread_pool"] = None  # the sources of one parameter must be all functions, or all futures
         original = spawn(*call.args, **call.kwargs)
-        queue = file.queues.bounded if thread_pool is None else file.queues.unbounded
-        return queue.add(file.reader, tensor.name, device, dtype, original, file.reads_for_cpu) or original
+        if isinstance(tensor, _StoredTensor):
+            file, queue = tensor.file, tensor.file.queues.choose(thread_pool)
+            return queue.add(file.reader, tensor.name, device, dtype, original, file.reads_for_cpu) or original
+        if scope and (origin := scope.origins.get(id(tensor))):
+            return origin.enqueue(scope.queues.choose(thread_pool), device, dtype, original) or original
+        return original
 
     return spawn_materialize
 

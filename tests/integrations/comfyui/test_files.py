@@ -47,6 +47,12 @@ def test_a_local_file_is_left_to_comfyui(packed, tmp_path, lazily):
     assert (result["sums"], read) == (SUMS, 0)
 
 
+def test_comfyuis_loader_gets_the_network_path_for_a_pickle(packed, volume):
+    result, read = read_by_engine(packed, lambda graph: graph.HostLoader(path=f"{volume}/old.ckpt", lazily=False))
+    assert result["sums"] == SUMS
+    assert BYTES < read < BYTES + 1000
+
+
 def test_a_remote_file_stays_mapped_where_ram_could_not_hold_it_twice(packed, volume):
     path = f"{volume}/large.safetensors"
     assert not packed.run(lambda graph: graph.IsMapped(path=path, ram=4 * BYTES))
@@ -57,12 +63,12 @@ def test_the_launcher_needs_no_pack_and_the_cache_serves_every_format(start, vol
     from support.command import Command
 
     with start(run=["--enable-gds", "--gds-stats", "--cache", tmp_path]) as server:
+        assert server.run(lambda graph: graph.WatchesTheQueue())
         lazy = server.run(lambda graph: graph.HostLoader(path=f"{volume}/lazy.safetensors", lazily=True))
         assert lazy["sums"] == SUMS
         assert lazy["lazy_from"][0].startswith(str(tmp_path))
         assert server.run(lambda graph: graph.HostLoader(path=f"{volume}/old.ckpt", lazily=False))["sums"] == SUMS
         assert server.run(lambda graph: graph.OwnLoader(path=f"{volume}/own.safetensors")) == SUMS
-    assert "did 1 load: a format that only ComfyUI reads" in server.log.read_text()
     entries = Command(command, {}).json("cache", "list", "--cache", tmp_path)["entries"]
     assert {entry["source"].rpartition("/")[2] for entry in entries} == {
         "lazy.safetensors",

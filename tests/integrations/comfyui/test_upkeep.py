@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from integrations.comfyui.test_streaming import by_node, by_stock_loader, output
+from safetensors.torch import load_file
 from support.comfyui import Graph
 
 from tensorlift.integrations._patching.host import Host
@@ -62,6 +63,17 @@ def test_a_touched_or_replaced_file_is_reloaded(stock, forced, models, load):
     assert torch.equal(output(forced, load, name, seed=5), first)
     os.replace(shutil.copy(folder / "other.safetensors", folder / "new"), folder / name)
     assert torch.equal(output(forced, load, name, seed=5), second)
+
+
+@pytest.mark.parametrize("wrapper", [None, "state_dict", "module"])
+def test_a_pickle_streams_as_comfyui_unwraps_it(stock, forced, models, wrapper):
+    weights, name = load_file(models / "diffusion_models/bf16.safetensors"), f"{wrapper}.ckpt"
+    others = {"step": 3, "ema": {name: torch.zeros(1) for name in weights}} if wrapper == "state_dict" else {}
+    torch.save({wrapper: weights} | others if wrapper else weights, models / "diffusion_models" / name)
+    expected = output(stock, by_stock_loader, name)
+    for load in (by_node, by_stock_loader):
+        assert forced.run(lambda graph, load=load: graph.Streams(value=load(graph, name)))
+        assert torch.equal(output(forced, load, name), expected)
 
 
 def test_a_queued_prompts_model_is_read_ahead_once(packed, models):

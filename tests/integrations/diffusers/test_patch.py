@@ -1,5 +1,6 @@
 """patch() on diffusers: every model must be what diffusers alone makes of it."""
 
+import functools
 import gc
 import json
 
@@ -122,6 +123,25 @@ def test_a_single_file_on_a_network_volume_is_read_whole(vae_file, volume, compa
     expected = stored_bytes(vae_file.parent)
     file = volume(vae_file.parent) / vae_file.name
     assert compare(lambda: load_vae(file)) == expected
+
+
+def test_a_pickled_single_file_on_a_network_volume_is_read_whole(vae_file, tmp_path, volume, compare, stored_bytes):
+    (tmp_path / "export").mkdir()
+    torch.save({"state_dict": safetensors.torch.load_file(vae_file), "step": 1}, tmp_path / "export/vae.ckpt")
+    file = volume(tmp_path / "export") / "vae.ckpt"
+    read = compare(lambda: diffusers.AutoencoderKL.from_single_file(str(file), config=str(vae_file.parent)))
+    assert 0 < read - stored_bytes(vae_file.parent) < 10_000
+
+
+@pytest.mark.parametrize("shard_size", ["10GB", "1MB"])
+def test_a_pickled_model(tmp_path, volume, compare, shard_size, device):
+    folder, model = tmp_path / "export", small_unet()
+    model.save_pretrained(folder, safe_serialization=False, max_shard_size=shard_size)
+    size, options = sum(each.nbytes for each in model.parameters()), {"use_safetensors": False}
+    assert compare(lambda: UNet.from_pretrained(folder, **options)) == 0
+    for source in (volume(folder), *([folder] if device != "cpu" else [])):
+        load = functools.partial(UNet.from_pretrained, source, device_map=device, torch_dtype=torch.float16, **options)
+        assert size <= compare(load) < size + 10_000
 
 
 def test_a_single_file_with_disable_mmap(vae_file, compare, stored_bytes):

@@ -1,5 +1,10 @@
 """patch() on transformers: every model must be what transformers alone makes of it."""
 
+import argparse
+import json
+import pickle
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -90,11 +95,66 @@ def test_disable_mmap_reads_through_the_engine(llama, compare, stored_bytes):
     assert compare(lambda: load(llama, disable_mmap=True)) == stored_bytes(llama)
 
 
-def test_a_pickle_stays_with_transformers(llama, tmp_path, compare, target):
+def pickled(llama, folder, shards=1, change=lambda state: None):
+    """Returns the bytes of its distinct tensors."""
     model = load(llama)
-    model.config.save_pretrained(tmp_path)
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    assert compare(lambda: load(tmp_path, device_map=target)) == 0
+    folder.mkdir()
+    model.config.save_pretrained(folder)
+    change(state := {name: each.clone() for name, each in model.state_dict().items()})
+    if shards == 1:
+        state["lm_head.weight"] = state["model.embed_tokens.weight"].detach()
+        torch.save(state, folder / "pytorch_model.bin")
+    else:
+        del state["lm_head.weight"]
+        files = {name: f"part-{number % shards}.bin" for number, name in enumerate(state)}
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        for file in set(files.values()):
+            torch.save({name: state[name] for name in state if files[name] == file}, folder / file)
+    return sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 copies from the mapping itself")
+class TestPickles:
+    @pytest.mark.parametrize("dtype", ["auto", torch.bfloat16])
+    def test_shards_go_to_their_device_and_dtype(self, llama, tmp_path, compare, target, dtype):
+        size = pickled(llama, tmp_path / "model", shards=3)
+        assert compare(lambda: load(tmp_path / "model", dtype=dtype, device_map=target)) == size
+
+    def test_a_local_one_for_the_cpu_stays_mapped(self, llama, tmp_path, compare):
+        pickled(llama, tmp_path / "model")
+        assert compare(lambda: load(tmp_path / "model")) == 0
+
+    def test_on_a_volume_a_shared_tensor_is_read_once_and_stays_shared(self, llama, tmp_path, compare, volume):
+        size, mount = pickled(llama, tmp_path / "model"), volume(tmp_path / "model")
+        assert size <= compare(lambda: load(mount)) < size + 2000
+        tensorlift.patch()
+        untied = load(mount, tie_word_embeddings=False)
+        assert untied.lm_head.weight.data_ptr() == untied.model.embed_tokens.weight.data_ptr()
+
+    def test_views_keep_their_strides_and_their_storage(self, llama, tmp_path, compare, target):
+        names = [f"model.layers.0.mlp.{part}_proj.weight" for part in ("gate", "up", "down")]
+
+        def change(state):
+            state[names[0]], state[names[1]] = torch.cat([state[names[0]], state[names[1]]]).chunk(2)
+            state[names[2]] = state[names[2]].T.contiguous().T
+
+        pickled(llama, tmp_path / "model", change=change)
+        for dtype in ("auto", torch.float16):
+            assert compare(lambda dtype=dtype: load(tmp_path / "model", dtype=dtype, device_map=target)) > 0
+        tensorlift.patch()
+        mlp = load(tmp_path / "model", device_map="cpu").model.layers[0].mlp
+        assert mlp.up_proj.weight.untyped_storage().data_ptr() == mlp.gate_proj.weight.untyped_storage().data_ptr()
+
+    def test_one_that_would_run_code_is_refused_as_ever(self, llama, tmp_path, target):
+        pickled(llama, tmp_path / "model", change=lambda state: state.update(arguments=argparse.Namespace()))
+        tensorlift.patch()
+        with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
+            load(tmp_path / "model", device_map=target)
+
+    def test_an_unknown_release_is_served_after_its_self_test(self, llama, tmp_path, compare, target, monkeypatch):
+        size = pickled(llama, tmp_path / "model", shards=2)
+        monkeypatch.setattr(sys.modules["transformers"], "__version__", "9.0.0")
+        assert compare(lambda: load(tmp_path / "model", device_map=target)) == size
 
 
 @pytest.mark.hub

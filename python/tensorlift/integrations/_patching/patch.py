@@ -18,6 +18,8 @@ _INTEGRATIONS = {
     "diffusers.loaders.single_file_model": ("diffusers", "_diffusers"),
     "torch.nn.modules.module": ("torch", "_torch"),
     "comfy.sd": ("comfyui", "comfyui"),
+    "server": ("comfyui", "comfyui"),
+    "torch.serialization": ("torch", "_torch_load"),
 }
 
 _patched: dict[str, Host] = {}

@@ -17,6 +17,7 @@ TESTED = {
     "transformers": ((5, 0), (5, 27)),
     "diffusers": ((0, 35), (0, 44)),
     "vllm": ((0, 32), (0, 32)),
+    "torch_load": ((2, 16), (2, 16)),  # of PyTorch
 }
 
 

@@ -182,3 +182,34 @@ def vllm_loader(folder: Path) -> Loads:
 
     _write(folder / "model.safetensors")
     return {"names, order and values": weights}
+
+
+def _saved_tensors() -> dict[str, Any]:
+    import torch
+
+    kinds = {"F32": torch.float32, "F16": torch.float16, "I64": torch.int64}
+    flat = {name: torch.frombuffer(bytearray(data), dtype=kinds[dtype]) for name, (dtype, data) in _TENSORS.items()}
+    return {name: each.view(_SHAPE) for name, each in flat.items()}
+
+
+def torch_load(folder: Path) -> Loads:
+    import torch
+
+    def load(path: Path, **options: Any) -> object:
+        return _describe(torch.load(path, map_location="cpu", weights_only=False, **options))
+
+    tensors = _saved_tensors()
+    tensors["view"] = tensors["wide.weight"].T[1:]
+    torch.save(tensors, folder / "zip.pt")
+    torch.save(tensors, folder / "older.pt", _use_new_zipfile_serialization=False)
+    loads: Loads = {name: functools.partial(load, folder / f"{name}.pt") for name in ("zip", "older")}
+    return loads | {"mapped": lambda: (load(folder / "zip.pt", mmap=True), load(folder / "zip.pt"))}
+
+
+def transformers_from_pickle(folder: Path) -> Loads:
+    import torch
+
+    loads = transformers_from_pretrained(folder)
+    (folder / "model.safetensors").unlink()
+    torch.save(_saved_tensors(), folder / "pytorch_model.bin")
+    return loads

@@ -14,7 +14,13 @@ _MODES = ("auto", "on", "off")
 
 
 def install(host: Host, module: ModuleType) -> None:
-    """Runs when `comfy.sd` has been imported."""
+    """Runs when `comfy.sd` has been imported, and when any module named `server` has."""
+    if module.__name__ == "server":
+        if "comfy.sd" in sys.modules and hasattr(module, "PromptServer"):
+            from . import _prompts
+
+            _prompts.install_when_started(host, module.PromptServer)
+        return
     vars(sys.modules["comfy"])["sd"] = module  # under a launcher, the import has yet to do this
     from . import _features, _files, _loaders
 

@@ -14,8 +14,12 @@ from ... import _native, cached_path
 from ..._internal import Checkpoint
 from ..._internal import dtypes as _dtypes
 from .._patching import fallback as _fallback
+from .._patching import pickles as _pickles
 from .._patching.fallback import fallbacks
 from .._patching.host import Host, bypass_safe_open
+
+PICKLES = (".ckpt", ".pt", ".pth", ".bin")
+EXTENSIONS = (".safetensors", ".sft", ".gguf", *PICKLES)
 
 loads: collections.Counter[str] = collections.Counter()
 """How often each file has been loaded."""
@@ -42,10 +46,7 @@ def install(host: Host) -> None:
             return original(ckpt, *arguments, **options)
         loads[ckpt] += 1
         opened_ahead.pop(ckpt, None)
-        if not is_safetensors(ckpt):
-            fallbacks["a format that only ComfyUI reads"] += 1
-        elif not comfy.memory_management.aimdo_enabled and os.path.getsize(ckpt) <= total_ram() / 3:
-            # Through safe_open, which is patched. ComfyUI will copy the tensors, so RAM must hold the file twice.
+        if _is_read_whole(ckpt):  # through safe_open or torch.load, which are patched
             read_whole.add(ckpt)
             return original(ckpt, *arguments, **options)
         path, token = cached_path(ckpt), bypass_safe_open.set(True)
@@ -53,11 +54,17 @@ def install(host: Host) -> None:
             result = original(path, *arguments, **options)
         finally:
             bypass_safe_open.reset(token)
-        if is_safetensors(path):
-            _serve_lazy_reads(path)
+        _serve_lazy_reads(path)
         return result
 
     host.replace_everywhere(original, load_torch_file)
+
+
+def _is_read_whole(path: str) -> bool:
+    """ComfyUI copies the tensors of a safetensors file, so RAM must hold it twice."""
+    if is_safetensors(path):
+        return not comfy.memory_management.aimdo_enabled and os.path.getsize(path) <= total_ram() / 3
+    return not getattr(comfy.utils, "MMAP_TORCH_FILES", False)
 
 
 def is_safetensors(path: str) -> bool:
@@ -104,10 +111,14 @@ def total_ram() -> int:
 
 def _serve_lazy_reads(path: str) -> None:
     """ComfyUI has mapped the file, and would fetch it from a network volume one page fault at a time."""
-    reader = _fallback.open_file(path)
-    if reader and reader.checkpoint.remote:
-        prefetch(reader.checkpoint)
-    elif reader:
+    if is_safetensors(path):
+        reader = _fallback.open_file(path)
+        checkpoint = reader.checkpoint if reader else None
+    else:
+        checkpoint = _pickles.open_raw(path)
+    if checkpoint and checkpoint.remote:
+        prefetch(checkpoint)
+    elif checkpoint:
         fallbacks["a local file that ComfyUI maps and reads as it goes"] += 1
 
 

@@ -5,10 +5,12 @@ ComfyUI then makes every choice as usual: the architecture, the names, the dtype
 
 import math
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from ... import Error
 from ..._internal import Checkpoint
 from ..._internal.stream import LazyTensor, Plan, StoredWeight, load_all
 from . import _gguf
@@ -71,11 +73,26 @@ class FileTensor(LazyTensor):
         return cls.run(operation, args, kwargs)
 
 
-def state_dict(checkpoint: Checkpoint, metadata: dict[str, Any]) -> dict[str, torch.Tensor]:
+def fill_outline(checkpoint: Checkpoint, outline: dict[str, Any]) -> dict[str, Any]:
+    """`outline` is what ComfyUI makes of a pickle on the meta device: the whole, or one dictionary in it."""
+    names = [name for name, each in outline.items() if isinstance(each, torch.Tensor)]
+    stored = checkpoint.tensors.keys()
+    prefixes = ("state_dict.", "", next(iter(stored), "").removesuffix(names[0])) if names else ()
+    prefix = next((each for each in prefixes if all(each + name in stored for name in names)), None)
+    if prefix is None:
+        raise Error(f"{checkpoint.files[0]!r} holds no plain state dict. Load it with ComfyUI's own node.")
+    tensors = state_dict(checkpoint, {}, [prefix + name for name in names])
+    return {name: tensors.get(f"{prefix}{name}", each) for name, each in outline.items()}
+
+
+def state_dict(
+    checkpoint: Checkpoint, metadata: dict[str, Any], names: Iterable[str] | None = None
+) -> dict[str, torch.Tensor]:
     """In the order of safetensors' `keys`."""
     tensors: dict[str, Any] = {}
     small, shapes = {}, _gguf.shapes(checkpoint, metadata)
-    for name, entry in sorted(checkpoint.tensors.items()):
+    for name in sorted(checkpoint.tensors if names is None else names):
+        entry = checkpoint.tensors[name]
         weight = _Weight(entry, _Weight.true_shape(entry, metadata, shapes.get(name, entry.shape)))
         plan = weight.plan(torch.float32 if weight.is_blocks else weight.dtype)  # refuses an unknown ggml type
         if len(weight.shape) < 2 or math.prod(weight.shape) < _MIN_ELEMENTS:

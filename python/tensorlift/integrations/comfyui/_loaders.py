@@ -20,7 +20,7 @@ import torch
 from ... import Error
 from ..._internal import Checkpoint
 from .._patching.host import Host
-from . import _features, _files, _gguf, _layouts, _lazy, _prompts, _vision
+from . import _features, _files, _gguf, _layouts, _lazy, _vision
 from ._patcher import StreamingPatcher
 
 _CPU = torch.device("cpu")
@@ -133,7 +133,11 @@ def _building(device: torch.device | None, is_text_encoder: bool = False) -> Ite
         file = _files.open_to_stream(ckpt)
         metadata = file.metadata()
         _files.loads[ckpt] += 1
-        tensors = _lazy.state_dict(file, metadata or {})
+        if file.format == "pytorch":
+            outline = inspect.unwrap(vars(comfy.utils)["load_torch_file"])(ckpt, device=torch.device("meta"))
+            tensors, metadata = _lazy.fill_outline(file, outline), None
+        else:
+            tensors = _lazy.state_dict(file, metadata or {})
         opened.append((file, dict(tensors), metadata))
         if file.format == "gguf" and is_text_encoder:
             tower = _vision.tower(ckpt, tensors, metadata or {})
@@ -198,7 +202,6 @@ def _wrap(host: Host, mode: Callable[[], str], original: Callable[..., Any], str
         if may_stream and (mode() == "on" or _is_too_large(paths)):
             try:
                 _features.require(_features.LORAS, _features.MERGING)  # the workflow may go on to need them
-                _prompts.install()  # under a launcher there is no pack to do it
                 return streaming(None, **given)
             except Exception as error:  # the workflow ran without Tensorlift, and must still run
                 logging.warning(f"Tensorlift cannot stream {source}, and leaves it to ComfyUI: {error}")
@@ -212,7 +215,8 @@ def _is_streamable(paths: Any, given: dict[str, Any]) -> bool:
     own_layers = any(given.get(name, {}).get("custom_operations") for name in ("model_options", "te_model_options"))
     special = given.get("disable_dynamic") or given.get("output_clipvision") or not given.get("output_model", True)
     readable = isinstance(paths, list | tuple) and all(isinstance(path, str) and os.path.isfile(path) for path in paths)
-    return readable and all(map(_files.is_safetensors, paths)) and not own_layers and not special
+    known = readable and all(_files.is_safetensors(path) or path.lower().endswith(_files.PICKLES) for path in paths)
+    return known and not own_layers and not special
 
 
 def _is_too_large(paths: list[str]) -> bool:

@@ -25,7 +25,7 @@ _WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
 def _folder(theirs: str) -> str:
     """A list of ComfyUI's folders with the files that stream. Its own lists leave GGUF out, and must go on doing so."""
     ours = f"tensorlift_{theirs}"
-    folder_paths.folder_names_and_paths[ours] = folder_paths.get_folder_paths(theirs), {".safetensors", ".sft", ".gguf"}
+    folder_paths.folder_names_and_paths[ours] = folder_paths.get_folder_paths(theirs), set(_files.EXTENSIONS)
     return ours
 
 
@@ -62,7 +62,9 @@ class _Action(_Node):
 
 
 class TensorliftDiffusionModelLoader(_Node):
-    DESCRIPTION = "Streams a diffusion model from safetensors or GGUF: its weights arrive just ahead of their use."
+    DESCRIPTION = (
+        "Streams a diffusion model from safetensors, GGUF or a pickle: its weights arrive just ahead of their use."
+    )
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
@@ -79,7 +81,7 @@ class TensorliftDiffusionModelLoader(_Node):
 
 
 class TensorliftTextEncoderLoader(_Node):
-    DESCRIPTION = "Streams a text encoder, or up to four that work together, from safetensors or GGUF."
+    DESCRIPTION = "Streams a text encoder, or up to four that work together, from safetensors, GGUF or pickles."
     RETURN_TYPES = ("CLIP",)
 
     @classmethod

@@ -1,18 +1,18 @@
 """What happens when a prompt is queued: its models are prefetched, and its loaders learn to notice a changed file."""
 
 import contextlib
+import functools
 import graphlib
 import math
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ... import Error
+from .._patching.host import Host
 from . import _features, _files
-
-_EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
 # A node that returns one of these runs its models. Any other passes them on, as a LoRA loader or a guider does.
 _RESULTS = {"CONDITIONING", "LATENT", "IMAGE", "MASK", "AUDIO", "VIDEO", "STRING"}
@@ -30,6 +30,21 @@ def install() -> None:
         server.add_on_prompt_handler(server.tensorlift_handler)
     except (AttributeError, KeyError, TypeError) as error:
         _features.turn_off(_features.PROMPTS, f"{type(error).__name__}: {error}")
+
+
+def install_when_started(host: Host, server: type) -> None:
+    """Under a launcher there is no pack to call `install`."""
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def __init__(*arguments: Any, **options: Any) -> None:
+            original(*arguments, **options)
+            install()
+
+        return __init__
+
+    host.wrap_method(server, "__init__", wrap)
+    install()  # it may have started
 
 
 def reload_when_changed(node: Any) -> None:
@@ -102,7 +117,8 @@ def _is_link(value: list[Any], prompt: Mapping[str, Any]) -> bool:
 
 
 def _names(inputs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    return ((key, name) for key, name in inputs.items() if isinstance(name, str) and name.lower().endswith(_EXTENSIONS))
+    texts = ((key, name) for key, name in inputs.items() if isinstance(name, str))
+    return ((key, name) for key, name in texts if name.lower().endswith(_files.EXTENSIONS))
 
 
 def _find(key: str, name: str) -> str | None:

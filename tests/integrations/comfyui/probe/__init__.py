@@ -120,6 +120,12 @@ def PatchingCosts(name, kind):
 
 
 @node()
+def WatchesTheQueue():
+    handlers = sys.modules["server"].PromptServer.instance.on_prompt_handlers
+    return sum(type(each).__module__.startswith("tensorlift.") for each in handlers) == 1
+
+
+@node()
 def Prefetched():
     for thread in threading.enumerate():
         if thread.name == "tensorlift prefetch":
