@@ -60,7 +60,7 @@ TL_API bool tl_path_is_local(tl_engine *engine, const char *path);
 
 /* Bytes that went one way for one reason. */
 typedef struct tl_path {
-    const char *io;     /* "buffered", "direct", "gds", "cufile", "http", "cache" or "memory" */
+    const char *io;     /* "buffered", "zero-copy", "direct", "gds", "cufile", "http", "cache" or "memory" */
     const char *reason; /* "already in the page cache" */
     bool written;       /* the bytes went to storage, not from it */
     uint64_t bytes;     /* as stored, without the padding that a request needed */

@@ -106,6 +106,11 @@ struct device_ops {
                                tl_error *error);
     void (*buffer_destroy)(device_buffer *staging);
 
+    /* Optional: a buffer, for uploads alone, of the caller's read-only pages, which the CPU never reads. Destroying it
+     * waits for all work on the device, and meanwhile holds up every other thread's calls to the driver. */
+    tl_status (*buffer_register)(tl_device *device, void *pages, size_t size, device_buffer **buffer, tl_error *error);
+    bool (*is_idle)(tl_device *device); /* comes with it: whether the default stream has no work */
+
     /* Start a batch of copies, which may finish in any order. The array is free on return, the staging buffer only
      * after `wait`. On failure, none of the batch is still running. Downloads never queue in front of uploads. */
     tl_status (*upload)(device_buffer *staging, const device_copy *copies, size_t count, tl_error *error);

@@ -150,6 +150,15 @@ tl_status gpu_fence_create(tl_device *device, void *stream, device_fence **fence
     return status;
 }
 
+bool gpu_is_idle(tl_device *device) {
+    const gpu_device *self = (gpu_device *)device;
+    context_guard guard;
+    if (gpu_enter(device, &guard, NULL) != TL_OK) return false;
+    const bool idle = refuse_capture(self, NULL, NULL) == TL_OK && self->driver->call.stream_query(NULL) == GPU_SUCCESS;
+    gpu_leave(&guard);
+    return idle;
+}
+
 tl_status gpu_fence_poll(tl_device *device, device_fence *fence, tl_error *error) {
     const gpu_device *self = (gpu_device *)device;
     context_guard guard;

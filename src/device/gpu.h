@@ -117,8 +117,10 @@ tl_status gpu_memory_free(tl_device *device, uint64_t *unused, uint64_t *total, 
 tl_status gpu_fence_create(tl_device *device, void *stream, device_fence **fence, tl_error *error);
 tl_status gpu_fence_poll(tl_device *device, device_fence *fence, tl_error *error);
 void gpu_fence_destroy(tl_device *device, device_fence *fence);
+bool gpu_is_idle(tl_device *device);
 
 tl_status gpu_buffer_create(tl_device *device, size_t size, bool on_device, device_buffer **staging, tl_error *error);
+tl_status gpu_buffer_register(tl_device *device, void *pages, size_t size, device_buffer **buffer, tl_error *error);
 void gpu_buffer_destroy(device_buffer *staging);
 tl_status gpu_upload(device_buffer *staging, const device_copy *copies, size_t count, tl_error *error);
 tl_status gpu_download(device_buffer *staging, const device_copy *copies, size_t count, tl_error *error);

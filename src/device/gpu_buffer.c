@@ -9,12 +9,19 @@
 /* Up to so many copies, a call for each is quicker than one for all. */
 enum { FEW_COPIES = 3 };
 
-typedef enum slot_memory { NO_MEMORY, REGISTERED_PAGES, DRIVER_PAGES, UNPINNED_PAGES, DEVICE_MEMORY } slot_memory;
+typedef enum buffer_memory {
+    NO_MEMORY,
+    REGISTERED_PAGES,
+    CALLERS_PAGES, /* registered too */
+    DRIVER_PAGES,
+    UNPINNED_PAGES,
+    DEVICE_MEMORY,
+} buffer_memory;
 
 typedef struct gpu_buffer {
     device_buffer base;
     gpu_device *device;
-    slot_memory memory;
+    buffer_memory memory;
     void *allocation; /* `bytes` may start later, to be aligned */
     gpu_event done;
     gpu_stream busy_on; /* the stream of a batch that nobody has waited for, or NULL */
@@ -58,11 +65,24 @@ static tl_status take_device_memory(gpu_buffer *self, tl_error *error) {
     return TL_OK;
 }
 
+static tl_status register_callers_pages(gpu_buffer *self, tl_error *error) {
+    self->allocation = self->base.bytes;
+    const gpu_result result =
+        self->device->driver->call.host_register(self->allocation, self->base.size, CUDA_REGISTER_READ_ONLY);
+    if (result == GPU_SUCCESS) self->memory = CALLERS_PAGES;
+    return gpu_status(self->device, result, "register pages with", error);
+}
+
+static bool is_registered(const gpu_buffer *self) {
+    return self->memory == REGISTERED_PAGES || self->memory == CALLERS_PAGES;
+}
+
 static tl_status init_buffer(gpu_buffer *self, tl_error *error) {
     gpu_event done;
     const gpu_result result = self->device->driver->call.event_create(&done, GPU_EVENT_DISABLE_TIMING);
     TRY(gpu_status(self->device, result, "create an event on", error));
     self->done = done;
+    if (self->base.bytes) return register_callers_pages(self, error);
     return self->base.on_device ? take_device_memory(self, error) : take_host_memory(self, error);
 }
 
@@ -72,16 +92,16 @@ static void release_buffer(const gpu_buffer *self) {
     if (self->done) (void)driver->call.event_destroy(self->done);
     if (self->memory == DEVICE_MEMORY) (void)driver->call.release(self->allocation);
     if (self->memory == DRIVER_PAGES) (void)driver->call.host_release(self->allocation);
-    if (self->memory == REGISTERED_PAGES) (void)driver->call.host_unregister(self->allocation);
+    if (is_registered(self)) (void)driver->call.host_unregister(self->allocation);
     if (self->memory == REGISTERED_PAGES || self->memory == UNPINNED_PAGES)
         os_pages_free(self->allocation, self->base.size);
 }
 
-tl_status gpu_buffer_create(tl_device *device, size_t size, bool on_device, device_buffer **staging, tl_error *error) {
+static tl_status make_buffer(const device_buffer *wanted, device_buffer **staging, tl_error *error) {
+    tl_device *device = wanted->device;
     gpu_buffer *self = malloc(sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
-    *self =
-        (gpu_buffer){.base = {.device = device, .size = size, .on_device = on_device}, .device = (gpu_device *)device};
+    *self = (gpu_buffer){.base = *wanted, .device = (gpu_device *)device};
 
     context_guard guard;
     tl_status status = gpu_enter(device, &guard, error);
@@ -96,6 +116,14 @@ tl_status gpu_buffer_create(tl_device *device, size_t size, bool on_device, devi
     }
     *staging = &self->base;
     return TL_OK;
+}
+
+tl_status gpu_buffer_create(tl_device *device, size_t size, bool on_device, device_buffer **staging, tl_error *error) {
+    return make_buffer(&(device_buffer){.device = device, .size = size, .on_device = on_device}, staging, error);
+}
+
+tl_status gpu_buffer_register(tl_device *device, void *pages, size_t size, device_buffer **buffer, tl_error *error) {
+    return make_buffer(&(device_buffer){.device = device, .bytes = pages, .size = size}, buffer, error);
 }
 
 void gpu_buffer_destroy(device_buffer *staging) {
@@ -148,7 +176,7 @@ static gpu_result copy_one_by_one(const gpu_buffer *self, bool upload, const gpu
 static bool can_batch(const gpu_buffer *self) {
     const gpu_device *device = self->device;
     if (!device->driver->copy_batch || device->batch_refused) return false;
-    return self->memory == REGISTERED_PAGES ? device->batches_registered : self->memory != UNPINNED_PAGES;
+    return is_registered(self) ? device->batches_registered : self->memory != UNPINNED_PAGES;
 }
 
 /* One call for all is five times as fast for segments of 32 KiB. What a refused call did start is merely copied twice.

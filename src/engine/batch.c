@@ -88,7 +88,12 @@ static tl_status part_for(batch *self, storage_file *file, size_t *capacity, siz
         if (self->parts[*index].file == file) return TL_OK;
     if (!ARRAY_RESERVE(self->parts, *capacity, self->part_count + 1)) return OUT_OF_MEMORY(error);
     *index = self->part_count++;
-    self->parts[*index] = (part){.batch = self, .file = storage_retain(file), .zero_copy = file->pinned != NULL};
+    self->parts[*index] =
+        (part){.batch = self,
+               .file = storage_retain(file),
+               .pinned = file->pinned != NULL,
+               .mappable = self->way == IO_READ && storage_can_map(file) && self->transfer->options.io == TL_IO_AUTO &&
+                           self->transfer->engine->settings.gds != TL_GDS_PREFER};
     return TL_OK;
 }
 
@@ -122,9 +127,12 @@ static void prefer_huge_pages(const extent *self) {
 
 static void note_requirements(batch *self, part *owner, const extent *next) {
     const storage_file *file = next->file;
-    owner->zero_copy &=
-        file->pinned && file->pinned->device == next->memory.device && !extent_reshapes(next) && !next->inspect;
-    owner->warm = !volume_is_remote(file->kind) && !owner->zero_copy;
+    const tl_device *device = next->memory.device;
+    const bool needs_cpu = extent_reshapes(next) || next->inspect;
+    owner->pinned &= file->pinned && file->pinned->device == device && !needs_cpu;
+    owner->mappable &=
+        device && device->ops->buffer_register && device->identity.kind == TL_DEVICE_DISCRETE && !needs_cpu;
+    owner->warm = !volume_is_remote(file->kind) && !owner->pinned;
     self->bytes += next->size;
     self->calls_back |= self->way == IO_READ && !next->memory.device;
     self->reshapes |= extent_reshapes(next);

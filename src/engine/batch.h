@@ -19,8 +19,9 @@ struct part {
     plan plan;
     uint64_t waiting; /* bytes in the plan */
     bool queued;
-    bool zero_copy; /* the file is pinned memory, which the device copies by itself */
-    bool warm;      /* its last chunk was cached, so the next is likely to need a CPU core rather than the volume */
+    bool pinned;   /* the file is pinned memory, which the device copies by itself */
+    bool mappable; /* DMA could take its bytes from the page cache */
+    bool warm;     /* its last chunk was cached, so the next is likely to need a CPU core rather than the volume */
 };
 
 struct batch {
@@ -76,7 +77,7 @@ struct tl_transfer {
     delivery *deliveries;
     bool delivering;
 
-    uint64_t ram_available; /* when the first cold read asked; 0 before */
+    uint64_t ram_available; /* as transfer_measure_ram first found it; 0 before */
     trial trial;
     bool reads_direct; /* its last cold read went around the page cache */
 
@@ -84,6 +85,8 @@ struct tl_transfer {
      * is only compared. */
     const storage_file *fetching;
     uint64_t fetching_until;
+
+    unsigned windows; /* that are still held: it has not ended before they are released */
 
     stats_counters stats;
     tl_error failure; /* its code is TL_OK until something fails */

@@ -36,6 +36,7 @@ tl_status tl_engine_create(const tl_engine_options *options, tl_engine **engine,
     self->staging.copying_end = &self->staging.copying;
     os_mutex_init(&self->opening);
     os_mutex_init(&self->lock);
+    os_mutex_init(&self->windows.registering);
     os_condition_init(&self->workers.changed);
     os_condition_init(&self->watchdog.wake);
     os_condition_init(&self->poller.wake);
@@ -121,6 +122,7 @@ void engine_drop_reference(tl_engine *engine) {
     os_condition_destroy(&engine->workers.changed);
     os_mutex_destroy(&engine->lock);
     os_mutex_destroy(&engine->opening);
+    os_mutex_destroy(&engine->windows.registering);
     free(engine);
 }
 

@@ -6,13 +6,8 @@
 #include "engine/region.h"
 #include "os/system.h"
 
-size_t move_lead(const move *self) {
-    const request *job = &self->worker->request;
-    return job->part->zero_copy ? self->chunk.start : self->chunk.start % job->file->alignment;
-}
-
 size_t offset_in_buffer(const move *self, const segment *part_of) {
-    return move_lead(self) + (extent_file_offset(part_of->whole, part_of->from) - self->chunk.start);
+    return self->lead + (extent_file_offset(part_of->whole, part_of->from) - self->chunk.start);
 }
 
 size_t move_results(const move *self) {
@@ -27,30 +22,36 @@ static device_copy copy_of(const move *self, const segment *next) {
                          .offset = whole->memory.offset + extent_result_offset(whole, next->from)};
 }
 
-/* Lists the chunk's copies. Results that have to be gathered or converted are made in the staging buffer's second half.
- */
+/* Lists the chunk's copies. What is gathered or converted leaves from the staging buffer's second half. */
 static void list_copies(move *self) {
-    worker *owner = self->worker;
-    const device_buffer *buffer = owner->request.staging_buffer->buffer;
-    const double began = self->batch->reshapes ? os_now() : 0;
     size_t output = move_results(self);
     for (size_t i = 0; i < self->chunk.contents.count; i++) {
         const segment *next = &self->chunk.contents.segments[i];
-        device_copy *copy = &owner->copies[i];
+        device_copy *copy = &self->worker->copies[i];
         *copy = copy_of(self, next);
         if (!extent_reshapes(next->whole)) continue;
-        if (!self->stepped) segment_reshape(next, buffer->bytes + copy->at, buffer->bytes + output);
         copy->at = output;
         output += copy->size;
     }
-    if (self->batch->reshapes && !self->stepped)
-        trace_add(owner->engine->trace,
-                  &(trace_event){"reshape", NULL, TRACE_WORKERS, owner->number, began, os_now(), self->chunk.bytes});
+}
+
+static void reshape(move *self) {
+    const worker *owner = self->worker;
+    uint8_t *bytes = self->bytes->bytes;
+    const double began = os_now();
+    list_copies(self);
+    for (size_t i = 0; i < self->chunk.contents.count; i++) {
+        const segment *next = &self->chunk.contents.segments[i];
+        if (extent_reshapes(next->whole))
+            segment_reshape(next, bytes + offset_in_buffer(self, next), bytes + owner->copies[i].at);
+    }
+    trace_add(owner->engine->trace,
+              &(trace_event){"reshape", NULL, TRACE_WORKERS, owner->number, began, os_now(), self->chunk.bytes});
 }
 
 static void scatter_on_host(const move *self) {
     const worker *owner = self->worker;
-    const uint8_t *bytes = owner->request.staging_buffer->buffer->bytes;
+    const uint8_t *bytes = self->bytes->bytes;
     const double began = os_now();
     for (size_t i = 0; i < self->chunk.contents.count; i++) {
         const segment *next = &self->chunk.contents.segments[i];
@@ -84,8 +85,7 @@ static tl_status hand_to_caller(move *self, tl_error *error) {
     const size_t count = self->chunk.contents.count;
     for (size_t i = 0; i < count; i++) {
         const device_copy *copy = &owner->copies[i];
-        owner->delivered[i] =
-            (tl_piece){copy->base, copy->offset, owner->request.staging_buffer->buffer->bytes + copy->at, copy->size};
+        owner->delivered[i] = (tl_piece){copy->base, copy->offset, self->bytes->bytes + copy->at, copy->size};
     }
     delivery offered = {.segments = owner->delivered, .count = count, .done = &owner->wake};
 
@@ -106,13 +106,11 @@ static tl_status hand_to_caller(move *self, tl_error *error) {
 }
 
 static tl_status start_copies(move *self, size_t count, tl_error *error) {
-    const request *job = &self->worker->request;
     const device_ops *ops = self->device->ops;
     const device_copy *copies = self->worker->copies;
     const bool upwards = self->batch->way == IO_READ;
-    if (job->part->zero_copy)
-        return ops->copy_pinned(job->staging_buffer->buffer, job->file->pinned, upwards, copies, count, error);
-    return (upwards ? ops->upload : ops->download)(job->staging_buffer->buffer, copies, count, error);
+    if (self->bytes != self->signal) return ops->copy_pinned(self->signal, self->bytes, upwards, copies, count, error);
+    return (upwards ? ops->upload : ops->download)(self->signal, copies, count, error);
 }
 
 /* Adds a scattered segment's runs to the list of copies, which is sent off whenever it is full. */
@@ -124,7 +122,7 @@ static tl_status list_runs(move *self, const segment *next, size_t *count, tl_er
     for (size_t at = offset_in_buffer(self, next), end = at + (next->to - next->from); at < end;) {
         if (*count == MAX_SEGMENTS) {
             TRY(start_copies(self, *count, error));
-            TRY(self->device->ops->wait(owner->request.staging_buffer->buffer, error));
+            TRY(self->device->ops->wait(self->signal, error));
             *count = 0;
         }
         const region_run run = region_next(&cursor, end - at);
@@ -134,22 +132,26 @@ static tl_status list_runs(move *self, const segment *next, size_t *count, tl_er
     return TL_OK;
 }
 
-static tl_status start_chunk(move *self, tl_error *error) {
+tl_status start_chunk(move *self, tl_error *error) {
     const plan *contents = &self->chunk.contents;
     size_t count = self->batch->scatters ? 0 : contents->count;
     if (!self->batch->scatters) list_copies(self);
+    const double began = os_now();
     staging_buffer *used = self->worker->request.staging_buffer;
-    used->bytes = self->chunk.bytes;
-    used->copy_began = os_now();
+    if (used) {
+        used->bytes = self->chunk.bytes;
+        used->copy_began = began;
+    }
     for (size_t i = 0; self->batch->scatters && i < contents->count; i++)
         TRY(list_runs(self, &contents->segments[i], &count, error));
     TRY(start_copies(self, count, error));
-    trace_add(self->worker->engine->trace, &(trace_event){"submit", NULL, TRACE_WORKERS, self->worker->number,
-                                                          used->copy_began, os_now(), used->bytes});
+    trace_add(self->worker->engine->trace,
+              &(trace_event){"submit", NULL, TRACE_WORKERS, self->worker->number, began, os_now(), self->chunk.bytes});
     return TL_OK;
 }
 
 tl_status scatter(move *self, tl_error *error) {
+    if (self->batch->way == IO_DISCARD) return TL_OK;
     if (!self->device) {
         list_copies(self);
         return hand_to_caller(self, error);
@@ -174,8 +176,7 @@ static tl_status inspect_on_device(const move *self, const segment *next, tl_err
     const size_t size = next->to - next->from;
     void *copy = malloc(size);
     if (!copy) return OUT_OF_MEMORY(error);
-    tl_status status =
-        ops->buffer_read(self->worker->request.staging_buffer->buffer, offset_in_buffer(self, next), size, copy, error);
+    tl_status status = ops->buffer_read(self->signal, offset_in_buffer(self, next), size, copy, error);
     if (status == TL_OK) status = next->whole->inspect(next->whole->inspect_context, next->from, copy, size, error);
     free(copy);
     return status;
@@ -183,15 +184,17 @@ static tl_status inspect_on_device(const move *self, const segment *next, tl_err
 
 tl_status inspect_segment(const move *self, const segment *next, tl_error *error) {
     const extent *whole = next->whole;
-    const device_buffer *buffer = self->worker->request.staging_buffer->buffer;
+    const device_buffer *buffer = self->bytes;
     if (!whole->inspect) return TL_OK;
     if (buffer->on_device) return inspect_on_device(self, next, error);
     return whole->inspect(whole->inspect_context, next->from, buffer->bytes + offset_in_buffer(self, next),
                           next->to - next->from, error);
 }
 
-tl_status inspect(const move *self, tl_error *error) {
+tl_status transform_on_cpu(move *self, tl_error *error) {
     for (size_t i = 0; self->batch->inspects && i < self->chunk.contents.count; i++)
         TRY(inspect_segment(self, &self->chunk.contents.segments[i], error));
+    const bool on_host = self->device && self->device->ops->host_memory; /* scatter reshapes straight into the target */
+    if (self->batch->reshapes && self->batch->way == IO_READ && !on_host) reshape(self);
     return TL_OK;
 }

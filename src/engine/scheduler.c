@@ -3,6 +3,7 @@
 
 #include "base/arithmetic.h"
 #include "engine/state.h"
+#include "os/system.h"
 
 enum {
     MAX_IDLE_IO_QUEUES = 32, /* an unused I/O queue remembers its queue depth for the next transfer */
@@ -18,8 +19,8 @@ enum {
     WARM_CHUNK = 2 << 20,
 
     /* Enough to keep PCIe busy while a worker wakes, and little for a more urgent copy to queue behind. */
-    ZERO_COPY_DEPTH = 4,
-    ZERO_COPY_CHUNK = 16 << 20,
+    PINNED_DEPTH = 4,
+    PINNED_CHUNK = 16 << 20,
 };
 
 static size_t priority_of(const tl_transfer *transfer) {
@@ -39,7 +40,7 @@ static io_queue *io_queue_for(tl_engine *engine, const part *user) {
     io_queue **link = &engine->scheduler.io_queues;
     while (*link) {
         io_queue *next = *link;
-        if (next->writes == writes && next->zero_copy == user->zero_copy && next->depth_controller.kind == file->kind &&
+        if (next->writes == writes && next->pinned == user->pinned && next->depth_controller.kind == file->kind &&
             !strcmp(next->volume, file->volume))
             return next;
         if (!next->users && ++unused > MAX_IDLE_IO_QUEUES) {
@@ -55,10 +56,11 @@ static io_queue *io_queue_for(tl_engine *engine, const part *user) {
     const uint64_t most = smaller(volume_share(engine, 0), shallow ? MAX_DISK_DEPTH : MAX_WORKERS);
     memcpy(added->volume, file->volume, sizeof added->volume);
     added->writes = writes;
-    added->zero_copy = user->zero_copy;
+    added->pinned = user->pinned;
     added->depth_controller =
-        depth_start(file->kind, false, user->zero_copy ? ZERO_COPY_DEPTH : engine->settings.requests, (unsigned)most);
-    added->buffered_controller = depth_start(file->kind, true, engine->settings.requests, (unsigned)most);
+        depth_start(file->kind, false, user->pinned ? PINNED_DEPTH : engine->settings.requests, (unsigned)most);
+    added->buffered_controller =
+        depth_start(file->kind, !file->fills_by_mapping, engine->settings.requests, (unsigned)most);
     return added;
 }
 
@@ -102,6 +104,8 @@ void batch_unref(batch *self) {
     self->next = transfer->finished;
     transfer->finished = self;
     leave_io_queues(self);
+    window_pool *windows = &transfer->engine->windows;
+    windows->awaited |= !transfer->open && transfer->windows && windows->held;
 
     const double now = os_now();
     stats_close_batch(&transfer->stats, now);
@@ -193,6 +197,14 @@ void transfer_count_bytes(tl_transfer *self, uint64_t bytes) {
     if (!self->hidden) self->engine->stats.bytes += bytes;
 }
 
+void transfer_measure_ram(tl_transfer *self) {
+    if (self->ram_available) return;
+    os_unlock(&self->engine->lock);
+    const uint64_t available = os_ram_now().available;
+    os_lock(&self->engine->lock);
+    if (!self->ram_available) self->ram_available = larger(available, 1);
+}
+
 size_t max_requests(const tl_engine *engine) {
     return smaller(engine->staging.capacity, MAX_WORKERS);
 }
@@ -227,11 +239,19 @@ static bool likely_warm(const part *next) {
     return next->warm && !follows_cold_read(next);
 }
 
+static request_kind kind_of_next(const tl_engine *engine, const part *next) {
+    return !likely_warm(next) ? REQUEST_COLD : window_ready(engine, next) ? REQUEST_WINDOW : REQUEST_WARM;
+}
+
 static bool has_capacity(const tl_engine *engine, const part *next) {
     const io_queue *own = next->io_queue;
     const uint64_t depth = smaller(controller_of(next)->depth, volume_share(engine, engine->workers.stuck));
-    return likely_warm(next) ? engine->workers.busy < engine->settings.threads && own->stuck < depth
-                             : own->running + own->stuck < depth;
+    const bool in_driver = engine->windows.running || engine->windows.releasing; /* which takes one CPU core */
+    switch (kind_of_next(engine, next)) {
+    case REQUEST_COLD: return own->running + own->stuck < depth;
+    case REQUEST_WARM: return engine->workers.busy + in_driver < engine->settings.threads && own->stuck < depth;
+    default: return true;
+    }
 }
 
 static bool goes_before(const part *a, const part *b) {
@@ -254,10 +274,15 @@ bool request_ready(const tl_engine *engine) {
     return next_part(engine) != NULL;
 }
 
+bool request_would_map(const tl_engine *engine) {
+    const part *next = next_part(engine);
+    return next && kind_of_next(engine, next) == REQUEST_WINDOW;
+}
+
 plan_limits chunk_limits(const tl_engine *engine, const part *from) {
     const uint64_t chunk_size = engine->settings.chunk_size,
                    gap = volume_is_remote(from->file->kind) ? REMOTE_GAP : LOCAL_GAP;
-    return (plan_limits){.size = from->zero_copy         ? ZERO_COPY_CHUNK
+    return (plan_limits){.size = from->pinned            ? PINNED_CHUNK
                                  : from->batch->reshapes ? chunk_size / 2
                                                          : chunk_size,
                          .alignment = from->file->alignment,
@@ -266,13 +291,13 @@ plan_limits chunk_limits(const tl_engine *engine, const part *from) {
                          .segments = MAX_SEGMENTS};
 }
 
-static plan_limits request_limits(const tl_engine *engine, const part *from) {
+static plan_limits request_limits(const tl_engine *engine, const part *from, request_kind kind) {
     plan_limits limits = chunk_limits(engine, from);
-    if (likely_warm(from)) {
-        const tl_device *device = from->plan.segments[0].whole->memory.device;
-        if (device && !device->ops->host_memory) limits.size = smaller(limits.size, WARM_CHUNK);
-        return limits;
-    }
+    const tl_device *device = from->plan.segments[0].whole->memory.device;
+    if (kind == REQUEST_WINDOW) limits.size = WINDOW_BYTES;
+    if (kind == REQUEST_WARM && device && !device->ops->host_memory) limits.size = smaller(limits.size, WARM_CHUNK);
+    if (kind != REQUEST_COLD) return limits;
+
     const depth_controller *own = controller_of(from);
     uint64_t size = depth_request_size(own, limits.size, from->io_queue->waiting);
 
@@ -286,8 +311,10 @@ static plan_limits request_limits(const tl_engine *engine, const part *from) {
 }
 
 void request_count(worker *self, int change) {
-    unsigned *count = self->request.warm ? &self->engine->workers.busy : &self->request.io_queue->running;
-    *count += (unsigned)change;
+    unsigned *const counts[] = {[REQUEST_COLD] = &self->request.io_queue->running,
+                                [REQUEST_WARM] = &self->engine->workers.busy,
+                                [REQUEST_WINDOW] = &self->engine->windows.running};
+    *counts[self->request.kind] += (unsigned)change;
 }
 
 bool request_begin(worker *self) {
@@ -298,11 +325,12 @@ bool request_begin(worker *self) {
 
 void request_take(worker *self, part *from) {
     tl_engine *engine = self->engine;
-    const plan_limits limits = request_limits(engine, from);
+    const request_kind kind = kind_of_next(engine, from);
+    const plan_limits limits = request_limits(engine, from, kind);
     self->request = (request){.part = from,
                               .io_queue = from->io_queue,
                               .file = from->file,
-                              .warm = likely_warm(from),
+                              .kind = kind,
                               .follows_cold_read = follows_cold_read(from),
                               .io = {.cancel = &self->cancel}};
     self->request.range = plan_take(&from->plan, &limits, self->segments);

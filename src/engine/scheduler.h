@@ -9,7 +9,7 @@ enum { PRIORITIES = 3 };
 typedef struct io_queue {
     struct io_queue *next;
     char volume[sizeof(((storage_file *)0)->volume)];
-    bool writes, zero_copy;
+    bool writes, pinned;
     depth_controller depth_controller,
         buffered_controller;  /* the second is for cold reads from a disk through the page cache */
     part *queue;              /* by priority, then by age */
@@ -27,13 +27,20 @@ typedef struct scheduler {
     size_t calling_back;        /* running requests of batches that call back */
 } scheduler;
 
+/* What limits a request. */
+typedef enum request_kind {
+    REQUEST_COLD,   /* the volume: io_queue.running */
+    REQUEST_WARM,   /* CPU cores: worker_pool.busy */
+    REQUEST_WINDOW, /* the driver: window_pool.running */
+} request_kind;
+
 /* What one worker has taken from a part. It moves it through a staging buffer, a chunk at a time. */
 typedef struct request {
     part *part; /* NULL once the worker has been abandoned */
     io_queue *io_queue;
     storage_file *file;
     chunk range;
-    bool warm; /* counted in worker_pool.busy rather than in io_queue.running */
+    request_kind kind;
     bool follows_cold_read;
     struct staging_buffer *staging_buffer;
     storage_io io;
@@ -48,8 +55,10 @@ void batch_fail(batch *self, const tl_error *cause); /* and its transfer, unless
 void transfer_fail(tl_transfer *self, const tl_error *cause);
 void transfer_warn(tl_transfer *self, const char *warning);
 void transfer_count_bytes(tl_transfer *self, uint64_t bytes);
+void transfer_measure_ram(tl_transfer *self); /* sets `ram_available` once; unlocks meanwhile */
 size_t max_requests(const tl_engine *engine); /* each takes a buffer and a worker */
 bool request_ready(const tl_engine *engine);
+bool request_would_map(const tl_engine *engine);
 bool request_begin(worker *self);
 void request_take(worker *self, part *from);  /* begins one from this part, whatever else is waiting */
 void request_count(worker *self, int change); /* steps in (1) or out (-1) of the count that limits its kind */

@@ -10,6 +10,7 @@
 #include "engine/staging.h"
 #include "engine/task_pool.h"
 #include "engine/trace.h"
+#include "engine/zero_copy.h"
 
 struct tl_engine {
     /* Constant. */
@@ -36,6 +37,7 @@ struct tl_engine {
     worker *stand_in; /* see short_path.h */
     task_pool tasks;
     pinned_pool pinned;
+    window_pool windows;
     helper watchdog, poller;
 };
 

@@ -10,10 +10,11 @@ static bool all_are_converted_ranges(const plan *contents) {
     return true;
 }
 
-bool goes_in_steps(const move *self, tl_io mode) {
+bool goes_in_steps(const move *self) {
     const batch *owner = self->batch;
+    const tl_io mode = self->worker->request.io.mode;
     if (!self->cached || mode != TL_IO_BUFFERED || volume_is_remote(self->worker->request.file->kind)) return false;
-    if (owner->way == IO_WRITE || !move_has_large_segments(self)) return false;
+    if (!move_has_large_segments(self)) return false;
     if (!owner->reshapes) return owner->inspects;
     return self->device && !self->device->ops->host_memory && all_are_converted_ranges(&self->chunk.contents);
 }
@@ -45,6 +46,5 @@ tl_status read_in_steps(move *self, tl_error *error) {
             }
         }
     }
-    self->stepped = true;
     return TL_OK;
 }

@@ -117,7 +117,7 @@ static bool deliver(tl_transfer *self) {
 
 /* After a failure every batch counts, since the error promises that all of the memory is left alone. */
 static bool has_ended(const tl_transfer *self, uint64_t number) {
-    if (number == EVERY_BATCH || self->failure.code) return !self->open;
+    if (number == EVERY_BATCH || self->failure.code) return !self->open && !self->windows;
     const batch *next = self->open;
     while (next && next->number < number) next = next->next;
     return !next || next->number != number;

@@ -91,7 +91,7 @@ static bool reap_what_is_due(const worker *self) {
 }
 
 static bool do_some_work(worker *self) {
-    return reap_what_is_due(self) || task_run_next(self) || run_request(self) ||
+    return reap_what_is_due(self) || windows_release(self->engine) || task_run_next(self) || run_request(self) ||
            reap(self->engine, &self->engine->staging.copying);
 }
 

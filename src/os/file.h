@@ -102,6 +102,7 @@ typedef struct os_mount {
     char type[32];       /* "ext4", "fuse.sshfs" */
     char point[256];     /* this and `source` are known for network and bucket mounts, or when asked for in full */
     char source[256];    /* "server:/export" */
+    bool large_folios;   /* its page cache has them, on a recent kernel */
     bool layered;        /* overlayfs */
     bool lasting_inodes; /* a file has the same number on every host and after every mount */
     int error;           /* 0, or the errno value that left this incomplete */

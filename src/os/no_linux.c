@@ -1,6 +1,8 @@
 /* Stubs for what only Linux has. `other_system` stops all further GPUDirect Storage calls. */
-#include "os/file.h"
+#include <errno.h>
+
 #include "os/gds.h"
+#include "os/mapping.h"
 #include "os/memory_map.h"
 #include "os/mounts.h"
 #include "os/system.h"
@@ -58,4 +60,13 @@ os_mapped_range *os_mapped_ranges(uintptr_t start, uintptr_t end, size_t *count)
     (void)start, (void)end;
     *count = 0;
     return NULL;
+}
+
+int os_file_map(os_file file, uint64_t offset, size_t size, os_mapping *mapping) {
+    (void)file, (void)offset, (void)size, (void)mapping;
+    return ENOSYS;
+}
+
+void os_file_unmap(const os_mapping *mapping) {
+    (void)mapping;
 }

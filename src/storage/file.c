@@ -71,6 +71,15 @@ static tl_status handle_for(mounted_file *self, storage_io *io, os_file *handle,
     return TL_OK;
 }
 
+/* A fault in a mapping is the one way to ask for huge folios, which the driver registers and pread copies faster. */
+static bool fill_page_cache(const mounted_file *self, const storage_io *io) {
+    os_mapping mapping;
+    if (!io->cold || io->size < MAX_FOLIO / 2 || !self->base.fills_by_mapping) return false;
+    if (os_file_map(self->handle, io->offset, io->size, &mapping)) return false;
+    os_file_unmap(&mapping);
+    return true;
+}
+
 static int read_buffered(os_file handle, const storage_io *io) {
     size_t done;
     const int cause = os_file_read(handle, io->buffer, io->size, io->offset, &done);
@@ -126,6 +135,7 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
     os_file handle;
     TRY(check_request(self, io, error));
     TRY(handle_for(self, io, &handle, error));
+    if (fill_page_cache(self, io) && io->discard) return file_verify(self, error);
 
     int cause;
     unsigned attempt = 0;
@@ -164,6 +174,11 @@ tl_status file_write(storage_file *file, storage_io *io, tl_error *error) {
 double file_cached_fraction(storage_file *file, uint64_t offset, uint64_t size) {
     const mounted_file *self = (mounted_file *)file;
     return file->kind == VOLUME_RAM ? 1 : os_file_cached(self->handle, self->probe, offset, size);
+}
+
+static tl_status file_map(storage_file *file, uint64_t offset, size_t size, os_mapping *mapping, tl_error *error) {
+    const int cause = os_file_map(((mounted_file *)file)->handle, offset, size, mapping);
+    return cause ? os_file_error(error, cause, "map", file->name) : TL_OK;
 }
 
 void file_finish(mounted_file *self) {
@@ -210,6 +225,7 @@ static const storage_ops file_ops = {
     .read = file_read,
     .end_run = file_end_run,
     .cached_fraction = file_cached_fraction,
+    .map = file_map,
     .supports = gds_supports,
     .suspend = file_suspend,
     .resume = file_resume,
@@ -259,6 +275,7 @@ tl_status file_init(mounted_file *self, const storage_ops *ops, storage *store, 
     file->size = self->opened.size;
     file->kind = kinds[self->mount.kind];
     file->has_modes = true;
+    file->fills_by_mapping = file->kind == VOLUME_DISK && self->mount.large_folios;
     /* Linux 6.18 cuts a buffered read from FUSE into requests of the read-ahead's size, which this doubles. */
     if (file->kind == VOLUME_DISK || file->kind == VOLUME_NETWORK) os_file_advise_sequential(handle);
     file->alignment = (uint32_t)clamped(self->opened.direct_alignment, os_page_size(), STORAGE_MAX_ALIGNMENT);

@@ -216,6 +216,18 @@ double storage_cached_fraction(storage_file *file, uint64_t offset, uint64_t siz
     return share;
 }
 
+/* A fault on a dead mount could hang, and a hash needs the bytes. */
+bool storage_can_map(const storage_file *file) {
+    return file->ops->map && !volume_is_remote(file->kind) && !file->check;
+}
+
+tl_status storage_map(storage_file *file, uint64_t offset, size_t size, os_mapping *mapping, tl_error *error) {
+    TRY(descriptors_acquire(file, false, NULL, error));
+    const tl_status status = file->ops->map(file, offset, size, mapping, error);
+    descriptors_release(file, false);
+    return status;
+}
+
 tl_status storage_supports(storage_file *file, tl_io mode, tl_error *error) {
     if (!file->ops->supports) return FAIL(error, TL_ERROR_UNSUPPORTED, "it is not a file on a disk or a mount");
     TRY(descriptors_acquire(file, true, NULL, error));

@@ -8,6 +8,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "os/mapping.h"
 #include "storage/cancel.h"
 
 /* Per-engine state: settings, connections and cuFile handles. */
@@ -52,6 +53,7 @@ typedef struct storage_file {
     volume_kind kind;
     char volume[128];             /* its mount or host, which has one I/O queue */
     bool has_modes;               /* it is a file on a mount, so storage_io.mode applies */
+    bool fills_by_mapping;        /* cold buffered reads do not rely on the kernel's read-ahead */
     uint8_t *memory;              /* its bytes, if it is host memory shown as a file */
     struct device_buffer *pinned; /* `memory` as a pinned buffer, if it is one; opaque outside the engine */
     _Atomic uint64_t written;     /* bytes, by storage_write */
@@ -106,6 +108,8 @@ typedef struct storage_io {
     void *cursor;
 
     bool drop_cache; /* evict the range from the page cache after reading it */
+    bool cold;       /* a buffered read of what is not in the page cache, and will stay there */
+    bool discard;    /* only the page cache wants the bytes, so `buffer` may be left alone */
 
     cancel_token *cancel;
 
@@ -124,6 +128,9 @@ struct storage_ops {
 
     /* The fraction of a range that is in the page cache or the local copy; negative if unknown. Never blocks. */
     double (*cached_fraction)(storage_file *file, uint64_t offset, uint64_t size);
+
+    /* Maps a range of a local file for DMA. Only a later `read` shows that the bytes were the opened version's. */
+    tl_status (*map)(storage_file *file, uint64_t offset, size_t size, os_mapping *mapping, tl_error *error);
 
     /* Whether the file supports TL_IO_GDS or TL_IO_CUFILE; TL_ERROR_UNSUPPORTED says why not. The result is cached. */
     tl_status (*supports)(storage_file *file, tl_io mode, tl_error *error);
@@ -218,6 +225,8 @@ tl_status storage_read(storage_file *file, storage_io *io, tl_error *error);
 tl_status storage_write(storage_file *file, storage_io *io, tl_error *error);
 void storage_end_run(storage_file *file, storage_io *io);
 double storage_cached_fraction(storage_file *file, uint64_t offset, uint64_t size);
+bool storage_can_map(const storage_file *file);
+tl_status storage_map(storage_file *file, uint64_t offset, size_t size, os_mapping *mapping, tl_error *error);
 tl_status storage_supports(storage_file *file, tl_io mode, tl_error *error);
 
 /* Reads a range into any host memory, for headers and indexes. Tensors go through the engine. */

@@ -146,6 +146,7 @@ static void test_auto_leaves_a_cold_file_cached_unless_ram_has_no_room(void **st
     expect_path(&self, file, (tl_transfer_options){.total_bytes = UINT64_C(1) << 50}, "direct", "RAM has no room");
     assert_true(storage_cached_fraction(file, 0, file->size) < 0.1);
     expect_path(&self, file, PLAIN, "buffered", "RAM has room");
+    self.driver->set("FAIL", "cuMemHostRegister"); /* else some of it may go by DMA */
     expect_path(&self, file, (tl_transfer_options){.total_bytes = UINT64_C(1) << 50}, "buffered", "in the page cache");
     storage_release(file);
     rig_close(&self);

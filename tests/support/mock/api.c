@@ -128,7 +128,8 @@ CALL(SYMBOL(cuMemFree_v2, hipFree), NEEDS_CONTEXT, (uintptr_t address), (address
 CALL(SYMBOL(cuMemHostRegister_v2, hipHostRegister), NEEDS_SOUND_CONTEXT, (void *host, size_t size, unsigned flags),
      (host, size, flags)) {
     spare_captures();
-    return flags ? INVALID_VALUE : memory_pin(host, size, false);
+    enum { READ_ONLY = 8 };
+    return flags & ~(unsigned)READ_ONLY ? INVALID_VALUE : memory_pin(host, size, false);
 }
 
 CALL(SYMBOL(cuMemHostUnregister, hipHostUnregister), NEEDS_CONTEXT, (void *host), (host)) {

@@ -22,17 +22,17 @@ static const struct {
     uint32_t magic;
     os_mount_kind kind;
     const char *type;
-    bool lasting_inodes;
+    bool lasting_inodes, large_folios;
 } file_systems[] = {
-    {0x0000EF53, OS_MOUNT_DISK, "ext4", true},        {0x58465342, OS_MOUNT_DISK, "xfs", true},
-    {0x9123683E, OS_MOUNT_DISK, "btrfs", true},       {0x2FC12FC1, OS_MOUNT_DISK, "zfs", true},
-    {OVERLAY_MAGIC, OS_MOUNT_DISK, "overlay", false}, {0x01021994, OS_MOUNT_RAM, "tmpfs", false},
-    {0x858458F6, OS_MOUNT_RAM, "ramfs", false},       {0x00006969, OS_MOUNT_NETWORK, "nfs", true},
-    {0xFF534D42, OS_MOUNT_NETWORK, "cifs", false},    {0xFE534D42, OS_MOUNT_NETWORK, "smb3", false},
-    {0x00C36400, OS_MOUNT_NETWORK, "ceph", true},     {0x01021997, OS_MOUNT_NETWORK, "9p", false},
-    {0x0BD00BD0, OS_MOUNT_NETWORK, "lustre", true},   {0x47504653, OS_MOUNT_NETWORK, "gpfs", true},
-    {0x19830326, OS_MOUNT_NETWORK, "beegfs", true},   {0x18031977, OS_MOUNT_NETWORK, "wekafs", true},
-    {0x5346414F, OS_MOUNT_NETWORK, "afs", false},     {FUSE_MAGIC, OS_MOUNT_NETWORK, "fuse", false},
+    {0x0000EF53, OS_MOUNT_DISK, "ext4", true, true},        {0x58465342, OS_MOUNT_DISK, "xfs", true, true},
+    {0x9123683E, OS_MOUNT_DISK, "btrfs", true, true},       {0x2FC12FC1, OS_MOUNT_DISK, "zfs", true, false},
+    {OVERLAY_MAGIC, OS_MOUNT_DISK, "overlay", false, true}, {0x01021994, OS_MOUNT_RAM, "tmpfs", false, false},
+    {0x858458F6, OS_MOUNT_RAM, "ramfs", false, false},      {0x00006969, OS_MOUNT_NETWORK, "nfs", true, false},
+    {0xFF534D42, OS_MOUNT_NETWORK, "cifs", false, false},   {0xFE534D42, OS_MOUNT_NETWORK, "smb3", false, false},
+    {0x00C36400, OS_MOUNT_NETWORK, "ceph", true, false},    {0x01021997, OS_MOUNT_NETWORK, "9p", false, false},
+    {0x0BD00BD0, OS_MOUNT_NETWORK, "lustre", true, false},  {0x47504653, OS_MOUNT_NETWORK, "gpfs", true, false},
+    {0x19830326, OS_MOUNT_NETWORK, "beegfs", true, false},  {0x18031977, OS_MOUNT_NETWORK, "wekafs", true, false},
+    {0x5346414F, OS_MOUNT_NETWORK, "afs", false, false},    {FUSE_MAGIC, OS_MOUNT_NETWORK, "fuse", false, false},
 };
 
 /* Copies the field that `skip` spaces lead to, undoing escapes such as \040. */
@@ -85,6 +85,7 @@ static void recognise(uint32_t magic, os_mount *mount) {
         if (magic ? file_systems[i].magic != magic : !text_starts_with(mount->type, file_systems[i].type)) continue;
         mount->kind = file_systems[i].kind;
         mount->lasting_inodes = file_systems[i].lasting_inodes;
+        mount->large_folios = file_systems[i].large_folios;
         mount->layered = file_systems[i].magic == OVERLAY_MAGIC;
         if (magic) text_print(mount->type, sizeof mount->type, "%s", file_systems[i].type);
     }
