@@ -1,4 +1,4 @@
-"""vLLM's `--load-format tensorlift`: its default loader, with the engine in place of its safetensors reader."""
+"""vLLM's `--load-format tensorlift`: its default loader, with the engine in place of its readers."""
 
 import contextlib
 import contextvars
@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ _loader: contextvars.ContextVar["TensorliftLoader | None"] = contextvars.Context
 _FEATURE = "the weight loader"
 _host = Host("vllm")
 _probe = Probe(_host, _FEATURE, "vllm_loader")
+_PICKLES = "the loader of PyTorch checkpoints"
+_pickle_probe = Probe(_host, _PICKLES, "vllm_pickle_loader")
 
 
 def register() -> None:
@@ -51,7 +54,8 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
             super().load_weights(model, model_config)
 
     def _get_weights_iterator(self, source: Any) -> Any:
-        if _install_hook():
+        _install_hook(_PICKLES, "pt_weights_iterator", "_pickled_weights")
+        if _install_hook(_FEATURE, "safetensors_weights_iterator", "_weights"):
             _probe.passes()  # here too, to report a hook that vLLM no longer calls
         token = _loader.set(self)
         try:
@@ -62,12 +66,31 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
     def _weights(self, paths: list[str], *args: Any, **kwargs: Any) -> NamedTensors:
         """In vLLM's own order: some models pair a weight with its scale only if no other module's comes between."""
         experts = kwargs.get("local_expert_ids")
-        is_parallel = distributed.model_parallel_is_initialized() and distributed.get_tp_group().world_size > 1
-        is_parallel &= not in_self_test()
-        tensors = iterate_tensors(
+        return self._iterate(
             lambda: self._open_files(paths),
             lambda: weight_utils.safetensors_weights_iterator(paths, *args, **kwargs),
             lambda name: experts is None or not weight_utils.should_skip_weight(name, experts),
+        )
+
+    def _pickled_weights(self, paths: list[str], *args: Any, **kwargs: Any) -> NamedTensors:
+        return self._iterate(
+            lambda: _fallback.with_fallback(lambda: _open_pickles(paths), lambda: None),
+            lambda: weight_utils.pt_weights_iterator(paths, *args, **kwargs),
+            lambda name: True,
+        )
+
+    def _iterate(
+        self,
+        open_files: Callable[[], list[Checkpoint] | None],
+        fallback: Callable[[], NamedTensors],
+        is_wanted: Callable[[str], bool],
+    ) -> NamedTensors:
+        is_parallel = distributed.model_parallel_is_initialized() and distributed.get_tp_group().world_size > 1
+        is_parallel &= not in_self_test()
+        tensors = iterate_tensors(
+            open_files,
+            fallback,
+            is_wanted,
             self.load_config.device or ("cuda" if current_platform.is_cuda_alike() else "cpu"),
             distributed.get_tp_group().device_group if is_parallel else None,  # its ranks load the same files at once
         )
@@ -88,19 +111,28 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
         return files
 
 
+def _open_pickles(paths: list[str]) -> list[Checkpoint] | None:
+    """None unless each is a plain state dict, since vLLM hands a model whatever else the file holds."""
+    if not _fallback.fits_limits(len(paths)) or not _fallback.passes(_pickle_probe):
+        return None
+    files = [reader.checkpoint for reader in _fallback.open_readers(paths)]
+    is_plain = all(file.format == "pytorch" and not file.wrapper and not file.metadata() for file in files)
+    return files if is_plain else None
+
+
 @functools.cache
-def _install_hook() -> bool:
+def _install_hook(feature: str, reader: str, method: str) -> bool:
     """vLLM picks the files and their reader in one method. The hook changes the reader for a TensorliftLoader only."""
-    if not _host.has_hooks(_FEATURE, {f"{default_loader.__name__}:safetensors_weights_iterator": ""}):
+    if not _host.has_hooks(feature, {f"{default_loader.__name__}:{reader}": ""}):
         return False
-    original = default_loader.safetensors_weights_iterator
+    original = getattr(default_loader, reader)
 
     @functools.wraps(original)
-    def safetensors_weights_iterator(*args: Any, **kwargs: Any) -> Any:
+    def weights_iterator(*args: Any, **kwargs: Any) -> Any:
         loader = _loader.get()
-        return (loader._weights if loader else original)(*args, **kwargs)
+        return (getattr(loader, method) if loader else original)(*args, **kwargs)
 
-    default_loader.safetensors_weights_iterator = safetensors_weights_iterator
+    setattr(default_loader, reader, weights_iterator)
     return True
 
 

@@ -80,6 +80,13 @@ def test_a_model_steps_as_from_pretrained_does(folder, dtype, device):
     assert_alike(step, streamed, resident)
 
 
+def test_a_model_in_a_pytorch_file_steps_as_from_pretrained_does(folder, tmp_path):
+    resident = Wan.from_pretrained(folder, subfolder="transformer")
+    resident.save_config(tmp_path)
+    torch.save(resident.state_dict(), tmp_path / "diffusion_pytorch_model.mine.bin")
+    assert_alike(step, tensorlift.stream(tmp_path, device="cpu", variant="mine"), resident)
+
+
 def test_a_pipelines_components_share_one_budget(folder, device):
     dtype = {"vae": torch.float32, "default": BF16}
     streamed = tensorlift.stream(folder, device=device, dtype=dtype)

@@ -84,6 +84,14 @@ def picture(pipeline):
     return pipeline("a cat", num_inference_steps=2, generator=torch.Generator().manual_seed(0), output_type="pt").images
 
 
+def test_a_lightning_checkpoint_draws_as_from_single_file_does(file, tmp_path):
+    content = {"global_step": 7, "state_dict": tensorlift.load(file), "optimizer_states": [{"m": torch.ones(2)}]}
+    torch.save(content, path := tmp_path / "model.ckpt")
+    resident = Pipeline.from_single_file(str(path), config=str(tmp_path / "config"))
+    streamed = tensorlift.stream(path, model_class=Pipeline, config=tmp_path / "config", device="cpu")
+    assert_alike(picture, streamed, resident)
+
+
 @pytest.mark.parametrize("route", ["file", "file, patched", "pipeline"])
 def test_a_checkpoint_draws_as_from_single_file_does(file, tmp_path, device, route):
     given = {"config": str(tmp_path / "config"), "dtype": torch.bfloat16}

@@ -69,6 +69,23 @@ def test_a_folder_generates_as_from_pretrained_does(llama, dtype, device):
     assert_alike(generated, streamed, resident)
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_folder_of_pytorch_files_computes_as_from_pretrained_does(tmp_path, shards):
+    model = Llama(transformers.LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True, architectures=[Llama.__name__]))
+    model.config.save_pretrained(tmp_path)
+    state = model.state_dict()
+    files = ["pytorch_model.bin"] if shards == 1 else [f"pytorch_model-0000{i}-of-00002.bin" for i in (1, 2)]
+    owners = {name: files[i % shards] for i, name in enumerate(state)}
+    for file in files:
+        torch.save({name: state[name] for name in state if owners[name] == file}, tmp_path / file)
+    if shards > 1:
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": owners}))
+    torch.save({"state": torch.ones(2)}, tmp_path / "optimizer.pt")
+    assert_same(tensorlift.load(tmp_path), state)
+    streamed = tensorlift.stream(tmp_path, device="cpu")
+    assert_alike(logits, streamed, Llama.from_pretrained(tmp_path))
+
+
 def test_shards_variants_ties_subfolders_and_settings(tmp_path, device):
     config = transformers.LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True)
     saved(tmp_path / "part", Llama, config, max_shard_size="3MB", variant="mine")

@@ -88,6 +88,25 @@ def test_a_default_loader_on_another_thread_keeps_its_own_reader(build, tmp_path
     assert loads == ["loaded a 1000 0", "loaded a 1000 4000", "loaded a 1000 4000"], done.stderr
 
 
+PICKLES = """
+import sys, torch, tensorlift
+from vllm.config import LoadConfig
+from tensorlift.integrations.vllm import TensorliftLoader
+weight = torch.arange(1000.0).view(10, 100).t()
+for content in {"a": weight}, {"a": weight, "step": 3}, {"a": weight.to_sparse()}:
+    torch.save(content, sys.argv[1] + "/pytorch_model.bin")
+    loaded = dict(TensorliftLoader(LoadConfig())._get_weights_iterator(TensorliftLoader.Source(sys.argv[1], None)))
+    print("loaded", *loaded, torch.equal(loaded["a"].to_dense(), weight), tensorlift.stats()["bytes"])
+"""
+
+
+def test_a_plain_pytorch_checkpoint_goes_through_the_engine_and_others_stay_with_vllm(build, tmp_path):
+    line = [vllm.python(build), "-c", PICKLES, tmp_path]
+    done = subprocess.run(line, env=vllm.environment(tmp_path), capture_output=True, text=True, timeout=600)
+    loads = [line.removeprefix("loaded ") for line in done.stdout.splitlines() if line.startswith("loaded")]
+    assert loads == ["a True 4000", "a step True 4000", "a True 4000"], done.stderr
+
+
 LATER_RELEASE = """
 import os, sys, tensorlift, vllm
 from vllm.config import LoadConfig

@@ -174,6 +174,7 @@ const scenario load_scenarios[] = {
     {"load/index-nfs", "cpu", "shards/model.safetensors", .network_volume = true, .reaches = "getline",
      .attempt = load_whole},
     {"load/gguf-direct", "cpu", "model.gguf", .io = TL_IO_DIRECT, .reaches = "pread", .attempt = load_whole},
+    {"load/pytorch-nfs", "cuda:0", "model.pt", .network_volume = true, .reaches = "getline", .attempt = load_whole},
     {"load/gds", "cuda:0", "model.gguf", .gds = true, .reaches = "cufile_Read", .attempt = load_whole},
     {"load/http", "cpu", "http:model.gguf", .reaches = "curl_multi_perform", .attempt = load_whole},
     {"load/s3-folder", "cpu", "s3://bucket/shards", .reaches = "curl_multi_perform", .attempt = load_whole},

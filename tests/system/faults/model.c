@@ -92,6 +92,69 @@ static void write_gguf(void) {
     write_image("model.gguf", image, 0, TENSORS);
 }
 
+/* A stored member, with an extra field that only its local header tells of. Takes over `data`. */
+static void add_member(file_image *zip, file_image *directory, const char *name, file_image data) {
+    const size_t offset = zip->size;
+    image_add(zip, "PK\3\4\24\0", 6);
+    image_add(directory, "PK\1\2\24\0\24\0", 8);
+    for (file_image *record = zip; record; record = record == zip ? directory : NULL) {
+        image_add(record, (uint8_t[12]){0}, 12);
+        image_add_number(record, data.size, 4);
+        image_add_number(record, data.size, 4);
+        image_add_number(record, strlen(name), 2);
+        image_add_number(record, record == zip ? 4 : 0, 2);
+        if (record == directory) image_add(record, (uint8_t[10]){0}, 10), image_add_number(record, offset, 4);
+        image_add(record, name, strlen(name));
+    }
+    image_add(zip, "ZZ\0", 4);
+    image_add(zip, data.bytes, data.size);
+    free(data.bytes);
+}
+
+#define ADD(image, literal) image_add((image), (literal), sizeof(literal) - 1)
+
+static void add_int(file_image *pickle, uint64_t value) {
+    ADD(pickle, "J");
+    image_add_number(pickle, value, 4);
+}
+
+/* Every matrix is stored transposed. Unused members put some local headers beyond the first reads. */
+static void write_pytorch(void) {
+    enum { UNUSED = 3 };
+    static const uint8_t filler[200 << 10];
+    file_image zip = {0}, directory = {0}, pickle = {0};
+    ADD(&pickle, "\x80\2}(U\4noteU\4textU\4hookcm\nC\n)R");
+    for (size_t i = 0; i < TENSORS; i++) {
+        const char *name = model_tensors[i].name;
+        const uint64_t rows = model_tensors[i].shape[0], columns = model_tensors[i].shape[1];
+        ADD(&pickle, "U\1"), image_add(&pickle, name, 1);
+        ADD(&pickle, "ctorch._utils\n_rebuild_tensor\n((U\7storagectorch\nFloatStorage\nU\1");
+        image_add(&pickle, name, 1), ADD(&pickle, "U\3cpu"), add_int(&pickle, rows * columns);
+        ADD(&pickle, "tQK\0("), add_int(&pickle, rows), add_int(&pickle, columns);
+        ADD(&pickle, "t(K\1"), add_int(&pickle, rows), ADD(&pickle, "ttRq\1");
+
+        file_image data = {0};
+        for (uint64_t at = 0; at < rows * columns; at++)
+            image_add(&data, editions[OLD] + model_offset(i) + (at % rows * columns + at / rows) * 4, 4);
+        add_member(&zip, &directory, (char[]){'m', '/', 'd', 'a', 't', 'a', '/', *name, 0}, data);
+    }
+    ADD(&pickle, "u.");
+    add_member(&zip, &directory, "m/data.pkl", pickle);
+    for (size_t i = 0; i < UNUSED; i++) {
+        file_image data = {0};
+        image_add(&data, filler, sizeof filler);
+        add_member(&zip, &directory, "m/unused", data);
+    }
+    const size_t offset = zip.size;
+    image_add(&zip, directory.bytes, directory.size);
+    ADD(&zip, "PK\5\6\0\0\0\0");
+    for (int twice = 0; twice < 2; twice++) image_add_number(&zip, TENSORS + 1 + UNUSED, 2);
+    image_add_number(&zip, directory.size, 4);
+    image_add_number(&zip, offset, 6);
+    free(directory.bytes);
+    write_image("model.pt", zip, 0, 0);
+}
+
 static void set_to_file(const char *variable, const char *name, const char *text) {
     setenv(variable, scratch_file(name, text, strlen(text)), 1);
 }
@@ -134,6 +197,7 @@ void models_publish(void) {
     write_safetensors("model.safetensors", 0, TENSORS);
     write_shards();
     write_gguf();
+    write_pytorch();
     cuda = mock_cuda();
     hip = mock_hip();
     folder = scratch_path("");

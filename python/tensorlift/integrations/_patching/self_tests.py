@@ -172,6 +172,18 @@ def module_to(folder: Path, device: str) -> Loads:
 
 
 def vllm_loader(folder: Path) -> Loads:
+    _write(folder / "model.safetensors")
+    return _vllm_weights(folder)
+
+
+def vllm_pickle_loader(folder: Path) -> Loads:
+    import torch
+
+    torch.save({"a": torch.arange(6.0).view(2, 3), "b": torch.arange(4)}, folder / "pytorch_model.bin")
+    return _vllm_weights(folder)
+
+
+def _vllm_weights(folder: Path) -> Loads:
     from vllm.config import LoadConfig
 
     from ..vllm import TensorliftLoader
@@ -180,7 +192,6 @@ def vllm_loader(folder: Path) -> Loads:
         loader = TensorliftLoader(LoadConfig(device="cpu", use_tqdm_on_load=False))
         return _describe(dict(loader._get_weights_iterator(loader.Source(str(folder), None))))
 
-    _write(folder / "model.safetensors")
     return {"names, order and values": weights}
 
 

@@ -80,6 +80,16 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(exchange, "_SLOW_TO_GATHER", ())
 
 
+def test_the_views_of_a_pytorch_checkpoint_are_shared(group, tmp_path, small_rounds):
+    base = torch.arange(6000.0)
+    tensors = {"a": base.view(60, 100), "tied": base.view(60, 100), "t": base.view(60, 100).t(), "part": base[7:4000:3]}
+    torch.save(tensors, tmp_path / "model.pt")
+    loaded = tensorlift.load(path_of(0, tmp_path / "model.pt"), group=group)
+    dist.barrier()
+    assert_same(loaded, {name: tensor.contiguous() for name, tensor in tensors.items()})
+    assert loaded["a"] is loaded["tied"]
+
+
 def read_by_all(action):
     """By the kernel's count, which leaves out sockets."""
 
