@@ -6,12 +6,13 @@
 #include "base/arena.h"
 #include "base/arithmetic.h"
 #include "base/array.h"
+#include "os/system.h"
 #include "storage/backend.h"
 
 enum {
     READ_BYTES = 4 << 20,   /* of the source at a time */
     LOCAL_REACH = 1 << 20,  /* what a request may read beyond its share, rather than use a band */
-    TILE_RUNS = 2048,       /* few enough for both sides of a transposition to stay in the core's cache */
+    TILE_RUNS = 1024,       /* few enough for both sides of a transposition to stay in the core's cache */
     SPACING = 64 << 20,     /* between views, so that each has its own requests */
     BAND_BYTES = 128 << 20, /* each band of a transposed tensor may cost a pass over all of it */
 };
@@ -66,20 +67,20 @@ static inline void copy_runs(const axis *along, size_t run, const uint8_t *from,
         memcpy(to + i * out, from + i * in, run);
 }
 
-/* Loops over the first `rank` axes, with the longest of all innermost. */
-static void copy_tile(const axis *axes, uint32_t rank, const axis *longest, const uint8_t *from, uint8_t *to) {
-    while (rank > 1 && (&axes[rank - 1] == longest || axes[rank - 1].count == 1)) rank--;
+/* Loops over the first `rank` axes, with `inner` innermost. */
+static void copy_tile(const axis *axes, uint32_t rank, const axis *inner, const uint8_t *from, uint8_t *to) {
+    while (rank > 1 && (&axes[rank - 1] == inner || axes[rank - 1].count == 1)) rank--;
     if (rank > 1) {
         const axis *outer = &axes[rank - 1];
         for (uint64_t i = 0; i < outer->count; i++)
-            copy_tile(axes, rank - 1, longest, from + i * outer->from, to + i * outer->to);
+            copy_tile(axes, rank - 1, inner, from + i * outer->from, to + i * outer->to);
         return;
     }
     switch (axes->count) { /* a constant size makes each copy one instruction */
-    case 1: copy_runs(longest, 1, from, to); break;
-    case 2: copy_runs(longest, 2, from, to); break;
-    case 4: copy_runs(longest, 4, from, to); break;
-    default: copy_runs(longest, axes->count, from, to);
+    case 1: copy_runs(inner, 1, from, to); break;
+    case 2: copy_runs(inner, 2, from, to); break;
+    case 4: copy_runs(inner, 4, from, to); break;
+    default: copy_runs(inner, axes->count, from, to);
     }
 }
 
@@ -91,7 +92,8 @@ static void copy_box(gathering *self, const uint8_t *from, uint8_t *to) {
         if (next->count > longest->count) longest = next;
     }
     if (runs <= TILE_RUNS) {
-        copy_tile(self->axes, self->rank, longest, from, to);
+        const bool writes_in_order = self->rank > 1 && self->axes[1].count >= 16;
+        copy_tile(self->axes, self->rank, writes_in_order ? &self->axes[1] : longest, from, to);
         return;
     }
     const uint64_t count = longest->count, half = longest->count = count / 2;
@@ -154,6 +156,7 @@ static tl_status read_band(gathering *self, const view *from, uint64_t start, ui
         own->unread = smaller(BAND_BYTES, from->size - first);
         if (size == own->unread) return gather_range(self, from, start, size, out);
         uint8_t *bytes = malloc(own->unread);
+        if (bytes) os_pages_prefer_huge(bytes, own->unread);
         const tl_status status =
             bytes ? gather_range(self, from, first, own->unread, bytes) : OUT_OF_MEMORY(self->error);
         if (status != TL_OK) {
