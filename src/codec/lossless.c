@@ -1,11 +1,11 @@
-/* The lossless codec on the CPU. It works a tile at a time, so that the planes stay in the first cache. */
+/* The lossless codec on the CPU. It works a tile or two at a time, so that the planes stay in the first cache. */
 #include "codec/lossless.h"
 
 #include <string.h>
 
 const lossless_loops *const lossless_instruction_sets[] = {
 #ifdef __x86_64__
-    &lossless_avx2,
+    &lossless_avx512, &lossless_avx2,
 #endif
     &lossless_plain, NULL};
 
@@ -26,7 +26,8 @@ typedef struct decoder {
     const codec_job *job;
     frame_layout layout;
     uint32_t slots[MAX_CODED][SLOTS];
-    uint8_t symbols[MAX_CODED][TILE_ELEMENTS];
+    _Alignas(64) uint8_t symbols[2][MAX_CODED][TILE_ELEMENTS]; /* of 2 tiles */
+    uint8_t copies[2][MAX_STREAM_BYTES];
 } decoder;
 
 static bool fill_slots(uint32_t slots[SLOTS], const uint8_t *stored) {
@@ -41,29 +42,44 @@ static bool fill_slots(uint32_t slots[SLOTS], const uint8_t *stored) {
     return used == SLOTS;
 }
 
-static bool decode_stream(decoder *self, uint32_t tile, uint32_t coded) {
+/* Returns where the stream must end; or NULL. The loops check no bounds, so one that could run off the frame is read
+ * from `copy`. */
+static const uint8_t *open_stream(const decoder *self, rans_stream *stream, uint32_t index, uint32_t rows,
+                                  uint8_t *copy) {
     const codec_job *job = self->job;
-    const uint32_t stream = tile * self->layout.coded + coded, rows = frame_tile_rows(&self->layout, tile);
-    const uint8_t *ends = job->stored + self->layout.ends_at + 4 * stream;
-    const uint32_t start = stream ? word_at(ends - 4) : self->layout.streams_at, end = word_at(ends);
+    const uint8_t *ends = job->stored + self->layout.ends_at + 4 * index;
+    const uint32_t start = index ? word_at(ends - 4) : self->layout.streams_at, end = word_at(ends);
     const uint32_t reach = STATE_BYTES + 2 * rows * ROW_ELEMENTS + VECTOR_SLACK;
-    if (!frame_stream_fits(start, end, job) || end - start > reach - VECTOR_SLACK) return false;
-
-    /* The loops check no bounds, so a stream that could run off the frame is read from a copy. */
-    uint8_t copy[MAX_STREAM_BYTES];
+    if (!frame_stream_fits(start, end, job) || end - start > reach - VECTOR_SLACK) return NULL;
     const uint8_t *bytes = job->stored + start;
     if (reach > job->stored_size - start) {
         memset(copy + (end - start), 0, reach - (end - start));
         bytes = memcpy(copy, bytes, end - start);
     }
-    uint32_t states[LANES], unfinished = 0;
-    memcpy(states, bytes, STATE_BYTES);
+    memcpy(stream->states, bytes, STATE_BYTES);
+    stream->words = bytes + STATE_BYTES;
     for (size_t lane = 0; lane < LANES; lane++)
-        if (states[lane] < MIN_STATE) return false;
-    const uint8_t *stop =
-        self->loops->decode(self->symbols[coded], rows, self->slots[coded], states, bytes + STATE_BYTES);
-    for (size_t lane = 0; lane < LANES; lane++) unfinished |= states[lane] ^ MIN_STATE;
-    return !unfinished && stop == bytes + (end - start);
+        if (stream->states[lane] < MIN_STATE) return NULL;
+    return bytes + (end - start);
+}
+
+/* One coded plane of 1 or 2 tiles that are equally long. */
+static bool decode_streams(decoder *self, uint32_t tile, uint32_t count, uint32_t coded) {
+    const uint32_t rows = frame_tile_rows(&self->layout, tile);
+    rans_stream streams[2];
+    const uint8_t *ends[2];
+    for (uint32_t i = 0; i < count; i++) {
+        streams[i].symbols = self->symbols[i][coded];
+        ends[i] = open_stream(self, &streams[i], (tile + i) * self->layout.coded + coded, rows, self->copies[i]);
+        if (!ends[i]) return false;
+    }
+    self->loops->decode(streams, count, rows, self->slots[coded]);
+    uint32_t unfinished = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        unfinished |= streams[i].words != ends[i];
+        for (size_t lane = 0; lane < LANES; lane++) unfinished |= streams[i].states[lane] ^ MIN_STATE;
+    }
+    return !unfinished;
 }
 
 /* Writes bytes `from` to `to - 1` of the elements that `planes` hold. */
@@ -90,7 +106,7 @@ static void join_range(const decoder *self, uint8_t *out, const uint8_t *const p
     }
 }
 
-static bool decode_tile(decoder *self, uint32_t tile) {
+static void write_tile(const decoder *self, uint32_t tile, uint8_t symbols[MAX_CODED][TILE_ELEMENTS]) {
     static const uint8_t zeros[TILE_ELEMENTS];
     const codec_job *job = self->job;
     const frame_layout *layout = &self->layout;
@@ -98,9 +114,7 @@ static bool decode_tile(decoder *self, uint32_t tile) {
     for (uint32_t plane = 0, coded = 0; plane < layout->width; plane++) {
         const uint32_t kind = frame_kind(layout->kinds, plane);
         if (kind == PLANE_RAW) planes[plane] = job->stored + layout->at[plane] + tile * TILE_ELEMENTS;
-        if (kind != PLANE_CODED) continue;
-        if (!decode_stream(self, tile, coded)) return false;
-        planes[plane] = self->symbols[coded++];
+        if (kind == PLANE_CODED) planes[plane] = symbols[coded++];
     }
     const uint32_t tile_bytes = layout->width * TILE_ELEMENTS, start = tile * tile_bytes;
     const uint32_t from = job->skip > start ? job->skip - start : 0;
@@ -110,6 +124,20 @@ static bool decode_tile(decoder *self, uint32_t tile) {
         memcpy(out, planes[0] + from, to - from);
     else
         join_range(self, out, planes, from, to);
+}
+
+static bool decode_tiles(decoder *self) {
+    const frame_layout *layout = &self->layout;
+    const uint32_t first = self->job->skip >> layout->width / 2,
+                   last = (self->job->skip + self->job->size - 1) >> layout->width / 2;
+    for (uint32_t tile = first / TILE_ELEMENTS; tile <= last / TILE_ELEMENTS;) {
+        const bool paired =
+            tile < last / TILE_ELEMENTS && frame_tile_rows(layout, tile + 1) == frame_tile_rows(layout, tile);
+        const uint32_t count = paired ? 2 : 1;
+        for (uint32_t coded = 0; coded < layout->coded; coded++)
+            if (!decode_streams(self, tile, count, coded)) return false;
+        for (uint32_t i = 0; i < count; i++) write_tile(self, tile++, self->symbols[i]);
+    }
     return true;
 }
 
@@ -122,14 +150,11 @@ bool lossless_decode_with(const lossless_loops *loops, const codec_job *job) {
     self.job = job;
     if (header.checksum != loops->checksum(job->stored, 1, job->stored_size / 8, job->seed)) return false;
     if (!frame_accept(&self.layout, &header, job)) return false;
-    const uint32_t tile_bytes = self.layout.width * TILE_ELEMENTS;
     for (uint32_t plane = 0, coded = 0; plane < self.layout.width; plane++)
         if (frame_kind(header.kinds, plane) == PLANE_CODED &&
             !fill_slots(self.slots[coded++], job->stored + self.layout.at[plane]))
             return false;
-    for (uint32_t tile = job->skip / tile_bytes; job->size && tile * tile_bytes < job->skip + job->size; tile++)
-        if (!decode_tile(&self, tile)) return false;
-    return true;
+    return !job->size || decode_tiles(&self);
 }
 
 typedef struct encoder {
@@ -137,7 +162,7 @@ typedef struct encoder {
     const codec_job *job;
     frame_layout layout;
     uint32_t tables[MAX_PLANES][SYMBOLS];
-    uint8_t planes[MAX_PLANES][TILE_ELEMENTS];
+    _Alignas(64) uint8_t planes[MAX_PLANES][TILE_ELEMENTS];
 } encoder;
 
 /* Fills `planes` with the tile's rows, the last of them padded with zeros. */

@@ -3,8 +3,15 @@
 
 #include "codec/frame.h"
 
-/* A lane moves at most one word for each symbol, and a vector may reach 16 bytes further. */
-enum { VECTOR_SLACK = 16, MAX_STREAM_BYTES = STATE_BYTES + 2 * TILE_ELEMENTS + VECTOR_SLACK };
+/* A lane moves at most one word for each symbol, and a vector may reach 32 bytes further. */
+enum { VECTOR_SLACK = 32, MAX_STREAM_BYTES = STATE_BYTES + 2 * TILE_ELEMENTS + VECTOR_SLACK };
+
+/* A stream that is being decoded. */
+typedef struct rans_stream {
+    uint32_t states[LANES];
+    const uint8_t *words;
+    uint8_t *symbols;
+} rans_stream;
 
 /* One instruction set, so that a test can hold each to the same bytes. No address needs any alignment. */
 typedef struct lossless_loops {
@@ -18,13 +25,14 @@ typedef struct lossless_loops {
     void (*split)(uint8_t *const planes[], const uint8_t *elements, uint32_t width, size_t rows);
     void (*join)(uint8_t *elements, const uint8_t *const planes[], uint32_t width, size_t rows);
 
-    /* Both return where `words` has moved to. Encoding writes backwards from there. */
-    const uint8_t *(*decode)(uint8_t *symbols, size_t rows, const uint32_t *slots, uint32_t *states,
-                             const uint8_t *words);
+    /* 1 or 2 streams. Each step waits for the one before, so a second stream is nearly free. */
+    void (*decode)(rans_stream *streams, size_t count, size_t rows, const uint32_t *slots);
+
+    /* Writes backwards from `words`, and returns where it stopped. */
     uint8_t *(*encode)(const uint8_t *symbols, size_t rows, const uint32_t *ranges, uint32_t *states, uint8_t *words);
 } lossless_loops;
 
-extern const lossless_loops lossless_avx2, lossless_plain;
+extern const lossless_loops lossless_avx512, lossless_avx2, lossless_plain;
 
 /* Fastest first, then plain C, then NULL. */
 extern const lossless_loops *const lossless_instruction_sets[];

@@ -40,10 +40,11 @@ static void plain_join(uint8_t *elements, const uint8_t *const planes[], uint32_
 }
 
 /* Neither loop branches on the state, which no predictor could guess. */
-static const uint8_t *plain_decode(uint8_t *symbols, size_t rows, const uint32_t *slots, uint32_t *states,
-                                   const uint8_t *words) {
+static void decode_one(rans_stream *stream, size_t rows, const uint32_t *slots) {
+    uint32_t *states = stream->states;
+    const uint8_t *words = stream->words;
     for (size_t step = 0; step < 4 * rows; step++) {
-        uint8_t *out = symbols + step / 4 * ROW_ELEMENTS + step % 4;
+        uint8_t *out = stream->symbols + step / 4 * ROW_ELEMENTS + step % 4;
         for (size_t lane = 0; lane < LANES; lane++) {
             const uint32_t slot = slots[states[lane] % SLOTS], state = rans_pop(states[lane], slot);
             const uint32_t low = state < MIN_STATE;
@@ -54,7 +55,11 @@ static const uint8_t *plain_decode(uint8_t *symbols, size_t rows, const uint32_t
             out[4 * lane] = (uint8_t)(slot >> 24);
         }
     }
-    return words;
+    stream->words = words;
+}
+
+static void plain_decode(rans_stream *streams, size_t count, size_t rows, const uint32_t *slots) {
+    for (size_t i = 0; i < count; i++) decode_one(&streams[i], rows, slots);
 }
 
 static uint8_t *plain_encode(const uint8_t *symbols, size_t rows, const uint32_t *ranges, uint32_t *states,

@@ -108,30 +108,32 @@ DEVICE uint32_t decode_row(block_decoder *self, stream_reader *reader, const cod
 
 DEVICE bool decode_tile(block_decoder *self, const codec_job *job, const frame_layout *layout, uint32_t tile,
                         uint32_t width) {
-    stream_reader readers[MAX_PLANES] = {{0, 0, 0, 0, 0}};
-    uint32_t coded = 0;
-    UNROLLED for (uint32_t plane = 0; plane < width; plane++) {
-        if (frame_kind(layout->kinds, plane) != PLANE_CODED) continue;
-        readers[plane].coded = coded++;
-        if (!open_stream(self, &readers[plane], job, layout, tile)) return false;
+    const uint32_t max_coded = frame_min(width, MAX_CODED);
+    stream_reader readers[MAX_CODED] = {{0, 0, 0, 0, 0}, {0, 0, 0, 0, 1}};
+    UNROLLED for (uint32_t i = 0; i < max_coded; i++) {
+        if (i < layout->coded && !open_stream(self, &readers[i], job, layout, tile)) return false;
     }
     uint32_t element = tile * TILE_ELEMENTS + 4 * lane_index();
     for (uint32_t rows = frame_tile_rows(layout, tile); rows; rows--, element += ROW_ELEMENTS) {
-        uint32_t words[MAX_PLANES] = {0};
+        uint32_t words[MAX_PLANES] = {0}, symbols[MAX_CODED] = {0};
         UNROLLED for (uint32_t plane = 0; plane < width; plane++) {
             if (frame_kind(layout->kinds, plane) == PLANE_RAW && element < layout->elements)
                 words[plane] = *(const uint32_t *)(job->stored + (layout->at[plane] + element));
         }
+        UNROLLED for (uint32_t i = 0; i < max_coded; i++) {
+            if (i < layout->coded) symbols[i] = decode_row(self, &readers[i], job);
+        }
         UNROLLED for (uint32_t plane = 0; plane < width; plane++) {
-            if (frame_kind(layout->kinds, plane) == PLANE_CODED) words[plane] = decode_row(self, &readers[plane], job);
+            if (frame_kind(layout->kinds, plane) != PLANE_CODED) continue;
+            words[plane] = symbols[0];
+            symbols[0] = symbols[1];
         }
         frame_join(words, width);
         write_decoded(job, element * width, words, width);
     }
     bool sound = true;
-    UNROLLED for (uint32_t plane = 0; plane < width; plane++) {
-        if (frame_kind(layout->kinds, plane) == PLANE_CODED)
-            sound &= readers[plane].state == MIN_STATE && readers[plane].next == readers[plane].end;
+    UNROLLED for (uint32_t i = 0; i < max_coded; i++) {
+        if (i < layout->coded) sound &= readers[i].state == MIN_STATE && readers[i].next == readers[i].end;
     }
     return !warp_ballot(!sound);
 }
