@@ -41,6 +41,7 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/*.c)
 target_sources(codec_kernels PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c c/codec/emulator.c ${kernel_sources})
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 set_target_properties(codec_kernels PROPERTIES ENABLE_EXPORTS ON) # the emulator finds kernels by name
+target_compile_definitions(codec_lossless PRIVATE STORED_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/contracts/stored")
 target_sources(kv_blocks PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c)
 
 # tests/contracts/docs compiles these together with the guides' code. The target tells clang-tidy how.

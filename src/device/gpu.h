@@ -9,7 +9,8 @@
 
 typedef unsigned gpu_result, gpu_attribute, gpu_pointer_attribute, gpu_capture_status, gpu_capture_mode;
 typedef void *gpu_address; /* CUDA's is an integer, which every 64-bit calling convention passes alike */
-typedef void *gpu_context, *gpu_stream, *gpu_event, *gpu_module, *gpu_function;
+typedef void *gpu_context, *gpu_stream, *gpu_event, *gpu_link, *gpu_module, *gpu_function;
+typedef unsigned gpu_link_option, gpu_link_input;
 typedef const void *gpu_source;
 typedef uint8_t gpu_uuid;
 typedef cuda_copy_attributes gpu_copy_attributes;

@@ -47,6 +47,11 @@
 
 /* A launch takes the function, 3 counts of blocks, 3 of threads, bytes of shared memory, a stream and the arguments. */
 #define CUDA_KERNEL_CALLS(X)                                                                                           \
+    X(link_create, cuLinkCreate_v2, unsigned, gpu_link_option *, void **, gpu_link *)                                  \
+    X(link_add, cuLinkAddData_v2, gpu_link, gpu_link_input, void *, size_t, const char *, unsigned, gpu_link_option *, \
+      void **)                                                                                                         \
+    X(link_complete, cuLinkComplete, gpu_link, void **, size_t *)                                                      \
+    X(link_destroy, cuLinkDestroy, gpu_link)                                                                           \
     X(module_load, cuModuleLoadData, gpu_module *, const void *)                                                       \
     X(module_unload, cuModuleUnload, gpu_module)                                                                       \
     X(function_get, cuModuleGetFunction, gpu_function *, gpu_module, const char *)                                     \
@@ -119,6 +124,7 @@ enum {
     CUDA_POINTER_RANGE_SIZE = 12,
     CUDA_MEMORY_ON_DEVICE = 2,
     CUDA_SOURCE_IN_STREAM_ORDER = 1,
+    CUDA_LINK_INPUT_PTX = 1,
 
     HIP_INTEGRATED = 16,
     HIP_MEMORY_POOLS = 88,

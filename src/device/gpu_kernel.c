@@ -34,6 +34,7 @@ typedef struct kernel_module {
 struct gpu_kernels {
     os_mutex lock; /* never held in the driver */
     os_condition settled;
+    atomic_bool closing;
     kernel_module modules[COUNT_OF(sources)];
 };
 
@@ -52,6 +53,7 @@ tl_status gpu_kernels_create(gpu_device *device, tl_error *error) {
 void gpu_kernels_destroy(gpu_device *device) {
     gpu_kernels *self = device->kernels;
     if (!self) return;
+    self->closing = true;
     if (gpu_check_process(device->driver, NULL) == TL_OK) {
         for (kernel_module *module = self->modules; module < self->modules + COUNT_OF(sources); module++) {
             context_guard guard;
@@ -66,17 +68,50 @@ void gpu_kernels_destroy(gpu_device *device) {
     free(self);
 }
 
-/* Asking for a function is what loads it. Left to its first launch, that would wait for the program's own kernels. */
-static tl_status load(kernel_module *module, tl_error *error) {
-    const gpu_device *device = module->device;
-    const char *const *names = module->source->kernels;
+/* Loading code waits for every running kernel, and meanwhile the driver holds up all other threads' copies. So this
+ * waits first, for the default stream, where PyTorch works. A stream that keeps refilling is running short kernels.
+ * Waiting for the whole context would ruin any graph that is being captured. */
+static void await_lull(gpu_device *device) {
+    enum { MAX_ROUNDS = 4 };
+    device_fence *fence;
+    for (int round = 0; round < MAX_ROUNDS; round++) {
+        if (gpu_fence_create(&device->base, NULL, &fence, NULL) != TL_OK || !fence) return;
+        while (!device->kernels->closing && gpu_fence_poll(&device->base, fence, NULL) == TL_PENDING) os_sleep(0.001);
+        gpu_fence_destroy(&device->base, fence);
+    }
+}
+
+static tl_status compile_and_load(kernel_module *module, gpu_link link, tl_error *error) {
+    gpu_device *device = module->device;
+    const gpu_driver *driver = device->driver;
+    const char *const *names = module->source->kernels, *ptx = module->source->ptx;
+    void *code;
+    size_t size;
+    gpu_result result =
+        driver->kernel.link_add(link, CUDA_LINK_INPUT_PTX, (void *)ptx, strlen(ptx) + 1, names[0], 0, NULL, NULL);
+    if (result == GPU_SUCCESS) result = driver->kernel.link_complete(link, &code, &size);
+    if (result != GPU_SUCCESS) return gpu_status(device, result, "compile kernels for", error);
+
+    await_lull(device);
+    if (device->kernels->closing) return FAIL(error, TL_ERROR_CANCELLED, "%s was closed", device->base.label);
     gpu_module handle;
-    TRY(gpu_status(device, device->driver->kernel.module_load(&handle, module->source->ptx), "load kernels on", error));
+    TRY(gpu_status(device, driver->kernel.module_load(&handle, code), "load kernels on", error));
     module->handle = handle;
-    for (size_t i = 0; names[i]; i++)
-        TRY(gpu_status(device, device->driver->kernel.function_get(&module->functions[i], handle, names[i]),
-                       "load kernels on", error));
-    return TL_OK;
+
+    /* Asking for a function is what loads it. Otherwise its first launch would. */
+    for (size_t i = 0; names[i] && result == GPU_SUCCESS; i++)
+        result = driver->kernel.function_get(&module->functions[i], handle, names[i]);
+    return gpu_status(device, result, "load kernels on", error);
+}
+
+/* The linker compiles the PTX. Loading could too, but would hold up the copies for all that time. */
+static tl_status load(kernel_module *module, tl_error *error) {
+    const gpu_driver *driver = module->device->driver;
+    gpu_link link;
+    TRY(gpu_status(module->device, driver->kernel.link_create(0, NULL, NULL, &link), "compile kernels for", error));
+    const tl_status status = compile_and_load(module, link, error);
+    (void)driver->kernel.link_destroy(link);
+    return status;
 }
 
 static void *load_in_background(void *argument) {

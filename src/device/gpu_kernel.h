@@ -1,7 +1,8 @@
 /* The codecs' kernels on a device. Any thread may call these, with any device; only CUDA's can run kernels.
  *
  * Each file of codec/kernels/ is a module, loaded when first wanted, since the driver compiles it on a machine that has
- * not seen it. Loading may also wait for kernels that the program is running. */
+ * not seen it. Loading also waits for the program's running kernels. For those on any but the default stream, the
+ * driver holds up other threads' copies meanwhile: so prepare early, while the GPU is idle. */
 #pragma once
 
 #include "codec/codec.h"

@@ -288,13 +288,33 @@ static void test_loading_never_blocks_and_happens_once(void **state) {
     fresh->ops->close(fresh);
 }
 
+static void test_loading_waits_for_the_default_stream_outside_the_driver(void **state) {
+    (void)state;
+    tl_error error;
+    if (!subject_mock) skip_because("only a mock counts the driver's calls");
+    tl_device *kept = open_subject(), *closed = open_subject();
+    const size_t loads = subject_mock->count("cuModuleLoadData"), polls = subject_mock->count("cuEventQuery");
+    subject_mock->hold(NULL, true);
+    gpu_kernels_prepare(kept, &lossless_codec, CODEC_DECODE);
+    gpu_kernels_prepare(closed, &lossless_codec, CODEC_DECODE);
+    while (subject_mock->count("cuEventQuery") < polls + 10 && subject_mock->count("cuModuleLoadData") == loads)
+        os_sleep(0.001);
+    assert_int_equal(subject_mock->count("cuModuleLoadData"), loads);
+    closed->ops->close(closed);
+    subject_mock->hold(NULL, false);
+    assert_ok(gpu_kernels_wait(kept, &lossless_codec, CODEC_DECODE, INFINITY, &error));
+    assert_int_equal(subject_mock->count("cuModuleLoadData"), loads + 1);
+    kept->ops->close(kept);
+}
+
 static void test_a_device_without_kernels_says_why(void **state) {
     (void)state;
     tl_error error;
     if (!gpu)
         assert_fails(gpu_kernels_wait(device, &lossless_codec, CODEC_DECODE, 0, &error), TL_ERROR_UNSUPPORTED,
                      "need CUDA");
-    static const char *const faults[] = {"cuModuleLoadData:0:218", "cuModuleGetFunction:1:218"};
+    static const char *const faults[] = {"cuLinkCreate:0:218", "cuLinkAddData:0:218", "cuLinkComplete:0:218",
+                                         "cuModuleLoadData:0:218", "cuModuleGetFunction:1:218"};
     for (size_t i = 0; gpu && subject_mock && i < COUNT_OF(faults); i++) {
         tl_device *fresh = open_subject();
         subject_mock->set("FAIL", faults[i]);
@@ -312,6 +332,7 @@ static int run_group(void) {
         cmocka_unit_test(test_the_first_damaged_job_is_reported_and_the_others_decode),
         cmocka_unit_test(test_hostile_frames_get_the_same_verdict_and_stay_in_bounds),
         cmocka_unit_test(test_loading_never_blocks_and_happens_once),
+        cmocka_unit_test(test_loading_waits_for_the_default_stream_outside_the_driver),
         cmocka_unit_test(test_a_device_without_kernels_says_why),
     };
     tl_error error;

@@ -1,5 +1,7 @@
 #include "support/support.h"
 
+#include <stdio.h>
+
 #include "base/arithmetic.h"
 #include "codec/lossless.h"
 #include "support/weights.h"
@@ -179,6 +181,34 @@ static void test_a_job_that_does_not_match_its_frame_fails(void **state) {
     free(bytes);
 }
 
+/* tests/contracts/stored/test_frames.py holds the same samples to the documented format. */
+static void test_stored_samples_still_decode(void **state) {
+    (void)state;
+    static const struct {
+        const char *path;
+        uint32_t size, masks;
+    } samples[] = {
+        {STORED_SAMPLES "/frames-1/raw.frame", 21, 0xFFFFFFFF},
+        {STORED_SAMPLES "/frames-1/fp8.frame", 8400, 0x81818181},
+        {STORED_SAMPLES "/frames-1/bf16.frame", 3001, 0x83FF83FF},
+        {STORED_SAMPLES "/frames-1/f16.frame", 16500, 0x01810181},
+        {STORED_SAMPLES "/frames-1/f32.frame", 33002, 0x81000000},
+    };
+    static uint8_t stored[8192], wanted[FULL];
+    for (size_t i = 0; i < COUNT_OF(samples); i++) {
+        FILE *file = fopen(samples[i].path, "rb");
+        assert_non_null(file);
+        const uint32_t size = samples[i].size, stored_size = (uint32_t)fread(stored, 1, sizeof stored, file);
+        fclose(file);
+        for (uint32_t at = 0, random = 1; at < size; at++) {
+            random = random * 1664525 + 1013904223;
+            const uint32_t mask = samples[i].masks >> 8 * (at % 4) & 255;
+            wanted[at] = (uint8_t)(mask == 255 ? random >> 24 : random >> 24 & random >> 16 & mask);
+        }
+        assert_true(decodes((codec_job){stored, NULL, 0x0123456789ABCDEF, stored_size, size, 0, size, 0}, wanted));
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_weights_shrink_nearly_to_their_entropy),
@@ -188,6 +218,7 @@ int main(void) {
         cmocka_unit_test(test_noise_and_other_dtypes_are_stored_as_they_are),
         cmocka_unit_test(test_any_flipped_bit_swap_or_hole_is_noticed),
         cmocka_unit_test(test_a_job_that_does_not_match_its_frame_fails),
+        cmocka_unit_test(test_stored_samples_still_decode),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -17,6 +17,9 @@ typedef CUdeviceptr gpu_address;
 typedef CUcontext gpu_context;
 typedef CUstream gpu_stream;
 typedef CUevent gpu_event;
+typedef CUlinkState gpu_link;
+typedef CUjit_option gpu_link_option;
+typedef CUjitInputType gpu_link_input;
 typedef CUmodule gpu_module;
 typedef CUfunction gpu_function;
 typedef const void *gpu_source;
@@ -58,6 +61,7 @@ static void test_constants_match_the_header(void **state) {
     assert_int_equal(GPU_EVENT_DISABLE_TIMING, CU_EVENT_DISABLE_TIMING);
     assert_int_equal(GPU_CAPTURE_NONE, CU_STREAM_CAPTURE_STATUS_NONE);
     assert_int_equal(GPU_CAPTURE_MODE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED);
+    assert_int_equal(CUDA_LINK_INPUT_PTX, CU_JIT_INPUT_PTX);
     assert_int_equal(CUDA_STUB_LIBRARY, CUDA_ERROR_STUB_LIBRARY);
     assert_int_equal(CUDA_INTEGRATED, CU_DEVICE_ATTRIBUTE_INTEGRATED);
     assert_int_equal(CUDA_HOST_POINTER_FOR_REGISTERED, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);

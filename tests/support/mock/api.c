@@ -347,6 +347,40 @@ CALL(cuMemcpyBatchAsync_v2, NEEDS_SOUND_CONTEXT,
     return copy_batch(to, from, sizes, count, attributes, firsts, attribute_count, on);
 }
 
+/* A link is a copy of its one input, which stands for the machine code too. */
+CALL(cuLinkCreate_v2, NEEDS_SOUND_CONTEXT, (unsigned count, void *options, void *values, char ***link),
+     (count, options, values, link)) {
+    if (count || options || values) return INVALID_VALUE;
+    *link = must_have(calloc(1, sizeof **link));
+    tally("live", 1);
+    return SUCCESS;
+}
+
+CALL(cuLinkAddData_v2, NEEDS_SOUND_CONTEXT,
+     (char **link, unsigned type, const char *ptx, size_t size, const char *name, unsigned count, void *options,
+      void *values),
+     (link, type, ptx, size, name, count, options, values)) {
+    enum { INPUT_PTX = 1 };
+    (void)name;
+    if (*link || type != INPUT_PTX || !size || ptx[size - 1] || count || options || values) return INVALID_VALUE;
+    *link = must_have(strdup(ptx));
+    return SUCCESS;
+}
+
+CALL(cuLinkComplete, NEEDS_SOUND_CONTEXT, (char **link, char **code, size_t *size), (link, code, size)) {
+    if (!*link) return INVALID_VALUE;
+    *code = *link;
+    *size = strlen(*link) + 1;
+    return SUCCESS;
+}
+
+CALL(cuLinkDestroy, NEEDS_INIT, (char **link), (link)) {
+    free(*link);
+    free(link);
+    tally("live", -1);
+    return SUCCESS;
+}
+
 CALL(cuModuleLoadData, NEEDS_SOUND_CONTEXT, (module * *loaded, const char *ptx), (loaded, ptx)) {
     spare_captures();
     return module_load(loaded, ptx);

@@ -5,6 +5,7 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-
 get_target_property(rest tensorlift_objects SOURCES)
 set(parsers ${rest})
 set(parsing "/base/(builder|dtype|error|name_table|redact|size|text)|/format/|/checkpoint/(folder|predictor|select)|/kv/format"
+            "/codec/lossless"
             "/doctor/model_paths|/launch/allocator_policy|/device/(catalog|choose)|/engine/settings|/linux/(cgroup|gds|mount|topology)|/storage/(environment|location|sum_file)"
             "/cache/(index|listing|metadata)|/gds/conditions|/http/(checksums|connection|response|url)|/s3/(protocol|s3|settings)|/hub/(api|url)")
 list(JOIN parsing | parsing)

@@ -194,8 +194,15 @@ def settings():
     yield "t", "backend : native, roundup_power2_divisions:[256:1,>:8],expandable_segments:True", "sh", "a;/b/vllm.py"
 
 
+def frame():
+    for sample in sorted((Path(__file__).parents[2] / "contracts/stored/frames-1").glob("*.frame")):
+        yield "d", struct.pack("<HH", 3, 60000) + sample.read_bytes()[8:]
+    for dtype in (8, 15, 18):
+        yield "e", bytes([dtype, 40]) + b"\x01\x00\x80\x3f\x12\x00\x81\xbe\x07"
+
+
 def main(root):
-    for target in (safetensors, gguf, pytorch, index, stored, words, remote, settings):
+    for target in (safetensors, gguf, pytorch, index, stored, words, remote, settings, frame):
         folder = root / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, (letter, *given) in enumerate(target()):
