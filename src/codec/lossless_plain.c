@@ -67,7 +67,9 @@ static uint8_t *plain_encode(const uint8_t *symbols, size_t rows, const uint32_t
     for (size_t step = 4 * rows; step--;) {
         const uint8_t *in = symbols + step / 4 * ROW_ELEMENTS + step % 4;
         for (size_t lane = LANES; lane--;) {
-            const uint32_t range = ranges[in[4 * lane]], state = states[lane], full = rans_is_full(state, range);
+            uint32_t range = ranges[in[4 * lane]];
+            if (!rans_frequency(range)) range = rans_range(0, 1); /* an input that changed must not divide by zero */
+            const uint32_t state = states[lane], full = rans_is_full(state, range);
             memcpy(words - 2, &(uint16_t){(uint16_t)state}, 2);
             words -= 2 * full;
             states[lane] = rans_push(state >> 16 * full, range);

@@ -397,6 +397,7 @@ CALL(cuModuleGetFunction, NEEDS_SOUND_CONTEXT, (function * *found, module *withi
     return module_function(within, name, found);
 }
 
+/* NOLINTNEXTLINE(readability-function-size) */
 CALL(cuLaunchKernel, NEEDS_SOUND_CONTEXT,
      (function * kernel, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads, unsigned threads_y,
       unsigned threads_z, unsigned shared, stream *on, void **parameters, void **extra),
