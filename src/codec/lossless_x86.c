@@ -206,6 +206,8 @@ AVX512 static uint64_t avx512_checksum(const uint8_t *frame, size_t first, size_
     return sum;
 }
 
+#pragma GCC diagnostic ignored "-Wsign-conversion" /* without optimisation, GCC's own gather macro sets it off */
+
 AVX512_INLINE void avx512_decode_count(rans_stream *streams, size_t count, size_t rows, const uint32_t *slots) {
     u32x16 x[4], found[4] = {{0}};
     const uint8_t *words[2] = {streams[0].words, streams[count - 1].words};

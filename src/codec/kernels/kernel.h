@@ -49,7 +49,7 @@ DEVICE void atomic_min(uint32_t *word, uint32_t value) {
 #define KERNEL(name)                                                                                                   \
     __attribute__((visibility("default"))) void emulated_##name(codec_batch batch);                                    \
     void emulated_##name(const codec_batch batch)
-#define DEVICE static inline
+#define DEVICE SHARED_LOGIC
 #define BLOCK_SHARED static
 
 uint32_t thread_index(void);

@@ -1,4 +1,4 @@
-/* Written by `make kernels`. Sources: 93d8512d95529a65750b873174429a561aadb010c9209abc8a97c61ed2e1ca77 */
+/* Written by `make kernels`. Sources: 21458f5a0020a1d0d414303c9e1795974c16a43c80964dfbf347a35c442ffb3b */
 /* Debian clang version 14.0.6 */
 {{"lossless_decode", NULL},
 ".version 6.3\n"

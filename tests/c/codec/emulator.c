@@ -130,18 +130,16 @@ static void run_block(void) {
     }
 }
 
-static void create_threads(void) {
-    static _Alignas(16) char stacks[KERNEL_THREADS][STACK_BYTES];
-    for (size_t i = 0; i < KERNEL_THREADS; i++) {
-        getcontext(&threads[i].context);
-        threads[i].context.uc_stack = (stack_t){.ss_sp = stacks[i], .ss_size = STACK_BYTES};
-        makecontext(&threads[i].context, run_thread, 0);
-    }
+SWITCHES static void create_thread(ucontext_t *context, void *stack) {
+    getcontext(context);
+    context->uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK_BYTES};
+    makecontext(context, run_thread, 0);
 }
 
 bool emulate_kernel(const char *name, const codec_batch *batch) {
+    static _Alignas(16) char stacks[KERNEL_THREADS][STACK_BYTES];
     char symbol[128];
-    if (!kernel) create_threads();
+    for (size_t i = 0; !kernel && i < KERNEL_THREADS; i++) create_thread(&threads[i].context, stacks[i]);
     snprintf(symbol, sizeof symbol, "emulated_%s", name);
     *(void **)&kernel = dlsym(RTLD_DEFAULT, symbol);
     require(kernel, "there is no such kernel");
