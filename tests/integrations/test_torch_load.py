@@ -142,6 +142,16 @@ def test_pytorch_reads_on_where_the_engine_fails(export, volume, name, monkeypat
     assert len(calls) == 2
 
 
+def test_a_warning_is_logged_once_for_all_batches(export, volume, monkeypatch, caplog):
+    from tensorlift._core.transfer import Transfer
+    from tensorlift._core.warnings import warn
+
+    path, finish = volume(export) / "older.ckpt", Transfer.finish
+    monkeypatch.setattr(Transfer, "finish", lambda transfer: (finish(transfer), warn("the cache is slow")))
+    assert engine_bytes(lambda: torch.load(path, weights_only=False)) > BYTES
+    assert caplog.messages == ["the cache is slow"]
+
+
 def test_an_unknown_release_is_served_after_its_self_test(export, volume, monkeypatch):
     path = volume(export) / "zip.ckpt"
     monkeypatch.setattr(torch, "__version__", "9.0.0")

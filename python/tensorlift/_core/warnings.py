@@ -10,7 +10,7 @@ from collections.abc import Iterator
 # contextlib runs the package's `with` blocks.
 _INTERNAL_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 
-_log_only = contextvars.ContextVar("log_only", default=False)
+_logged: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("logged", default=None)
 
 
 def log(message: str) -> None:
@@ -21,18 +21,20 @@ def log(message: str) -> None:
 
 
 @contextlib.contextmanager
-def logged() -> Iterator[None]:
-    """Inside the block, this thread's `warn` is `log`."""
-    token = _log_only.set(True)
+def logged(seen: set[str] | None = None) -> Iterator[None]:
+    """Inside the block, this thread's `warn` is `log`, for a message that is not yet in `seen`."""
+    token = _logged.set(set() if seen is None else seen)
     try:
         yield
     finally:
-        _log_only.reset(token)
+        _logged.reset(token)
 
 
 def warn(message: str) -> None:
-    if _log_only.get():
-        log(message)
+    if (seen := _logged.get()) is not None:
+        if message not in seen:
+            seen.add(message)
+            log(message)
         return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_INTERNAL_FILES):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._internal import Checkpoint, Request
+from ..._internal import Checkpoint, Request, warnings
 from ..._internal.torch import PREFETCH_BYTES, PrefetchQueue, torch_framework
 from .fallback import with_fallback
 
@@ -27,6 +27,7 @@ class _ReadAhead:
         self._waiting = collections.OrderedDict.fromkeys(ranges)
         self._started: dict[range, tuple[list[range], Callable[[], list[Any]]]] = {}
         self._arrived: dict[range, torch.Tensor] = {}
+        self._warned: set[str] = set()  # each batch would repeat them
 
     def close(self) -> None:
         self._queue.__exit__()
@@ -44,7 +45,8 @@ class _ReadAhead:
             self._start_batch(_BATCH_BYTES if self._queue.has_room() else 1)
         if wanted in self._started:
             batch, wait = self._started[wanted]
-            self._arrived.update(zip(batch, wait(), strict=True))
+            with warnings.logged(self._warned):
+                self._arrived.update(zip(batch, wait(), strict=True))
             for each in batch:
                 del self._started[each]
         return self._arrived.pop(wanted, None)
