@@ -123,9 +123,19 @@ static PyObject *checkpoint_metadata(checkpoint_object *self, PyObject *Py_UNUSE
     return info->has_metadata ? list_from(info, info->metadata_count, metadata_at) : Py_NewRef(Py_None);
 }
 
+static PyObject *entries_by_name(const tl_checkpoint_info *info) {
+    PyObject *entries = PyDict_New();
+    for (size_t i = 0; entries && i < info->tensor_count; i++) {
+        PyObject *entry = entry_at(info, i);
+        if (!entry || PyDict_SetItem(entries, PyTuple_GetItem(entry, 0), entry) < 0) Py_CLEAR(entries);
+        Py_XDECREF(entry);
+    }
+    return entries;
+}
+
 static PyObject *checkpoint_describe(checkpoint_object *self, PyObject *Py_UNUSED(args)) {
     const tl_checkpoint_info *info = tl_checkpoint_describe(self->checkpoint);
-    return Py_BuildValue("szNNNN", info->format, info->wrapper, list_from(info, info->tensor_count, entry_at),
+    return Py_BuildValue("szNKNNN", info->format, info->wrapper, entries_by_name(info), (unsigned long long)info->bytes,
                          strings_from(info->files, info->file_count), PyBool_FromLong(info->remote),
                          strings_from(info->warnings, info->warning_count));
 }

@@ -29,9 +29,7 @@ class Checkpoint:
         self._handle: _native.Checkpoint | None = _native.Checkpoint(
             self.engine, os.fsencode(source), in_memory, variant, folder, single_file, raw
         )
-        self.format, self.wrapper, entries, self.files, self.remote, warnings = self._handle.describe()
-        self.tensors = {entry.name: entry for entry in entries}  # by file, then by offset
-        self.bytes = sum(entry.bytes for entry in entries)
+        self.format, self.wrapper, self.tensors, self.bytes, self.files, self.remote, warnings = self._handle.describe()
         try:
             for message in warnings:
                 warn(message)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .. import _native
 
@@ -20,13 +20,8 @@ class OpenDevice(NamedTuple):
     stream: int
 
 
-class HostAllocator(NamedTuple):
-    """How the extension makes tensors on the CPU."""
-
-    dtypes: dict[str, Any]  # those that need no special care
-    empty: Callable[[tuple[int, ...], Any], Any]
-    address: Callable[[Any], int]
-    device: int
+HostAllocator: TypeAlias = tuple[dict[str, Any], Callable[[tuple[int, ...], Any], Any], Callable[[Any], int], int]
+"""How the extension makes tensors on the CPU: the dtypes that need no care, `empty`, `address`, and the device."""
 
 
 class Framework(Protocol):

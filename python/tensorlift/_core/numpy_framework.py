@@ -49,7 +49,7 @@ def _names(extended: bool) -> Mapping[np.dtype[Any], str]:
 
 
 def host_allocator(engine: _native.Engine) -> HostAllocator:
-    return HostAllocator(_plain_dtypes(), np.empty, address, engine.host)
+    return _plain_dtypes(), np.empty, address, engine.host
 
 
 @functools.cache

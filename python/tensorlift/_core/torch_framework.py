@@ -85,7 +85,7 @@ def _best_device() -> torch.device:
 
 
 def host_allocator(engine: _native.Engine) -> HostAllocator:
-    return HostAllocator(_PLAIN_DTYPES, _empty_on_host, address, engine.host)
+    return _PLAIN_DTYPES, _empty_on_host, address, engine.host
 
 
 def _empty_on_host(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

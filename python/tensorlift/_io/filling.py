@@ -105,7 +105,9 @@ def _target_devices(weights: list[Weight], device: Placement, names: Iterable[st
 
     A prefix must fit some weight, or one of `names`.
     """
-    given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
+    if device is None:
+        return [weight.slots[0].tensor.device for weight in weights]
+    given = device if isinstance(device, Mapping) else {"": device}
     resolved = {each: _torch.resolve(each) for each in set(given.values())}
     by_prefix = {prefix.removesuffix("."): resolved[each] for prefix, each in given.items()}
     devices, unused = [], by_prefix.keys() - {"", *(prefix for name in names for prefix in prefixes(name))}

@@ -68,12 +68,14 @@ def read_all(
     checkpoint: Checkpoint, framework: str, device: str | int = "cpu", names: list[str] | None = None
 ) -> dict[str, Any]:
     tensors = checkpoint.tensors
-    with translated():
-        entries = list(tensors.values()) if names is None else [tensors[name] for name in names]
+    entries = list(tensors.values()) if names is None else [tensors[name] for name in names]
+    try:
         if device == "cpu" and (plain := read_plain(checkpoint, entries, framework)) is not None:
             return plain
         names = [entry.name for entry in entries]
         results = read(checkpoint, [Request(name, device) for name in names], framework)
+    except Error as error:
+        raise SafetensorError(str(error)) from error
     return {name: _refuse_quantized(name, result) for name, result in zip(names, results, strict=True)}
 
 
@@ -256,8 +258,8 @@ class safe_open:
         return self._checkpoint.metadata()
 
     def get_tensor(self, name: str) -> Any:
-        file = self._opened
-        tensor = file.read_plain(file.entry(name), ...)
+        file = self._file or self._opened
+        tensor = file.read_plain(file.tensors.get(name) or file.entry(name), ...)
         return file.read(name) if tensor is None else tensor
 
     def get_tensors(self) -> dict[str, Any]:
@@ -268,5 +270,5 @@ class safe_open:
         return read_all(self._checkpoint, self._opened.framework, self._opened.device, names)
 
     def get_slice(self, name: str) -> PySafeSlice:
-        file = self._opened
-        return PySafeSlice(file, file.entry(name))
+        file = self._file or self._opened
+        return PySafeSlice(file, file.tensors.get(name) or file.entry(name))

@@ -152,3 +152,13 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_gets_its_space_back(tmp_path):
     line = ["unshare", "-m", "sh", "-c", shell, "-", tmp_path, sys.executable, script]
     done = subprocess.run(line, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_small_saves_into_a_crowded_folder_remove_what_a_dead_writer_left(tmp_path):
+    for number in range(300):
+        (tmp_path / f"{number:040}").touch()
+    tensors, left = {"w": torch.ones(3)}, tmp_path / f".tensorlift-draft-{1:016}-{2:016}"
+    tensorlift.save(tensors, tmp_path / "a.safetensors")
+    left.write_bytes(b"part of a save")
+    wait_for(lambda: tensorlift.save(tensors, tmp_path / "a.safetensors") or not left.exists())
+    assert len(list(tmp_path.iterdir())) == 301
