@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.command import wait_for
 
 import tensorlift
 
@@ -157,7 +158,7 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_gets_its_space_back(tmp_path):
 def test_small_saves_into_a_crowded_folder_remove_what_a_dead_writer_left(tmp_path):
     for number in range(300):
         (tmp_path / f"{number:040}").touch()
-    tensors, left = {"w": torch.ones(3)}, tmp_path / f".tensorlift-draft-{1:016}-{2:016}"
+    tensors, left = {"w": np.ones(3)}, tmp_path / f".tensorlift-draft-{1:016}-{2:016}"
     tensorlift.save(tensors, tmp_path / "a.safetensors")
     left.write_bytes(b"part of a save")
     wait_for(lambda: tensorlift.save(tensors, tmp_path / "a.safetensors") or not left.exists())
