@@ -33,7 +33,7 @@ def install(host: Host, module: ModuleType) -> None:
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             if not host.active or bypass_safe_open.get():
                 return original(*args, **kwargs)
-            if _fallback.is_only_mapped(*args, **kwargs):
+            if _fallback.is_only_mapped(args, kwargs):
                 handle = original(*args, **kwargs)
                 fallbacks[_fallback.ONLY_MAPPED] += 1
                 return handle

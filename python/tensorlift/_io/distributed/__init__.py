@@ -9,6 +9,8 @@ from ..._core.checkpoint import Checkpoint
 from ..._core.types import Group, Path, Progress
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from .communicator import Communicator
 
 
@@ -30,22 +32,38 @@ class OpenSource(NamedTuple):
             self.read([])
 
 
-@contextlib.contextmanager
+class _OpenAlone:
+    """A class, since a generator would add a tenth to a small load."""
+
+    def __init__(self, checkpoint: Checkpoint, io: str | None, progress: Progress) -> None:
+        self._checkpoint, self._io, self._progress = checkpoint, io, progress
+
+    def __enter__(self) -> OpenSource:
+        return OpenSource(self._checkpoint, self._read, None)
+
+    def __exit__(self, *exception: object) -> None:
+        self._checkpoint.close()
+
+    def _read(self, requests: Sequence[_read.Request], framework: str = "pt") -> list[Any]:
+        return _read.read(self._checkpoint, requests, framework, io=self._io, progress=self._progress)
+
+
 def open_source(
     source: Path, group: Group, io: str | None, cache: Path | None, variant: str | None, progress: Progress
-) -> Iterator[OpenSource]:
+) -> contextlib.AbstractContextManager[OpenSource]:
     """In a group, every rank has the same headers, and an exception inside the block is raised on all of them."""
+    if group is None:
+        return _OpenAlone(Checkpoint(source, variant=variant, cache=cache), io, progress)
+    return _open_shared(source, group, io, cache, variant, progress)
 
-    def read_alone(requests: Sequence[_read.Request], framework: str = "pt") -> list[Any]:
-        return _read.read(checkpoint, requests, framework, io=io, progress=progress)
 
+@contextlib.contextmanager
+def _open_shared(
+    source: Path, group: "ProcessGroup", io: str | None, cache: Path | None, variant: str | None, progress: Progress
+) -> Iterator[OpenSource]:
     def read_shared(requests: Sequence[_read.Request], framework: str = "pt") -> list[Any]:
         return Exchange(comm, checkpoint, requests, framework, io).read(progress)
 
-    if group is None:
-        with Checkpoint(source, variant=variant, cache=cache) as checkpoint:
-            yield OpenSource(checkpoint, read_alone, None)
-        return
     from .communicator import Communicator
     from .exchange import Exchange
 

@@ -128,15 +128,14 @@ def reads_for_cpu(reader: Reader) -> bool:
     return reader.checkpoint.remote or mapping_is_disabled() or in_self_test()
 
 
-def is_only_mapped(
-    filename: Any = None, framework: Any = None, device: Any = "cpu", *more: Any, backend: Any = "mmap", **others: Any
-) -> bool:
+def is_only_mapped(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether `safe_open` with these arguments stays with the host. It opens nothing, which would take as long."""
     try:
+        filename = args[0] if args else kwargs["filename"]
         return (
-            device == "cpu"
-            and backend == "mmap"
-            and framework in FRAMEWORKS
+            (args[1] if len(args) > 1 else kwargs["framework"]) in FRAMEWORKS
+            and (args[2] if len(args) > 2 else kwargs.get("device", "cpu")) == "cpu"
+            and kwargs.get("backend", "mmap") == "mmap"
             and not (_native.has_variable(b"TENSORLIFT_DISABLE_MMAP") and mapping_is_disabled())
             and not in_self_test()
             and _engine.engine().is_local(filename)
