@@ -93,6 +93,7 @@ typedef enum tl_tier {
     TL_TIER_STORAGE = 0,
     TL_TIER_RAM = 1,
     TL_TIER_DEVICE = 2,
+    TL_TIER_COMPRESSED = 3, /* on the device, and decoded for each use */
 } tl_tier;
 
 typedef struct tl_block_report {

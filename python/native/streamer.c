@@ -265,8 +265,10 @@ static PyObject *streamer_trim(streamer_object *self, PyObject *args) {
 }
 
 static PyObject *block_at(const void *report, size_t index) {
-    static const char *const tiers[] = {
-        [TL_TIER_STORAGE] = "storage", [TL_TIER_RAM] = "ram", [TL_TIER_DEVICE] = "device"};
+    static const char *const tiers[] = {[TL_TIER_STORAGE] = "storage",
+                                        [TL_TIER_RAM] = "ram",
+                                        [TL_TIER_DEVICE] = "device",
+                                        [TL_TIER_COMPRESSED] = "compressed"};
     const tl_block_report *block = ((const tl_streamer_report *)report)->blocks[index];
     return Py_BuildValue("{sn sN sN sK ss ss sK sd}", "number", (Py_ssize_t)block->number, "model",
                          string_from(block->model), "name", string_from(block->name), "bytes", block->bytes, "planned",

@@ -13,6 +13,7 @@ static tl_status attach(gpu_device *self, tl_error *error) {
     self->batches_registered =
         driver->copy_batch && gpu_has_attribute(driver, self->handle, driver->host_pointer_for_registered);
     TRY(gpu_kernels_create(self, error));
+    TRY(gpu_scratch_create(self, error));
     return driver->retain ? gpu_status(self, driver->retain(self), "open", error) : TL_OK;
 }
 
@@ -24,6 +25,7 @@ tl_status gpu_open(gpu_driver *driver, const device_identity *identity, tl_devic
     self->driver = driver;
     const tl_status status = attach(self, error);
     if (status != TL_OK) {
+        gpu_scratch_destroy(self);
         gpu_kernels_destroy(self);
         free(self);
         return status;
@@ -58,6 +60,7 @@ static void destroy_stream_pools(const gpu_driver *driver, const gpu_copy_stream
 void gpu_close(tl_device *device) {
     gpu_device *self = (gpu_device *)device;
     context_guard guard;
+    gpu_scratch_destroy(self);
     gpu_kernels_destroy(self);
     const tl_status entered = gpu_enter(device, &guard, NULL);
     if (entered == TL_OK) {

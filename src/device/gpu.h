@@ -75,6 +75,11 @@ typedef struct gpu_kernels gpu_kernels;
 tl_status gpu_kernels_create(gpu_device *device, tl_error *error);
 void gpu_kernels_destroy(gpu_device *device);
 
+/* gpu_codec.c's. */
+typedef struct gpu_scratch gpu_scratch;
+tl_status gpu_scratch_create(gpu_device *device, tl_error *error);
+void gpu_scratch_destroy(gpu_device *device);
+
 struct gpu_device {
     tl_device base;
     gpu_driver *driver;
@@ -84,6 +89,7 @@ struct gpu_device {
     bool batches_registered; /* the GPU knows registered memory by the host's address */
     atomic_bool batch_refused;
     gpu_kernels *kernels;
+    gpu_scratch *scratch;
 
     os_mutex lock; /* guards the stream pools */
     gpu_copy_streams uploads, downloads;
@@ -127,6 +133,8 @@ tl_status gpu_upload(device_buffer *staging, const device_copy *copies, size_t c
 tl_status gpu_download(device_buffer *staging, const device_copy *copies, size_t count, tl_error *error);
 tl_status gpu_copy_pinned(device_buffer *staging, const device_buffer *pinned, bool upload, const device_copy *copies,
                           size_t count, tl_error *error);
+/* Even after a failure, the work on `stream`, where the event was recorded, has stopped. */
+gpu_result gpu_wait_for_event(const gpu_driver *driver, gpu_event event, gpu_stream stream);
 tl_status gpu_wait(device_buffer *staging, tl_error *error);
 tl_status gpu_buffer_read(device_buffer *staging, size_t at, size_t size, void *out, tl_error *error);
 

@@ -247,12 +247,13 @@ tl_status gpu_download(device_buffer *staging, const device_copy *copies, size_t
 
 /* The driver's own wait either spins, on a CPU core that a reader could use, or needs an interrupt for every copy,
  * which costs 4% of PCIe bandwidth. */
-static gpu_result wait_for_event(const gpu_driver *driver, gpu_event event) {
+gpu_result gpu_wait_for_event(const gpu_driver *driver, gpu_event event, gpu_stream stream) {
     static const double SHORTEST_NAP = 20e-6, LONGEST_NAP = 1e-3;
     const double began = os_now();
     gpu_result result;
     while ((result = driver->call.event_query(event)) == GPU_NOT_READY)
         os_sleep(fmin(SHORTEST_NAP + (os_now() - began) / 8, LONGEST_NAP));
+    if (result != GPU_SUCCESS) (void)driver->call.stream_wait(stream);
     return result;
 }
 
@@ -263,8 +264,7 @@ tl_status gpu_wait(device_buffer *staging, tl_error *error) {
     context_guard guard;
     TRY(gpu_enter(staging->device, &guard, error));
 
-    const gpu_result result = wait_for_event(driver, self->done);
-    if (result != GPU_SUCCESS) (void)driver->call.stream_wait(self->busy_on);
+    const gpu_result result = gpu_wait_for_event(driver, self->done, self->busy_on);
     self->busy_on = NULL;
     gpu_leave(&guard);
     return gpu_status(self->device, result, "finish a copy on", error);

@@ -53,6 +53,8 @@
     X(link_complete, cuLinkComplete, gpu_link, void **, size_t *)                                                      \
     X(link_destroy, cuLinkDestroy, gpu_link)                                                                           \
     X(module_load, cuModuleLoadData, gpu_module *, const void *)                                                       \
+    X(stream_create, cuStreamCreateWithPriority, gpu_stream *, unsigned, int)                                          \
+    X(stream_follow, cuStreamWaitEvent, gpu_stream, gpu_event, unsigned)                                               \
     X(module_unload, cuModuleUnload, gpu_module)                                                                       \
     X(function_get, cuModuleGetFunction, gpu_function *, gpu_module, const char *)                                     \
     X(launch, cuLaunchKernel, gpu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \

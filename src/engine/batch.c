@@ -4,6 +4,7 @@
 #include "base/arithmetic.h"
 #include "base/array.h"
 #include "base/dtype.h"
+#include "engine/frames.h"
 #include "engine/region.h"
 #include "engine/state.h"
 #include "os/system.h"
@@ -83,14 +84,16 @@ static tl_status check_extent(const tl_transfer *transfer, direction way, const 
 }
 
 /* Files keep the order in which the caller first named them, which is the order in which it wants them. */
-static tl_status part_for(batch *self, storage_file *file, size_t *capacity, size_t *index, tl_error *error) {
+static tl_status part_for(batch *self, const extent *next, size_t *capacity, size_t *index, tl_error *error) {
+    storage_file *file = next->file, *framed = next->frame.of;
     for (*index = self->part_count; (*index)-- > 0;)
-        if (self->parts[*index].file == file) return TL_OK;
+        if (self->parts[*index].file == file && self->parts[*index].framed == framed) return TL_OK;
     if (!ARRAY_RESERVE(self->parts, *capacity, self->part_count + 1)) return OUT_OF_MEMORY(error);
     *index = self->part_count++;
     self->parts[*index] =
         (part){.batch = self,
                .file = storage_retain(file),
+               .framed = framed ? storage_retain(framed) : NULL,
                .pinned = file->pinned != NULL,
                .mappable = self->way == IO_READ && storage_can_map(file) && self->transfer->options.io == TL_IO_AUTO &&
                            self->transfer->engine->settings.gds != TL_GDS_PREFER};
@@ -133,7 +136,7 @@ static void note_requirements(batch *self, part *owner, const extent *next) {
     owner->mappable &=
         device && device->ops->buffer_register && device->identity.kind == TL_DEVICE_DISCRETE && !needs_cpu;
     owner->warm = !volume_is_remote(file->kind) && !owner->pinned;
-    self->bytes += next->size;
+    self->bytes += next->frame.of ? next->frame.size : next->size;
     self->calls_back |= self->way == IO_READ && !next->memory.device;
     self->reshapes |= extent_reshapes(next);
     self->inspects |= next->inspect != NULL;
@@ -154,7 +157,7 @@ static tl_status fill(batch *self, size_t extent_count, tl_error *error) {
         simplify(next);
         size_t owner;
         TRY(check_extent(self->transfer, self->way, next, &known, error));
-        TRY(part_for(self, next->file, &part_capacity, &owner, error));
+        TRY(part_for(self, next, &part_capacity, &owner, error));
         if (!next->unfenced) TRY(fence_set_add(&self->fences, next->memory.device, next->memory.stream, error));
         self->segments[count++] = (segment){next, owner, next->size};
         note_requirements(self, &self->parts[owner], next);
@@ -169,7 +172,8 @@ static tl_status fill(batch *self, size_t extent_count, tl_error *error) {
 
 tl_status batch_build(tl_transfer *transfer, direction way, extent *extents, size_t count, batch **built,
                       tl_error *error) {
-    batch *self = calloc(1, sizeof *self);
+    const tl_status expanded = way == IO_READ ? frames_expand(transfer->engine, &extents, &count, error) : TL_OK;
+    batch *self = expanded == TL_OK ? calloc(1, sizeof *self) : NULL;
     if (!self) {
         free(extents);
         return OUT_OF_MEMORY(error);
@@ -188,7 +192,10 @@ void batch_free_all(tl_engine *engine, batch *first) {
         batch *self = first;
         first = self->next;
         fence_set_release(&self->fences);
-        for (size_t i = 0; i < self->part_count; i++) engine_release_file(engine, self->parts[i].file);
+        for (size_t i = 0; i < self->part_count; i++) {
+            engine_release_file(engine, self->parts[i].file);
+            if (self->parts[i].framed) engine_release_file(engine, self->parts[i].framed);
+        }
         free(self->parts);
         free(self->segments);
         free(self->extents);

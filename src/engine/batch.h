@@ -15,6 +15,7 @@ struct part {
     part *next; /* in the I/O queue */
     batch *batch;
     storage_file *file;
+    storage_file *framed; /* what the file decodes to, if the extents are its frames: see frames.h */
     struct io_queue *io_queue;
     plan plan;
     uint64_t waiting; /* bytes in the plan */

@@ -40,7 +40,7 @@ tl_status tl_engine_create(const tl_engine_options *options, tl_engine **engine,
     os_condition_init(&self->workers.changed);
     os_condition_init(&self->watchdog.wake);
     os_condition_init(&self->poller.wake);
-    os_condition_init(&self->pinned.thread.wake);
+    for (size_t i = 0; i < MAX_PINNERS; i++) os_condition_init(&self->pinned.threads[i].wake);
     os_condition_init(&self->pinned.advanced);
 
     const tl_status status = set_up(self, options, error);
@@ -117,7 +117,7 @@ void engine_drop_reference(tl_engine *engine) {
     arena_release(&engine->strings);
     os_condition_destroy(&engine->watchdog.wake);
     os_condition_destroy(&engine->poller.wake);
-    os_condition_destroy(&engine->pinned.thread.wake);
+    for (size_t i = 0; i < MAX_PINNERS; i++) os_condition_destroy(&engine->pinned.threads[i].wake);
     os_condition_destroy(&engine->pinned.advanced);
     os_condition_destroy(&engine->workers.changed);
     os_mutex_destroy(&engine->lock);
@@ -133,7 +133,7 @@ void tl_engine_destroy(tl_engine *engine) {
     workers_stop(engine);
     helper_stop(engine, &engine->watchdog);
     helper_stop(engine, &engine->poller);
-    helper_stop(engine, &engine->pinned.thread);
+    pinned_stop(engine);
     staging_buffer *idle = engine->staging.idle;
     engine->staging.idle = NULL;
     tl_device *unused = take_unused_devices(engine);

@@ -43,6 +43,13 @@ typedef struct extent {
     size_t region_count;
     extent_inspector *inspect; /* also for bytes that go nowhere */
     void *inspect_context;
+
+    /* Set by the engine alone: the extent is one stored frame of that file, and so much of it is wanted. */
+    struct {
+        storage_file *of;
+        size_t number;
+        uint32_t skip, size;
+    } frame;
 } extent;
 
 typedef enum direction {

@@ -1,4 +1,4 @@
-/* The engine's threads other than workers: the watchdog, the fence poller and the one that pins RAM. */
+/* The engine's threads other than workers: the watchdog, the fence poller and those that pin RAM. */
 #pragma once
 
 #include "base/error.h"
@@ -14,10 +14,14 @@ typedef struct helper {
     bool started, idle, called, stopping;
 } helper;
 
+/* Pinning is mostly the kernel's clearing of fresh pages, at about 5 GB/s on a core. */
+enum { MAX_PINNERS = 6 };
+
 typedef struct pinned_pool {
-    helper thread;
-    struct pinned_block *queue, *current;
-    os_condition advanced; /* `current` has changed */
+    helper threads[MAX_PINNERS];
+    unsigned named; /* threads that have taken their place in that array */
+    struct pinned_block *queue;
+    os_condition advanced; /* a block has been pinned, or has failed */
 } pinned_pool;
 
 tl_status helper_start(tl_engine *engine, helper *self, const char *name, void *(*run)(void *), tl_error *error);
@@ -25,6 +29,7 @@ void helper_call(helper *self);                                     /* it looks 
 void helper_sleep(tl_engine *engine, helper *self, double seconds); /* or until it is called */
 void helper_stop(tl_engine *engine, helper *self);                  /* unlocks meanwhile */
 
+void pinned_stop(tl_engine *engine); /* unlocks meanwhile */
 tl_status poller_call(tl_engine *engine, tl_error *error);
 tl_status watchdog_watch(tl_engine *engine, tl_error *error); /* starts it or wakes it */
 tl_status stall_error(const tl_engine *engine, const char *subject, tl_error *error);

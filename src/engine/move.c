@@ -248,13 +248,14 @@ static tl_status write_staged(move *self, tl_error *error) {
     return timed(self, call_through_staging, error);
 }
 
-/* The first row that fits takes the chunk. If storage refuses a row, the next one does. */
+/* The first row that fits takes the chunk. */
 typedef struct pipeline {
     bool (*fits)(const move *self); /* NULL in the last row */
     move_stage *source, *transform, *sink;
 } pipeline;
 
 static const pipeline reads[] = {
+    {has_frames, read_staged, NULL, scatter},
     {goes_in_place, in_place, NULL, NULL},
     {goes_in_steps, read_stepped, NULL, scatter},
     {NULL, read_staged, transform_on_cpu, scatter},
@@ -285,7 +286,7 @@ static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *e
     for (const pipeline *row = self->batch->way == IO_WRITE ? writes : reads;; row++) {
         if (row->fits && !row->fits(self)) continue;
         const tl_status status = run_pipeline(self, row, error);
-        if (status != TL_ERROR_UNSUPPORTED || !row->fits) return status;
+        if (status != TL_ERROR_UNSUPPORTED || row->fits != goes_in_place) return status; /* else it needs staging */
     }
 }
 
@@ -343,12 +344,14 @@ static tl_status move_chunk(move *self, tl_error *error) {
 /* The staging buffer only lends its event. */
 static tl_status move_pinned(move *self, tl_error *error) {
     request *job = &self->worker->request;
-    TRY(staging_take(self->worker, self->device, false, error));
-    self->signal = job->staging_buffer->buffer;
+    if (!has_frames(self)) {
+        TRY(staging_take(self->worker, self->device, false, error));
+        self->signal = job->staging_buffer->buffer;
+    }
     self->bytes = job->file->pinned;
     self->lead = self->chunk.start;
     job->io.path = "memory";
-    job->io.reason = "the other end is in pinned memory";
+    job->io.reason = self->bytes->on_device ? "compressed on the GPU" : "the other end is in pinned memory";
     job->io.warning = job->file->pinned->slower[0] ? job->file->pinned->slower : NULL;
     self->began = os_now();
     TRY(copy_and_wait(self, error));
@@ -367,7 +370,7 @@ static move move_of(worker *self, chunk taken) {
 
 static void count_arrival(const move *self) {
     os_lock(&self->worker->engine->lock);
-    transfer_count_bytes(self->transfer, self->chunk.bytes);
+    transfer_count_bytes(self->transfer, self->chunk.delivered);
     os_unlock(&self->worker->engine->lock);
 }
 

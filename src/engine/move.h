@@ -23,6 +23,7 @@ typedef struct move {
     const device_buffer *bytes; /* a staging buffer, a window, or a file of pinned RAM */
     size_t lead;                /* where the chunk's first byte lies in it */
     device_buffer *signal;      /* the buffer whose event says that the copies have finished */
+    decoding decoding;          /* for frames that have no staging buffer */
 } move;
 
 typedef tl_status move_stage(move *self, tl_error *error);
@@ -45,8 +46,10 @@ move_stage transform_on_cpu;
 /* The sink of a read. TL_PENDING while an upload from the staging buffer is still running. */
 move_stage scatter;
 
-/* Starts the copies between `bytes` and the device, in the batch's direction; and waits for them too. */
-move_stage start_chunk, copy_and_wait;
+/* Start the copies between `bytes` and the device, in the batch's direction; wait for them; or both. */
+move_stage start_chunk, finish_chunk, copy_and_wait;
+
+bool has_frames(const move *self);
 
 /* Shows a part of a segment, as it lies in the staging buffer, to its extent's inspector. */
 tl_status inspect_segment(const move *self, const segment *next, tl_error *error);

@@ -1,6 +1,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/arithmetic.h"
 #include "engine/state.h"
 
 static void free_buffer(void *context) {
@@ -25,14 +26,16 @@ static void *pin_until_stopped(void *argument) {
     tl_engine *engine = argument;
     pinned_pool *pool = &engine->pinned;
     os_lock(&engine->lock);
-    while (!pool->thread.stopping) {
-        pool->thread.called = false;
-        pinned_block *block = pool->current = pool->queue;
+    helper *self = &pool->threads[pool->named++];
+    while (!self->stopping) {
+        self->called = false;
+        pinned_block *block = pool->queue;
         if (!block) {
-            helper_sleep(engine, &pool->thread, INFINITY);
+            helper_sleep(engine, self, INFINITY);
             continue;
         }
         pool->queue = block->next;
+        block->pinning = true;
         os_unlock(&engine->lock);
         os_thread_move_to_node(block->device->numa_node, 1);
         storage_file *file;
@@ -41,6 +44,7 @@ static void *pin_until_stopped(void *argument) {
         else
             block->failed = true;
         os_lock(&engine->lock);
+        block->pinning = false;
         os_broadcast(&pool->advanced);
     }
     os_unlock(&engine->lock);
@@ -62,18 +66,32 @@ pinned_block *pinned_request(tl_device *device, uint64_t size) {
     block->device = device;
     block->size = size;
     os_lock(&engine->lock);
-    block->failed = helper_start(engine, &pool->thread, "tensorlift-pin", pin_until_stopped, &block->failure) != TL_OK;
+    const size_t wanted = pool->queue ? clamped(engine->settings.threads / 3, 1, MAX_PINNERS) : 1;
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < wanted && status == TL_OK; i++)
+        status = helper_start(engine, &pool->threads[i], "tensorlift-pin", pin_until_stopped, &block->failure);
+    block->failed = !pool->threads[0].started;
     if (!block->failed) *find_link(pool, NULL) = block;
-    helper_call(&pool->thread);
+    for (size_t i = 0; i < MAX_PINNERS; i++) helper_call(&pool->threads[i]);
     os_unlock(&engine->lock);
     return block;
+}
+
+/* All are told first, since a thread's place in the array need not be the one that holds its handle. */
+void pinned_stop(tl_engine *engine) {
+    helper *threads = engine->pinned.threads;
+    for (size_t i = 0; i < MAX_PINNERS; i++) {
+        threads[i].stopping = true;
+        helper_call(&threads[i]);
+    }
+    for (size_t i = 0; i < MAX_PINNERS; i++) helper_stop(engine, &threads[i]);
 }
 
 void pinned_release(pinned_block *block) {
     tl_engine *engine = block->device->engine;
     pinned_pool *pool = &engine->pinned;
     os_lock(&engine->lock);
-    while (pool->current == block) os_wait(&pool->advanced, &engine->lock);
+    while (block->pinning) os_wait(&pool->advanced, &engine->lock);
     pinned_block **link = find_link(pool, block);
     if (*link) *link = block->next;
     os_unlock(&engine->lock);

@@ -15,6 +15,7 @@ typedef struct pinned_block {
     tl_device *device;
     uint64_t size;
     storage_file *_Atomic file; /* NULL until it is ready */
+    bool pinning;               /* under the engine's lock */
     atomic_bool failed;
     tl_error failure;
 } pinned_block;

@@ -28,6 +28,7 @@ typedef struct plan_limits {
 typedef struct chunk {
     uint64_t start, end; /* in the file */
     uint64_t bytes;      /* that are wanted */
+    uint64_t delivered;  /* the same, but with frames counted as decoded */
     plan contents;       /* all for one device */
 } chunk;
 

@@ -132,16 +132,22 @@ static tl_status list_runs(move *self, const segment *next, size_t *count, tl_er
     return TL_OK;
 }
 
+bool has_frames(const move *self) {
+    return self->worker->request.part->framed != NULL;
+}
+
 tl_status start_chunk(move *self, tl_error *error) {
-    const plan *contents = &self->chunk.contents;
-    size_t count = self->batch->scatters ? 0 : contents->count;
-    if (!self->batch->scatters) list_copies(self);
     const double began = os_now();
     staging_buffer *used = self->worker->request.staging_buffer;
     if (used) {
-        used->bytes = self->chunk.bytes;
+        used->bytes = self->chunk.delivered;
         used->copy_began = began;
     }
+    if (has_frames(self)) return frames_decode(self, used ? &used->decoding : &self->decoding, error);
+
+    const plan *contents = &self->chunk.contents;
+    size_t count = self->batch->scatters ? 0 : contents->count;
+    if (!self->batch->scatters) list_copies(self);
     for (size_t i = 0; self->batch->scatters && i < contents->count; i++)
         TRY(list_runs(self, &contents->segments[i], &count, error));
     TRY(start_copies(self, count, error));
@@ -157,7 +163,7 @@ tl_status scatter(move *self, tl_error *error) {
         return hand_to_caller(self, error);
     }
     const bool on_host = self->device->ops->host_memory;
-    if (on_host && !self->batch->scatters) {
+    if (on_host && !self->batch->scatters && !has_frames(self)) {
         scatter_on_host(self);
         return TL_OK;
     }
@@ -165,9 +171,15 @@ tl_status scatter(move *self, tl_error *error) {
     return on_host ? TL_OK : TL_PENDING;
 }
 
+tl_status finish_chunk(move *self, tl_error *error) {
+    staging_buffer *used = self->worker->request.staging_buffer;
+    if (used) return staging_wait(self->worker->engine, used, error);
+    return self->decoding.work ? frames_finish(&self->decoding, error) : self->device->ops->wait(self->signal, error);
+}
+
 tl_status copy_and_wait(move *self, tl_error *error) {
     TRY(start_chunk(self, error));
-    return staging_wait(self->worker->engine, self->worker->request.staging_buffer, error);
+    return finish_chunk(self, error);
 }
 
 /* With GPUDirect Storage the staging buffer is on the device, so the segment is read back first. */

@@ -21,6 +21,9 @@ enum {
     /* Enough to keep PCIe busy while a worker wakes, and little for a more urgent copy to queue behind. */
     PINNED_DEPTH = 4,
     PINNED_CHUNK = 16 << 20,
+    ON_DEVICE_CHUNK = 64 << 20,
+
+    MIN_FRAMES_CHUNK = 1 << 20, /* holds any frame, with its padding */
 };
 
 static size_t priority_of(const tl_transfer *transfer) {
@@ -279,15 +282,17 @@ bool request_would_map(const tl_engine *engine) {
     return next && kind_of_next(engine, next) == REQUEST_WINDOW;
 }
 
+static uint64_t chunk_size_of(const tl_engine *engine, const part *from) {
+    if (from->pinned) return from->file->pinned->on_device ? ON_DEVICE_CHUNK : PINNED_CHUNK;
+    return from->batch->reshapes && !from->framed ? engine->settings.chunk_size / 2 : engine->settings.chunk_size;
+}
+
 plan_limits chunk_limits(const tl_engine *engine, const part *from) {
-    const uint64_t chunk_size = engine->settings.chunk_size,
-                   gap = volume_is_remote(from->file->kind) ? REMOTE_GAP : LOCAL_GAP;
-    return (plan_limits){.size = from->pinned            ? PINNED_CHUNK
-                                 : from->batch->reshapes ? chunk_size / 2
-                                                         : chunk_size,
+    const uint64_t gap = volume_is_remote(from->file->kind) ? REMOTE_GAP : LOCAL_GAP;
+    return (plan_limits){.size = chunk_size_of(engine, from),
                          .alignment = from->file->alignment,
                          .gap = from->batch->way == IO_WRITE ? 0 : gap,
-                         .output = chunk_size / 2,
+                         .output = engine->settings.chunk_size / 2,
                          .segments = MAX_SEGMENTS};
 }
 
@@ -295,7 +300,8 @@ static plan_limits request_limits(const tl_engine *engine, const part *from, req
     plan_limits limits = chunk_limits(engine, from);
     const tl_device *device = from->plan.segments[0].whole->memory.device;
     if (kind == REQUEST_WINDOW) limits.size = WINDOW_BYTES;
-    if (kind == REQUEST_WARM && device && !device->ops->host_memory) limits.size = smaller(limits.size, WARM_CHUNK);
+    if (kind == REQUEST_WARM && device && !device->ops->host_memory && !from->framed)
+        limits.size = smaller(limits.size, WARM_CHUNK);
     if (kind != REQUEST_COLD) return limits;
 
     const depth_controller *own = controller_of(from);
@@ -304,6 +310,7 @@ static plan_limits request_limits(const tl_engine *engine, const part *from, req
     /* What the runs bring ahead of the hash, half of each on average, must fit its reorder buffer. */
     if (storage_wants_order(from->file))
         size = smaller(size, larger(engine->settings.staging / own->depth, limits.size));
+    if (from->framed) size = larger(size, smaller(limits.size, MIN_FRAMES_CHUNK));
     if (size > limits.size)
         limits.output = UINT64_MAX / 4; /* a run is cut again, into chunks that fit a staging buffer */
     limits.size = round_down(larger(size, 2 * limits.alignment), size > limits.size ? limits.size : limits.alignment);

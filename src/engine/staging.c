@@ -115,7 +115,8 @@ void staging_leave_copying(tl_engine *engine, staging_buffer *used, batch *owner
 }
 
 tl_status staging_wait(const tl_engine *engine, staging_buffer *used, tl_error *error) {
-    const tl_status status = used->buffer->device->ops->wait(used->buffer, error);
+    const tl_status status = used->decoding.work ? frames_finish(&used->decoding, error)
+                                                 : used->buffer->device->ops->wait(used->buffer, error);
     trace_add(engine->trace,
               &(trace_event){"copy", NULL, TRACE_BUFFERS, used->number, used->copy_began, os_now(), used->bytes});
     return status;

@@ -1,6 +1,7 @@
 /* The pool of staging buffers. */
 #pragma once
 
+#include "engine/frames.h"
 #include "engine/scheduler.h"
 
 typedef struct staging_buffer {
@@ -14,6 +15,7 @@ typedef struct staging_buffer {
     batch *batch;
     uint64_t bytes, sequence;
     double copy_began;
+    decoding decoding; /* in place of a plain upload */
 } staging_buffer;
 
 /* The staging buffers. A request reserves a place as it starts, so it never has to wait for one. */

@@ -1,6 +1,7 @@
 /* The pool of worker threads, which run requests and tasks. */
 #pragma once
 
+#include "codec/codec.h"
 #include "engine/scheduler.h"
 
 enum {
@@ -31,7 +32,10 @@ struct worker {
     int node;
     segment segments[MAX_SEGMENTS], chunk_segments[MAX_SEGMENTS];
     device_copy copies[MAX_SEGMENTS];
-    tl_piece delivered[MAX_SEGMENTS];
+    union {
+        tl_piece delivered[MAX_SEGMENTS];
+        codec_job jobs[MAX_SEGMENTS];
+    };
 };
 
 typedef struct worker_pool {

@@ -132,10 +132,10 @@ tl_status move_window(move *self, tl_error *error) {
         free(made);
         return status;
     }
-    if (status == TL_OK) status = self->device->ops->wait(made->buffer, error);
+    if (status == TL_OK) status = finish_chunk(self, error);
     hold(self, made, self->began);
-    TRY(status);
-    return check_version(self, error);
+    if (status == TL_OK || status == TL_ERROR_FORMAT) TRY(check_version(self, error)); /* a change explains damage */
+    return status;
 }
 
 /* A thread that waits inside the driver's unregistering holds up every other thread's launches. */

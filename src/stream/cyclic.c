@@ -2,10 +2,16 @@
 
 #include <stdlib.h>
 
+#include <tensorlift/measure.h>
+
 #include "base/arithmetic.h"
 #include "base/array.h"
+#include "checkpoint/checkpoint.h"
+#include "device/gpu_codec.h"
+#include "device/gpu_kernel.h"
 #include "os/system.h"
 #include "os/thread.h"
+#include "stream/copies.h"
 
 /* After this many passes with no other model between them, the other models count as idle. */
 enum { LONG_RUN = 3 };
@@ -16,6 +22,9 @@ enum { MAX_LOOKAHEAD = 256 }; /* uses */
 static const uint64_t MIN_HORIZON = GIB;
 
 static const double MEMORY_POLL_SECONDS = 0.05;
+
+/* Of streamed bytes, and of spare budget: compressing less would not repay its scratch space. */
+static const uint64_t MIN_COMPRESSED = 4 * (uint64_t)GPU_CODEC_SCRATCH;
 
 static cyclic_model *cyclic_of(stream_model *model) {
     return (cyclic_model *)model;
@@ -119,18 +128,46 @@ static void update_budgets(cyclic_policy *self) {
     if (res->unified || self->requested.ram) {
         res->budget.ram = res->unified ? 0 : bytes_in(self->requested.ram);
     } else {
-        const memory_info now = ram_info(residency_pinned_bytes(res));
+        const memory_info now = ram_info(copies_pinned_bytes(res));
         adjust_budget(res, &res->budget.ram, plan_default_ram(now.available, now.total), now.total);
     }
 }
 
-/* By default RAM is pinned only from a model's second pass on: a text encoder often runs once. */
+static bool is_worth_compressing(const residency *res, const stream_model *model) {
+    return !res->unified && res->device->ops == &cuda_ops && model->compression != COMPRESSION_REFUSED &&
+           res->budget.vram >= model->min_budget + MIN_COMPRESSED && res->streamed_bytes >= MIN_COMPRESSED;
+}
+
+static bool has_frames(const stream_model *model) {
+    for (size_t i = 0; i < tl_checkpoint_describe(model->checkpoint)->file_count; i++)
+        if (checkpoint_file(model->checkpoint, i)->frames) return true;
+    return false;
+}
+
+/* Sets aside the codec's scratch space, and returns the bytes whose transfer a pass hides behind its compute. */
+static uint64_t plan_compression(cyclic_policy *self, uint64_t min_budget) {
+    residency *res = self->residency;
+    double hidden = 0;
+    bool decodes = false;
+    for (stream_model *next = res->models; next; next = next->next) {
+        if (!next->active) continue;
+        decodes |= next->compression == COMPRESSION_ON || has_frames(next);
+        hidden += (double)next->bytes * pace_hidden_share(&cyclic_of(next)->pace);
+    }
+    const bool has_room = res->device->ops == &cuda_ops && res->budget.vram >= min_budget + GPU_CODEC_SCRATCH;
+    res->codec_scratch = decodes && has_room ? GPU_CODEC_SCRATCH : 0;
+    return (uint64_t)hidden;
+}
+
+/* By default RAM is pinned only from a model's second pass on: a text encoder often runs once. And a model that may be
+ * compressed must be timed first. */
 static void reserve_copies(cyclic_policy *self) {
-    residency_trim_ram(self->residency, self->residency->budget.ram);
+    copies_trim_ram(self->residency, self->residency->budget.ram);
     EACH_BLOCK (next, self->residency) {
         const cyclic_model *model = cyclic_of(next->model);
-        if (next->plan.tier == TL_TIER_RAM && model->started && (self->requested.ram || model->passes))
-            residency_reserve_copy(self->residency, next);
+        const bool early = self->requested.ram && model->started && !is_worth_compressing(self->residency, next->model);
+        next->copy.wanted = next->plan.tier == TL_TIER_RAM && (early || model->passes);
+        if (next->copy.wanted) copy_reserve(self->residency, next);
     }
 }
 
@@ -141,19 +178,27 @@ tl_status cyclic_update_plan(cyclic_policy *self, tl_error *error) {
     plan_item *items = malloc(self->block_count * sizeof *items + 1);
     if (!items) return OUT_OF_MEMORY(error);
     size_t count = 0;
+    EACH_BLOCK (next, res)
+        if (next->copy.frames.work) copy_finish(res, next);
     EACH_BLOCK (next, res) {
         next->plan.was_resident = next->slot == &next->own;
+        next->plan.packed_bytes =
+            next->model->compression == COMPRESSION_ON && !next->claimed ? copy_packed_bytes(next) : 0;
         if (next->model->active) items[count++] = next->plan;
     }
 
     /* Models that alternate may each fit alone, while their largest blocks and scratch do not fit together. */
-    const uint64_t scratch = plan_measure(items, count).scratch;
-    res->scratch = smaller(scratch, res->budget.vram);
-    const plan_slots slots = plan_tiers(items, count, (tl_budget){larger(res->budget.vram, scratch), res->budget.ram});
+    const plan_needs needs = plan_measure(items, count);
+    const uint64_t hidden = plan_compression(self, needs.min_budget);
+    res->scratch = smaller(needs.scratch, res->budget.vram);
+    const tl_budget budget = {larger(res->budget.vram - res->codec_scratch, needs.scratch), res->budget.ram};
+    const plan_slots slots = plan_tiers(items, count, budget, res->codec_scratch ? hidden : UINT64_MAX);
     count = 0;
-    res->reread_bytes = 0;
+    res->reread_bytes = res->streamed_bytes = 0;
     EACH_BLOCK (next, res) {
+        next->plan.packed = next->model->active && items[count].packed;
         next->plan.tier = next->model->active ? items[count++].tier : TL_TIER_STORAGE;
+        if (next->model->active && next->plan.tier != TL_TIER_DEVICE) res->streamed_bytes += next->plan.bytes;
         if (next->model->active && next->plan.tier == TL_TIER_STORAGE) res->reread_bytes += next->stored_bytes;
     }
     free(items);
@@ -189,7 +234,7 @@ void cyclic_remove_model(cyclic_policy *self, stream_model *model) {
     residency *res = self->residency;
     for (size_t i = model->count; i-- > 0;) { /* from the end, where pinning has not begun */
         residency_evict(res, &model->blocks[i]);
-        residency_drop_copy(res, &model->blocks[i]);
+        copy_drop(res, &model->blocks[i]);
         self->blocks[model->blocks[i].number] = NULL;
     }
     stream_model **link = &res->models;
@@ -224,6 +269,15 @@ static void switch_to(cyclic_policy *self, cyclic_model *model) {
     model->epoch = self->epoch;
 }
 
+void cyclic_forget_evicted(cyclic_policy *self) {
+    for (stream_model *next = self->residency->models; next; next = next->next) {
+        bool on_device = false;
+        for (size_t i = 0; i < next->count; i++)
+            on_device |= next->blocks[i].slot || next->blocks[i].copy.on_device.size;
+        if (!on_device) cyclic_of(next)->epoch = self->epoch - 1;
+    }
+}
+
 /* A rare block has not been used since the last review, such as an encoder's while the decoder generates. */
 static void mark_rare_blocks(residency *res, cyclic_model *model) {
     for (stream_block *next = model->base.blocks; next < model->base.blocks + model->base.count; next++) {
@@ -245,7 +299,32 @@ static void relax_oom_limit(cyclic_policy *self) {
     res->replan = true;
 }
 
+/* The kernels are loaded, and blocks measured, only once the GPU has been seen to wait for weights. */
+static void time_latest_use(cyclic_policy *self, cyclic_model *model) {
+    residency *res = self->residency;
+    const stream_block *latest = self->latest;
+    if (!latest || latest->model != &model->base) return;
+    pace_add(&model->pace, latest->plan.bytes, os_now() - self->latest_began, latest->waited - self->latest_waited);
+    if (model->base.compression != COMPRESSION_OFF || !pace_is_starved(&model->pace, model->base.bytes) ||
+        !is_worth_compressing(res, &model->base))
+        return;
+    gpu_kernels_prepare(res->device, &lossless_codec, CODEC_ENCODE);
+    gpu_kernels_prepare(res->device, &lossless_codec, CODEC_DECODE);
+    model->base.compression = COMPRESSION_ON;
+    res->replan = true;
+}
+
+static void review_pace(cyclic_policy *self, cyclic_model *model) {
+    residency *res = self->residency;
+    const bool compresses = model->base.compression == COMPRESSION_ON;
+    if (compresses && !self->link_rate && tl_measure_link(res->device, 0, NULL, &self->link_rate, NULL) != TL_OK)
+        self->link_rate = 1; /* as if nothing were hidden: the GPU is full, and has been waiting */
+    const double ram_share = 0.9 * (double)res->budget.ram / (double)model->base.bytes; /* blocks fill it unevenly */
+    res->replan |= pace_end_pass(&model->pace, compresses ? self->link_rate : 0, res->reread_bytes ? ram_share : 1);
+}
+
 static void end_pass(cyclic_policy *self, cyclic_model *model) {
+    review_pace(self, model);
     relax_oom_limit(self);
     self->residency->replan |= !model->passes++;
     /* Only after 2, 4, 8... passes, so that experts do not change places for ever. */
@@ -262,7 +341,12 @@ static void end_pass(cyclic_policy *self, cyclic_model *model) {
 void cyclic_record_use(cyclic_policy *self, stream_block *block) {
     cyclic_model *model = cyclic_of(block->model);
     switch_to(self, model);
-    if (block->last_use > model->pass_began && model->pass_bytes >= model->base.bytes / 4) end_pass(self, model);
+    if (block->last_use > model->pass_began && model->pass_bytes >= model->base.bytes / 4)
+        end_pass(self, model);
+    else
+        time_latest_use(self, model);
+    self->latest_began = os_now();
+    self->latest_waited = block->waited;
     model->pass_bytes += block->plan.bytes;
     block->last_use = self->residency->clock = order_record(&self->order, block->number, block->last_use);
     block->uses++;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "stream/order.h"
+#include "stream/pace.h"
 #include "stream/residency.h"
 
 /* Every model under this policy is one of these. A pass is one run through its blocks. */
@@ -16,6 +17,8 @@ typedef struct cyclic_model {
     /* Available device memory: as its first pass began, and the lowest in the last pass and in this one. 0 if unknown.
      */
     uint64_t available_at_first, available_last_pass, available_this_pass;
+
+    pace pace;
 } cyclic_model;
 
 typedef struct cyclic_policy {
@@ -28,7 +31,9 @@ typedef struct cyclic_policy {
     unsigned passes_alone; /* of the current model, since another was used */
     uint64_t epoch;        /* one ends whenever a model has run alone for long */
     stream_block *latest;
-    stream_block **blocks; /* by number, as `order` knows them; NULL once removed */
+    double latest_began, latest_waited; /* as its use began */
+    double link_rate;                   /* of PCIe; 0 until it is needed */
+    stream_block **blocks;              /* by number, as `order` knows them; NULL once removed */
     size_t block_count, block_capacity;
     order order;
 } cyclic_policy;
@@ -39,6 +44,9 @@ tl_status cyclic_check_budget(cyclic_policy *self, tl_budget requested, const st
 tl_status cyclic_add_model(cyclic_policy *self, stream_model *model, tl_error *error); /* numbers its blocks */
 void cyclic_remove_model(cyclic_policy *self, stream_model *model);
 tl_status cyclic_update_plan(cyclic_policy *self, tl_error *error); /* if residency.replan is set */
+
+/* A model that the caller has trimmed off the device no longer counts as alternating with the others. */
+void cyclic_forget_evicted(cyclic_policy *self);
 
 void cyclic_record_use(cyclic_policy *self, stream_block *block);
 

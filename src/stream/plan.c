@@ -1,5 +1,6 @@
 #include "stream/plan.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/arithmetic.h"
@@ -78,42 +79,83 @@ static size_t count_slots(const plan_slots *top, uint64_t spare) {
     return count;
 }
 
-static bool is_candidate(const plan_item *item, bool rare) {
-    return item->tier == TL_TIER_STORAGE && item->rare == rare;
+/* What it takes of the tier's budget; 0 if it cannot go there. */
+static uint64_t cost_in(const plan_item *item, bool rare, tl_tier tier) {
+    if (item->tier != TL_TIER_STORAGE || item->rare != rare) return 0;
+    return tier == TL_TIER_COMPRESSED || (tier == TL_TIER_RAM && item->packed) ? item->packed_bytes : item->bytes;
 }
 
-static void promote(plan_item *item, tl_tier tier, uint64_t *spare) {
+static void promote(plan_item *item, uint64_t cost, tl_tier tier, uint64_t *spare) {
     item->tier = tier;
-    *spare -= item->bytes;
+    item->packed |= tier == TL_TIER_COMPRESSED;
+    *spare -= cost;
 }
 
 static void promote_up_to_size(plan_item *items, size_t count, bool rare, uint64_t size, tl_tier tier,
                                uint64_t *spare) {
-    for (plan_item *next = items; next < items + count; next++)
-        if (is_candidate(next, rare) && next->bytes <= smaller(size, *spare)) promote(next, tier, spare);
+    for (plan_item *next = items; next < items + count; next++) {
+        const uint64_t cost = cost_in(next, rare, tier);
+        if (cost && cost <= smaller(size, *spare)) promote(next, cost, tier, spare);
+    }
 }
 
 /* Takes blocks at even intervals, so that each streamed block's transfer overlaps as much compute as possible. */
 static void promote_evenly(plan_item *items, size_t count, bool rare, tl_tier tier, uint64_t *spare) {
     uint64_t left = 0;
-    for (const plan_item *next = items; next < items + count; next++)
-        left += is_candidate(next, rare) ? next->bytes : 0;
+    for (const plan_item *next = items; next < items + count; next++) left += cost_in(next, rare, tier);
     if (!left) return;
     const double fraction = (double)*spare / (double)left;
     double credit = 0;
     for (plan_item *next = items; next < items + count; next++) {
-        if (!is_candidate(next, rare)) continue;
-        credit += fraction * (double)next->bytes;
-        if (2 * credit < (double)next->bytes || next->bytes > *spare) continue;
-        credit -= (double)next->bytes;
-        promote(next, tier, spare);
+        const uint64_t cost = cost_in(next, rare, tier);
+        credit += fraction * (double)cost;
+        if (!cost || 2 * credit < (double)cost || cost > *spare) continue;
+        credit -= (double)cost;
+        promote(next, cost, tier, spare);
     }
     promote_up_to_size(items, count, rare, UINT64_MAX, tier, spare);
 }
 
+/* The bytes of the blocks that have no tier yet, and the share of them that compressing all would save. */
+typedef struct unplaced {
+    double bytes, saving;
+} unplaced;
+
+static unplaced measure_unplaced(const plan_item *items, size_t count) {
+    double bytes = 0, saved = 0;
+    for (const plan_item *next = items; next < items + count; next++) {
+        if (!cost_in(next, false, TL_TIER_DEVICE)) continue;
+        bytes += (double)next->bytes;
+        saved += next->packed_bytes ? (double)(next->bytes - next->packed_bytes) : 0;
+    }
+    return (unplaced){bytes, saved > 0 ? saved / bytes : 0};
+}
+
+/* The part of `spare` that should hold compressed blocks, given that the streamed ones are compressed first. */
+static uint64_t room_for_compressed(const plan_item *items, size_t count, uint64_t spare, uint64_t hidden_bytes) {
+    const unplaced left = measure_unplaced(items, count);
+    const double excess = left.bytes - (double)hidden_bytes / (1 - left.saving) - (double)spare;
+    if (excess <= 0 || left.saving <= 0) return 0;
+    return (uint64_t)fmin((double)spare, excess * (1 - left.saving) / left.saving);
+}
+
+static void pack_streamed(plan_item *items, size_t count, uint64_t hidden_bytes) {
+    const unplaced left = measure_unplaced(items, count);
+    if (left.bytes <= (double)hidden_bytes || left.saving <= 0) return;
+    const double share = (1 - (double)hidden_bytes / left.bytes) / left.saving;
+    double credit = 0;
+    for (plan_item *next = items; next < items + count; next++) {
+        if (!cost_in(next, false, TL_TIER_COMPRESSED)) continue;
+        credit += share * (double)next->bytes;
+        next->packed = credit > 0;
+        if (next->packed) credit -= (double)next->bytes;
+    }
+}
+
 static bool should_swap(const plan_item *leaving, const plan_item *arriving) {
     return leaving->was_resident && leaving->tier != TL_TIER_DEVICE && !arriving->was_resident &&
-           arriving->tier == TL_TIER_DEVICE && leaving->bytes == arriving->bytes && leaving->rare == arriving->rare;
+           arriving->tier == TL_TIER_DEVICE && leaving->bytes == arriving->bytes && leaving->rare == arriving->rare &&
+           (!leaving->packed || arriving->packed_bytes);
 }
 
 /* A slightly different budget shifts the even intervals, which would move most resident blocks. */
@@ -122,27 +164,36 @@ static void keep_residents(plan_item *items, size_t count) {
         for (size_t i = shift; i < count; i++) {
             plan_item *left = &items[i - shift], *right = &items[i];
             if (!should_swap(left, right) && !should_swap(right, left)) continue;
-            const tl_tier tier = left->tier;
-            left->tier = right->tier;
-            right->tier = tier;
+            const plan_item before = *left;
+            left->tier = right->tier, left->packed = right->packed;
+            right->tier = before.tier, right->packed = before.packed;
         }
     }
 }
 
-plan_slots plan_tiers(plan_item *items, size_t count, tl_budget budget) {
+plan_slots plan_tiers(plan_item *items, size_t count, tl_budget budget, uint64_t hidden_bytes) {
     uint64_t spare = budget.vram - plan_measure(items, count).scratch, total = 0;
     for (size_t i = 0; i < count; i++) total += items[i].bytes;
-    for (size_t i = 0; i < count; i++) items[i].tier = total <= spare ? TL_TIER_DEVICE : TL_TIER_STORAGE;
+    for (size_t i = 0; i < count; i++) {
+        items[i].tier = total <= spare ? TL_TIER_DEVICE : TL_TIER_STORAGE;
+        items[i].packed = false;
+    }
 
     spare -= keep_outliers(items, count, spare);
     plan_slots slots = largest_streamed(items, count);
     const size_t slot_count = count_slots(&slots, spare);
     spare -= sum(slots.sizes, slot_count);
     promote_up_to_size(items, count, false, slots.sizes[0] / TINY_DIVISOR, TL_TIER_DEVICE, &spare);
-    for (int rare = 0; rare < 2; rare++) {
-        promote_evenly(items, count, rare, TL_TIER_DEVICE, &spare);
-        promote_evenly(items, count, rare, TL_TIER_RAM, &budget.ram);
-    }
+
+    const uint64_t for_compressed = room_for_compressed(items, count, spare, hidden_bytes);
+    spare -= for_compressed;
+    promote_evenly(items, count, false, TL_TIER_DEVICE, &spare);
+    spare += for_compressed;
+    if (for_compressed) promote_evenly(items, count, false, TL_TIER_COMPRESSED, &spare);
+    pack_streamed(items, count, hidden_bytes);
+    promote_evenly(items, count, false, TL_TIER_RAM, &budget.ram);
+    promote_evenly(items, count, true, TL_TIER_DEVICE, &spare);
+    promote_evenly(items, count, true, TL_TIER_RAM, &budget.ram);
     keep_residents(items, count);
     slots = largest_streamed(items, count);
     slots.count = smaller(slots.count, slot_count);

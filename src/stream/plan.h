@@ -7,10 +7,14 @@ enum { MAX_SLOTS = 16, MAX_DEPTH = 16 };
 
 typedef struct plan_item {
     uint64_t bytes, scratch;
-    uint32_t depth; /* below MAX_DEPTH */
-    bool rare;      /* it gets only the memory that the others leave */
+    uint64_t packed_bytes; /* if it may be compressed; else 0 */
+    uint32_t depth;        /* below MAX_DEPTH */
+    bool rare;             /* it gets only the memory that the others leave */
     bool was_resident;
-    tl_tier tier; /* the result */
+
+    /* The result. */
+    tl_tier tier;
+    bool packed; /* its copy, in RAM or on the device */
 } plan_item;
 
 typedef struct plan_needs {
@@ -26,8 +30,9 @@ typedef struct plan_slots {
     size_t count;
 } plan_slots;
 
-/* Sets each item's tier. The items come in the order of their use, and `budget.vram` is at least their `min_budget`. */
-plan_slots plan_tiers(plan_item *items, size_t count, tl_budget budget);
+/* Sets each item's tier. The items come in the order of their use, and `budget.vram` is at least their `min_budget`.
+ * Decoding takes the GPU's time, so only as much is compressed as brings a pass's transfers down to `hidden_bytes`. */
+plan_slots plan_tiers(plan_item *items, size_t count, tl_budget budget, uint64_t hidden_bytes);
 
 /* The default budgets. `available` is the free memory plus what the streamer holds.
  *

@@ -6,9 +6,10 @@
 #include "base/arithmetic.h"
 #include "base/builder.h"
 #include "engine/engine.h"
+#include "stream/copies.h"
 #include "stream/streamer.h"
 
-enum { TIERS = TL_TIER_DEVICE + 1, WAITS_SHOWN = 3, MAX_MAP_BLOCKS = 200 };
+enum { TIERS = TL_TIER_COMPRESSED + 1, WAITS_SHOWN = 3, MAX_MAP_BLOCKS = 200 };
 
 /* Idling for less than this fraction of the time is not worth advice. */
 static const double NOTABLE_IDLE = 0.05;
@@ -24,7 +25,8 @@ static escaped escape(const char *text) {
 }
 
 static tl_tier current_tier(const stream_block *block) {
-    return block->slot == &block->own && !block->fetch ? TL_TIER_DEVICE : block->copied ? TL_TIER_RAM : TL_TIER_STORAGE;
+    if (block->slot == &block->own && !block->fetch) return TL_TIER_DEVICE;
+    return !block->copy.ready ? TL_TIER_STORAGE : block->copy.ram ? TL_TIER_RAM : TL_TIER_COMPRESSED;
 }
 
 static void print_model(builder *out, const residency *self, const stream_model *model) {
@@ -34,14 +36,20 @@ static void print_model(builder *out, const residency *self, const stream_model 
         builder_print(out, ", idle\n");
         return;
     }
-    uint64_t bytes[TIERS] = {0};
-    for (size_t i = 0; i < model->count; i++) bytes[model->blocks[i].plan.tier] += model->blocks[i].plan.bytes;
+    uint64_t bytes[TIERS] = {0}, in_ram = 0;
+    for (const stream_block *next = model->blocks; next < model->blocks + model->count; next++) {
+        bytes[next->plan.tier] += next->plan.bytes;
+        if (next->plan.tier == TL_TIER_RAM) in_ram += next->plan.packed ? next->plan.packed_bytes : next->plan.bytes;
+    }
     builder_print(out, "; %s stay on %s (#)", tl_size_format(bytes[TL_TIER_DEVICE]).text, self->device->label);
+    if (bytes[TL_TIER_COMPRESSED])
+        builder_print(out, ", %s stay there compressed (=)", tl_size_format(bytes[TL_TIER_COMPRESSED]).text);
     if (!self->unified) builder_print(out, ", %s stream from pinned RAM (+)", tl_size_format(bytes[TL_TIER_RAM]).text);
+    if (in_ram < bytes[TL_TIER_RAM]) builder_print(out, " compressed to %s", tl_size_format(in_ram).text);
     builder_print(
         out, ", %s stream from storage (.)\n  blocks, first to last: ", tl_size_format(bytes[TL_TIER_STORAGE]).text);
     for (size_t i = 0; i < smaller(model->count, MAX_MAP_BLOCKS); i++)
-        builder_add(out, &".+#"[model->blocks[i].plan.tier], 1);
+        builder_add(out, &".+#="[model->blocks[i].plan.tier], 1);
     builder_print(out, "%s\n", model->count > MAX_MAP_BLOCKS ? " and so on" : "");
 }
 
@@ -57,6 +65,9 @@ static void print_plan(builder *out, const residency *self) {
     if (self->scratch)
         builder_print(out, "  %s of the device budget is for dequantised weights\n",
                       tl_size_format(self->scratch).text);
+    if (self->codec_scratch)
+        builder_print(out, "  %s of the device budget is for decompressing\n",
+                      tl_size_format(self->codec_scratch).text);
     for (const stream_model *next = self->models; next; next = next->next) print_model(out, self, next);
 }
 
@@ -125,7 +136,7 @@ static void pack(packer *out, const void *from) {
     const residency *res = &self->residency;
     tl_streamer_report *placed = packer_add(out, NULL, sizeof *placed);
     tl_streamer_report report = {.budget = res->budget,
-                                 .used = {res->used.vram, residency_pinned_bytes(res)},
+                                 .used = {res->used.vram, copies_pinned_bytes(res)},
                                  .bytes_from_ram = res->bytes_from_ram,
                                  .bytes_from_storage = res->bytes_from_storage,
                                  .bytes_unused = res->bytes_unused,
@@ -156,7 +167,7 @@ static void pack(packer *out, const void *from) {
 tl_status tl_streamer_stats(tl_streamer *streamer, tl_streamer_report **report, tl_error *error) {
     TRY(engine_check(streamer->engine, error));
     TRY(cyclic_update_plan(&streamer->policy, error));
-    residency_collect_warnings(&streamer->residency);
+    copies_collect_warnings(&streamer->residency);
     builder out = {0};
     print_plan(&out, &streamer->residency);
     print_time(&out, streamer);

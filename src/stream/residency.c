@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "engine/engine.h"
+#include "stream/copies.h"
 
 stream_block *block_after(const residency *self, stream_block *block) {
     if (block && block + 1 < block->model->blocks + block->model->count) return block + 1;
@@ -33,38 +34,18 @@ static tl_status load_from_storage(const residency *self, stream_block *block, t
     return status;
 }
 
-static tl_status transfer_copy(const residency *self, const stream_block *block, direction io, tl_priority priority,
-                               tl_transfer **transfer, tl_error *error) {
-    const tl_transfer_options options = {.size = sizeof options, .io = TL_IO_AUTO, .priority = priority};
-    TRY(tl_transfer_create(self->device->engine, &options, transfer, error));
-    if (io == IO_WRITE) transfer_hide(*transfer);
-    extent *whole = malloc(sizeof *whole);
-    if (!whole) return OUT_OF_MEMORY(error);
-    *whole = (extent){.file = block->copy->file,
-                      .size = block->plan.bytes,
-                      .memory = block->slot->memory,
-                      .unfenced = io == IO_WRITE}; /* the caller only reads the slot */
-    return transfer_add(*transfer, io, whole, 1, error);
-}
-
 /* The engine's fence on the slot's stream is what keeps the refill behind the last reader. */
 static tl_status start_fetch(residency *self, stream_block *block, tl_priority priority, tl_error *error) {
-    const tl_status status = block->copied ? transfer_copy(self, block, IO_READ, priority, &block->fetch, error)
-                                           : load_from_storage(self, block, priority, error);
+    const tl_status status =
+        block->copy.ready ? copy_fetch(self, block, priority, error) : load_from_storage(self, block, priority, error);
     if (status != TL_OK) {
         residency_evict(self, block);
         return status;
     }
-    *(block->copied ? &self->bytes_from_ram : &self->bytes_from_storage) += block->plan.bytes;
+    if (!block->copy.ready) self->bytes_from_storage += block->plan.bytes;
+    if (block->copy.ready && block->copy.ram) self->bytes_from_ram += block->plan.bytes;
     block->unused = true;
     return TL_OK;
-}
-
-static void finish_offload(stream_block *block) {
-    if (!block->offload) return;
-    block->copied = tl_transfer_wait(block->offload, TL_FOREVER, NULL) == TL_OK;
-    tl_transfer_destroy(block->offload);
-    block->offload = NULL;
 }
 
 /* What may be evicted, cheapest first. A block stays in its slot until the memory is needed, whatever the plan says,
@@ -72,7 +53,7 @@ static void finish_offload(stream_block *block) {
 typedef enum eviction_cost { OF_IDLE_MODEL, OFF_PLAN, RESIDENT, SHARED, NOT_EVICTABLE } eviction_cost;
 
 static uint64_t device_limit(const residency *self) {
-    return self->budget.vram - self->scratch;
+    return self->budget.vram - self->scratch - self->codec_scratch;
 }
 
 static bool allocate_slot(residency *self, stream_slot *slot, uint64_t size) {
@@ -80,7 +61,7 @@ static bool allocate_slot(residency *self, stream_slot *slot, uint64_t size) {
     tl_memory memory = {0};
     if (from->allocate ? !from->allocate(from->context, size, &memory)
                        : tl_memory_allocate(self->device, size, &memory, &self->alloc_error) != TL_OK) {
-        self->oom_limit = larger(self->used.vram + self->scratch, 1);
+        self->oom_limit = larger(self->used.vram + self->scratch + self->codec_scratch, 1);
         self->replan = true;
         (void)text_list_warn(&self->warnings, NULL,
                              "%s ran out of memory within the budget, so fewer weights stay on it",
@@ -93,7 +74,7 @@ static bool allocate_slot(residency *self, stream_slot *slot, uint64_t size) {
     return true;
 }
 
-static void free_slot(residency *self, stream_slot *slot) {
+void residency_free(residency *self, stream_slot *slot) {
     if (!slot->size) return;
     if (self->allocator.allocate)
         self->allocator.release(self->allocator.context, slot->memory);
@@ -107,12 +88,12 @@ void residency_evict(residency *self, stream_block *block) {
     if (!block->slot) return;
     tl_transfer_destroy(block->fetch);
     block->fetch = NULL;
-    finish_offload(block);
+    copy_finish(self, block);
     if (block->unused) self->bytes_unused += block->plan.bytes;
     block->unused = block->claimed = false;
     block->slot->block = NULL;
     block->slot = NULL;
-    free_slot(self, &block->own);
+    residency_free(self, &block->own);
 }
 
 static void assign(stream_block *block, stream_slot *slot) {
@@ -128,9 +109,9 @@ void slot_retire(stream_slot *slot) {
     *slot = (stream_slot){0};
 }
 
-bool residency_claim(stream_block *block) {
+bool residency_claim(residency *self, stream_block *block) {
     if (!block->claimed && block->plan.tier != TL_TIER_DEVICE) return false;
-    finish_offload(block);
+    copy_finish(self, block);
     slot_retire(block->slot);
     return block->claimed = true;
 }
@@ -145,12 +126,21 @@ static eviction_cost cost_of(const stream_block *block) {
     return !block->model->active ? OF_IDLE_MODEL : block->plan.tier != TL_TIER_DEVICE ? OFF_PLAN : RESIDENT;
 }
 
+static eviction_cost cost_of_copy(const stream_block *block) {
+    if (!block->copy.on_device.size || block->holds) return NOT_EVICTABLE;
+    return !block->model->active ? OF_IDLE_MODEL : block->plan.tier != TL_TIER_COMPRESSED ? OFF_PLAN : RESIDENT;
+}
+
+static eviction_cost least_cost(const stream_block *block) {
+    return cost_of(block) <= cost_of_copy(block) ? cost_of(block) : cost_of_copy(block);
+}
+
 static bool free_shared_slot(residency *self) {
     for (size_t i = MAX_SLOTS; i-- > 0;) {
         stream_slot *slot = &self->slots[i];
         if (!slot->size || (slot->block && slot->block->holds)) continue;
         if (slot->block) residency_evict(self, slot->block);
-        free_slot(self, slot);
+        residency_free(self, slot);
         return true;
     }
     return false;
@@ -160,12 +150,12 @@ static bool free_shared_slot(residency *self) {
 static bool evict_one(residency *self, eviction_cost max_cost) {
     stream_block *best = NULL;
     EACH_BLOCK (next, self) {
-        if (cost_of(next) > max_cost) continue;
-        if (!best || cost_of(next) < cost_of(best) ||
-            (cost_of(next) == cost_of(best) && next->last_use > best->last_use))
+        if (least_cost(next) > max_cost) continue;
+        if (!best || least_cost(next) < least_cost(best) ||
+            (least_cost(next) == least_cost(best) && next->last_use > best->last_use))
             best = next;
     }
-    if (best) residency_evict(self, best);
+    if (best) (least_cost(best) == cost_of(best) ? residency_evict : copy_drop)(self, best);
     return best || (max_cost == SHARED && free_shared_slot(self));
 }
 
@@ -173,6 +163,10 @@ static bool make_room(residency *self, uint64_t size, eviction_cost max_cost) {
     while (self->used.vram + size > device_limit(self))
         if (!evict_one(self, max_cost)) return false;
     return true;
+}
+
+bool residency_allocate(residency *self, stream_slot *slot, uint64_t size) {
+    return make_room(self, size, OFF_PLAN) && allocate_slot(self, slot, size);
 }
 
 static bool is_reusable(const residency *self, const stream_slot *slot, const stream_block *wanted, bool demanded) {
@@ -197,8 +191,7 @@ static bool assign_shared(residency *self, stream_block *block, bool demanded) {
     }
     if (best == MAX_SLOTS) return false;
     stream_slot *slot = &self->slots[best];
-    if (!slot->size && !(make_room(self, sizes[best], OFF_PLAN) && allocate_slot(self, slot, sizes[best])))
-        return false;
+    if (!slot->size && !residency_allocate(self, slot, sizes[best])) return false;
     if (slot->block) residency_evict(self, slot->block);
     assign(block, slot);
     return true;
@@ -228,7 +221,7 @@ static tl_status assign_any(residency *self, stream_block *block, tl_error *erro
     /* Evicting did not help, and a caller who frees memory and retries should get the whole budget back. */
     self->oom_limit = oom_limit;
     if (self->alloc_error.code == TL_ERROR_DEVICE) return error_copy(error, &self->alloc_error);
-    const uint64_t needed = self->used.vram + block->plan.bytes + self->scratch;
+    const uint64_t needed = self->used.vram + block->plan.bytes + self->scratch + self->codec_scratch;
     if (needed <= self->budget.vram)
         return FAIL(error, self->unified ? TL_ERROR_MEMORY : TL_ERROR_DEVICE_FULL,
                     "%s has no room for the %s of \"%s\", even with no other weights on it. Use smaller inputs, or "
@@ -271,85 +264,7 @@ void residency_set_slots(residency *self, plan_slots plan) {
             slot_retire(slot);
         else if (occupant)
             residency_evict(self, slot->block);
-        free_slot(self, slot);
+        residency_free(self, slot);
     }
     residency_trim_device(self, device_limit(self));
-}
-
-static bool is_pinned(const pinned_block *copy) {
-    return copy && copy->file;
-}
-
-void residency_start_offload(residency *self, stream_block *block) {
-    if (block->offload && tl_transfer_wait(block->offload, 0, NULL) != TL_PENDING) finish_offload(block);
-    if (block->copied || block->offload || block->claimed || !is_pinned(block->copy)) return;
-    if (transfer_copy(self, block, IO_WRITE, TL_PRIORITY_NORMAL, &block->offload, NULL) == TL_OK) return;
-    tl_transfer_destroy(block->offload); /* the block keeps coming from storage, and its next use tries again */
-    block->offload = NULL;
-}
-
-static pinned_block *take_copy(residency *self, stream_block *block) {
-    if (block->fetch && block->copied) residency_evict(self, block);
-    finish_offload(block);
-    pinned_block *copy = block->copy;
-    block->copy = NULL;
-    block->copied = false;
-    return copy;
-}
-
-void residency_drop_copy(residency *self, stream_block *block) {
-    if (!block->copy) return;
-    self->used.ram -= block->copy->size;
-    pinned_release(take_copy(self, block));
-}
-
-/* Idle models' copies go first, then unplanned ones. Ties go to the last, which may not even be pinned yet. */
-static stream_block *copy_to_evict(const residency *self, bool even_planned) {
-    stream_block *best = NULL;
-    int lowest = even_planned ? 2 : 1;
-    EACH_BLOCK (next, self) {
-        const int priority = next->model->active + (next->plan.tier == TL_TIER_RAM);
-        if (next->copy && priority <= lowest) best = next, lowest = priority;
-    }
-    return best;
-}
-
-void residency_trim_ram(residency *self, uint64_t keep) {
-    for (stream_block *next; self->used.ram > keep && (next = copy_to_evict(self, true));)
-        residency_drop_copy(self, next);
-}
-
-/* A copy of the right size is reused without pinning again, as between a model's experts. */
-void residency_reserve_copy(residency *self, stream_block *block) {
-    const uint64_t size = block->plan.bytes;
-    while (!block->copy && self->used.ram + size > self->budget.ram) {
-        stream_block *victim = copy_to_evict(self, false);
-        if (!victim) return;
-        if (victim->copy->size == size)
-            block->copy = take_copy(self, victim);
-        else
-            residency_drop_copy(self, victim);
-    }
-    if (block->copy) return;
-    block->copy = pinned_request(self->device, size);
-    if (block->copy) self->used.ram += size;
-}
-
-void residency_collect_warnings(residency *self) {
-    bool warned = false; /* the first failure stands for all */
-    EACH_BLOCK (next, self) {
-        if (next->copy && next->copy->failed && !warned) {
-            (void)text_list_warn(&self->warnings, NULL, "some blocks stay in storage, since %s",
-                                 next->copy->failure.message);
-            warned = true;
-        }
-        const device_buffer *pinned = is_pinned(next->copy) ? next->copy->file->pinned : NULL;
-        if (pinned && pinned->slower[0]) (void)text_list_warn(&self->warnings, NULL, "%s", pinned->slower);
-    }
-}
-
-uint64_t residency_pinned_bytes(const residency *self) {
-    uint64_t bytes = 0;
-    EACH_BLOCK (next, self) bytes += is_pinned(next->copy) ? next->copy->size : 0;
-    return bytes;
 }

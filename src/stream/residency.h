@@ -1,11 +1,12 @@
-/* The mechanism of streaming: which blocks are in device slots and in pinned RAM, and the transfers that put them
- * there. It knows nothing of the order in which blocks are used: a policy sets the fields that are marked as hints, and
- * says which block to fetch. All of it belongs to the caller's thread. */
+/* The mechanism of streaming: which blocks are in device slots, and the transfers that put them there from
+ * storage or from a copy (copies.h). It knows nothing of the order in which blocks are used: a policy sets the fields
+ * that are marked as hints, and says which block to fetch. All of it belongs to the caller's thread. */
 #pragma once
 
 #include "base/arena.h"
 #include "base/text.h"
 #include "engine/pinned.h"
+#include "stream/packed.h"
 #include "stream/plan.h"
 
 typedef struct stream_block stream_block;
@@ -18,6 +19,17 @@ typedef struct stream_slot {
     bool read;        /* by that stream, since it was filled */
     stream_block *block;
 } stream_slot;
+
+typedef struct block_copy {
+    enum { COPY_PLAIN, COPY_PACKED, COPY_ON_DEVICE } form;
+    bool ready;
+    bool wanted;           /* a hint: RAM should be pinned for it */
+    pinned_block *ram;     /* for the first two forms */
+    stream_slot on_device; /* for the third */
+    tl_transfer *download; /* that is making a plain one */
+    block_frames frames;
+    storage_file *decoded; /* a view of a compressed one */
+} block_copy;
 
 struct stream_block {
     /* Constant. */
@@ -39,9 +51,7 @@ struct stream_block {
     bool claimed;       /* the caller may have changed the slot, so it is never copied to RAM */
     unsigned holds;
 
-    pinned_block *copy;
-    tl_transfer *offload; /* from the slot to the copy */
-    bool copied;
+    block_copy copy;
 
     /* Stats. */
     uint64_t uses;
@@ -57,6 +67,9 @@ struct stream_model {
     size_t count;
     uint64_t bytes, stored_bytes, min_budget;
     bool active; /* a hint: the plan includes it, so other models' blocks are evicted first */
+
+    enum { COMPRESSION_OFF, COMPRESSION_ON, COMPRESSION_REFUSED } compression; /* the second is a hint */
+    uint64_t measured_bytes, packed_bytes; /* of the blocks whose frames have been measured */
 };
 
 typedef struct residency {
@@ -70,6 +83,8 @@ typedef struct residency {
     tl_budget budget;
     const char *budget_name; /* the argument that sets the device's budget, for advice */
     uint64_t scratch;        /* the part of the device's budget that the caller allocates */
+    uint64_t codec_scratch;  /* and the part in which frames are decoded */
+    uint64_t streamed_bytes; /* what is fetched at every step */
     uint64_t reread_bytes;   /* what comes from storage at every step */
     uint64_t clock;          /* counts the uses of blocks */
 
@@ -104,14 +119,9 @@ void residency_end_fetch(residency *self, stream_block *block, tl_status status)
 void residency_evict(residency *self, stream_block *block); /* from the device; cancels its fetch */
 void residency_set_slots(residency *self, plan_slots plan);
 void residency_trim_device(residency *self, uint64_t keep);
-void slot_retire(stream_slot *slot);       /* a shared slot becomes its block's own, and so is never refilled */
-bool residency_claim(stream_block *block); /* a held one, if it is to stay on the device */
+void slot_retire(stream_slot *slot); /* a shared slot becomes its block's own, and so is never refilled */
+bool residency_claim(residency *self, stream_block *block); /* a held one, if it is to stay on the device */
 
-/* Copies in pinned RAM. A block is copied there from the device, at its first use after the RAM is ready: storage is
- * then read only once, and the copy uses the idle direction of PCIe. */
-void residency_reserve_copy(residency *self, stream_block *block);  /* if the budget allows */
-void residency_start_offload(residency *self, stream_block *block); /* if its copy is ready and still empty */
-void residency_drop_copy(residency *self, stream_block *block);
-void residency_trim_ram(residency *self, uint64_t keep);
-uint64_t residency_pinned_bytes(const residency *self);
-void residency_collect_warnings(residency *self);
+/* Device memory within the budget, for which only what is not in the plan is evicted. */
+bool residency_allocate(residency *self, stream_slot *slot, uint64_t size);
+void residency_free(residency *self, stream_slot *slot);

@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "engine/settings.h"
 #include "os/thread.h"
+#include "stream/copies.h"
 #include "stream/streamer.h"
 
 /* No memory is this large, so sums of a million such blocks cannot overflow. */
@@ -165,7 +166,8 @@ tl_status tl_streamer_resize(tl_streamer *streamer, tl_budget budget, tl_error *
 tl_status tl_streamer_trim(tl_streamer *streamer, tl_budget keep, tl_error *error) {
     TRY(engine_check(streamer->engine, error));
     residency_trim_device(&streamer->residency, streamer->residency.unified ? smaller(keep.vram, keep.ram) : keep.vram);
-    residency_trim_ram(&streamer->residency, keep.ram);
+    copies_trim_ram(&streamer->residency, keep.ram);
+    cyclic_forget_evicted(&streamer->policy);
     streamer->residency.replan = true;
     return TL_OK;
 }
@@ -215,7 +217,7 @@ tl_status tl_streamer_acquire(tl_streamer *streamer, size_t number, double secon
     if (status == TL_OK) status = wait_for_fetch(streamer, block, seconds, error);
     streamer->pending = status == TL_PENDING ? block : NULL;
     if (status == TL_OK) {
-        residency_start_offload(&streamer->residency, block);
+        copy_advance(&streamer->residency, block);
         *memory = block->slot->memory;
     } else {
         block->holds--;
@@ -228,7 +230,7 @@ tl_status tl_streamer_claim(tl_streamer *streamer, size_t number, bool *claimed,
     stream_block *block;
     TRY(find_block(streamer, number, &block, error));
     if (!block->holds) return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" was claimed, and is not held", block->name);
-    *claimed = residency_claim(block);
+    *claimed = residency_claim(&streamer->residency, block);
     return TL_OK;
 }
 

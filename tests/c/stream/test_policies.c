@@ -20,7 +20,7 @@ static void add(planned *self, size_t count, uint64_t bytes) {
 
 /* Whatever the sizes, both budgets hold, and any streamed block fits the first slot. */
 static const char *plan(planned *self, uint64_t vram, uint64_t ram) {
-    self->slots = plan_tiers(self->items, self->count, (tl_budget){vram, ram});
+    self->slots = plan_tiers(self->items, self->count, (tl_budget){vram, ram}, UINT64_MAX);
     uint64_t bytes[TL_TIER_DEVICE + 1] = {[TL_TIER_DEVICE] = plan_measure(self->items, self->count).scratch};
     for (size_t i = 0; i < self->slots.count; i++) bytes[TL_TIER_DEVICE] += self->slots.sizes[i];
     for (size_t i = 0; i < self->count; i++) {
@@ -136,9 +136,9 @@ static void test_a_slightly_smaller_budget_moves_few_resident_blocks(void **stat
     for (uint64_t blocks = 8; blocks < COUNT; blocks++) {
         plan_item items[COUNT];
         for (size_t i = 0; i < COUNT; i++) items[i] = (plan_item){.bytes = GIB};
-        plan_tiers(items, COUNT, (tl_budget){.vram = blocks * GIB + GIB / 2});
+        plan_tiers(items, COUNT, (tl_budget){.vram = blocks * GIB + GIB / 2}, UINT64_MAX);
         for (size_t i = 0; i < COUNT; i++) items[i].was_resident = items[i].tier == TL_TIER_DEVICE;
-        plan_tiers(items, COUNT, (tl_budget){.vram = blocks * GIB});
+        plan_tiers(items, COUNT, (tl_budget){.vram = blocks * GIB}, UINT64_MAX);
         size_t evicted = 0;
         for (size_t i = 0; i < COUNT; i++) evicted += items[i].was_resident && items[i].tier != TL_TIER_DEVICE;
         assert_in_range(evicted, 0, 2);

@@ -381,6 +381,19 @@ CALL(cuLinkDestroy, NEEDS_INIT, (char **link), (link)) {
     return SUCCESS;
 }
 
+CALL(cuStreamCreateWithPriority, NEEDS_SOUND_CONTEXT, (stream * *made, unsigned flags, int priority),
+     (made, flags, priority)) {
+    (void)priority;
+    *made = stream_create(current_device(), !(flags & NON_BLOCKING));
+    return SUCCESS;
+}
+
+CALL(cuStreamWaitEvent, NEEDS_SOUND_CONTEXT, (stream * which, event *awaited, unsigned flags),
+     (which, awaited, flags)) {
+    if (!flags) stream_follow(which, awaited);
+    return flags ? INVALID_VALUE : SUCCESS;
+}
+
 CALL(cuModuleLoadData, NEEDS_SOUND_CONTEXT, (module * *loaded, const char *ptx), (loaded, ptx)) {
     spare_captures();
     return module_load(loaded, ptx);

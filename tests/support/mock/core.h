@@ -83,7 +83,8 @@ typedef struct launch launch;
 stream *stream_create(int device, bool blocking);
 void stream_destroy(stream *self);
 result stream_copy(stream *self, uintptr_t to, uintptr_t from, size_t size);
-void stream_launch(stream *self, launch *work); /* frees it */
+void stream_launch(stream *self, launch *work);         /* frees it */
+void stream_follow(stream *self, const event *awaited); /* as it was last recorded before this call */
 result stream_finish(stream *self, bool wait);
 bool stream_is_capturing(stream *self);
 bool any_stream_is_capturing(void);

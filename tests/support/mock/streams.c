@@ -5,7 +5,7 @@
 
 #include "core.h"
 
-/* A copy; a launch, whose size is 1; or, with no size, the place of an event. */
+/* A copy; a launch, whose size is 1; or, with no size, the place of an event or a wait for one. */
 typedef struct step {
     struct step *next;
     uintptr_t to, from;
@@ -14,6 +14,7 @@ typedef struct step {
     uint64_t due;
     event *marks;
     launch *kernel;
+    event *awaits; /* the step's own */
 } step;
 
 struct stream {
@@ -78,13 +79,18 @@ static void retire_first_step(stream *self, bool dropped) {
     if (next->size) tally("pending", -1);
     if (next->marks) *next->marks = (event){.device = next->marks->device, .dropped = dropped};
     self->first = next->next;
+    if (next->awaits && next->awaits->place) next->awaits->place->marks = NULL;
+    free(next->awaits);
     free(next->kernel);
     free(next);
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): a wait is only ever for earlier work */
 static bool run_first_step(stream *self) {
     const step *next = self->first;
     if (!next || self->held || (self->blocking && defaults[self->device].held)) return false;
+    while (next->awaits && next->awaits->on)
+        if (!run_first_step(next->awaits->on)) return false;
     if (next->size && (all_paused || microseconds() < next->due)) return false;
     if (next->kernel)
         kernel_run(next->kernel);
@@ -147,6 +153,19 @@ void stream_launch(stream *self, launch *work) {
     if (self->device != current_device()) misuse("a stream launches in another device's context");
     append(self, (step){.size = 1, .kernel = work, .due = microseconds() + chance(number_setting("DELAY", 200) + 1)});
     tally("pending", 1);
+}
+
+/* A step marks one event, so the wait gets a place of its own, just behind the awaited one. */
+void stream_follow(stream *self, const event *awaited) {
+    self = resolve_for_work(self);
+    if (!awaited->on || awaited->on == self) return;
+    event *own = must_have(malloc(sizeof *own));
+    step *place = must_have(malloc(sizeof *place));
+    *own = (event){.device = awaited->device, .on = awaited->on, .place = place};
+    *place = (step){.next = awaited->place->next, .marks = own};
+    awaited->place->next = place;
+    if (awaited->on->last == awaited->place) awaited->on->last = place;
+    append(self, (step){.awaits = own});
 }
 
 result event_finish(event *self, bool wait) {

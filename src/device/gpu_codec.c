@@ -1,0 +1,323 @@
+#include "device/gpu_codec.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "device/gpu.h"
+#include "device/gpu_kernel.h"
+
+/* One slot is filled while the others are decoded. A launch of this many frames fills an H100. */
+enum { SLOTS = 4, SLOT_BYTES = GPU_CODEC_SCRATCH / SLOTS, MAX_JOBS = 128 };
+
+/* What a kernel reads and writes in pinned RAM. */
+typedef struct launch_page {
+    codec_job jobs[MAX_JOBS];
+    uint32_t status[MAX_JOBS];
+} launch_page;
+
+/* One launch. A caller's work is a list of them. */
+struct gpu_work {
+    gpu_work *next;
+    gpu_device *device;
+    launch_page *page;
+    gpu_event done;
+    gpu_stream stream; /* on which `done` was recorded; NULL if it was not */
+    uint32_t count;
+};
+
+/* Freeing pinned RAM waits for the device, so launches are kept for reuse. */
+enum { SLAB_LAUNCHES = 64 };
+typedef struct slab {
+    struct slab *next;
+    launch_page *pages;
+    gpu_work launches[SLAB_LAUNCHES];
+} slab;
+
+typedef struct scratch_slot {
+    gpu_stream stream;
+    gpu_event last_use; /* a launch's `done`, or NULL. If that has been reused since, waiting for it is only longer */
+} scratch_slot;
+
+struct gpu_scratch {
+    os_mutex lock;
+    uint8_t *memory; /* set last */
+    gpu_stream uploads;
+    gpu_event uploaded;
+    scratch_slot slots[SLOTS];
+    size_t next_slot;
+    slab *slabs;
+    gpu_work *unused;
+};
+
+tl_status gpu_scratch_create(gpu_device *device, tl_error *error) {
+    if (!(device->scratch = calloc(1, sizeof *device->scratch))) return OUT_OF_MEMORY(error);
+    os_mutex_init(&device->scratch->lock);
+    return TL_OK;
+}
+
+static void release_handles(const gpu_driver *driver, const gpu_scratch *self) {
+    for (const slab *next = self->slabs; next; next = next->next) {
+        for (size_t i = 0; i < SLAB_LAUNCHES; i++)
+            if (next->launches[i].done) (void)driver->call.event_destroy(next->launches[i].done);
+        (void)driver->call.host_release(next->pages);
+    }
+    for (size_t i = 0; i < SLOTS; i++)
+        if (self->slots[i].stream) (void)driver->call.stream_destroy(self->slots[i].stream);
+    if (self->uploads) (void)driver->call.stream_destroy(self->uploads);
+    if (self->uploaded) (void)driver->call.event_destroy(self->uploaded);
+    if (self->memory) (void)driver->call.release(self->memory);
+}
+
+void gpu_scratch_destroy(gpu_device *device) {
+    gpu_scratch *self = device->scratch;
+    context_guard guard;
+    if (!self) return;
+    if (self->uploads && gpu_enter(&device->base, &guard, NULL) == TL_OK) {
+        release_handles(device->driver, self);
+        gpu_leave(&guard);
+    }
+    for (slab *next = self->slabs, *after; next; next = after) {
+        after = next->next;
+        free(next);
+    }
+    if (gpu_check_process(device->driver, NULL) == TL_OK) os_mutex_destroy(&self->lock);
+    free(self);
+}
+
+/* Their priority lets a kernel start as soon as any block of the program's has ended. */
+static tl_status make_stream(const gpu_device *device, gpu_stream *stream, tl_error *error) {
+    enum { HIGHEST_PRIORITY = -100 }; /* the driver clamps it */
+    gpu_stream made;
+    if (*stream) return TL_OK;
+    const gpu_result result = device->driver->kernel.stream_create(&made, GPU_STREAM_NON_BLOCKING, HIGHEST_PRIORITY);
+    if (result == GPU_SUCCESS) *stream = made;
+    return gpu_status(device, result, "create a stream on", error);
+}
+
+static tl_status make_event(const gpu_device *device, gpu_event *event, tl_error *error) {
+    gpu_event made;
+    if (*event) return TL_OK;
+    const gpu_result result = device->driver->call.event_create(&made, GPU_EVENT_DISABLE_TIMING);
+    if (result == GPU_SUCCESS) *event = made;
+    return gpu_status(device, result, "create an event on", error);
+}
+
+static tl_status set_up(gpu_device *device, tl_error *error) {
+    gpu_scratch *self = device->scratch;
+    if (self->memory) return TL_OK;
+    TRY(make_stream(device, &self->uploads, error));
+    TRY(make_event(device, &self->uploaded, error));
+    for (size_t i = 0; i < SLOTS; i++) TRY(make_stream(device, &self->slots[i].stream, error));
+    void *memory;
+    TRY(gpu_allocate(&device->base, GPU_CODEC_SCRATCH, &memory, error));
+    self->memory = memory;
+    return TL_OK;
+}
+
+tl_status gpu_codec_wait(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
+                         tl_error *error) {
+    TRY(gpu_kernels_wait(device, codec, direction, seconds, error));
+    gpu_device *gpu = (gpu_device *)device;
+    context_guard guard;
+    TRY(gpu_enter(device, &guard, error));
+    os_lock(&gpu->scratch->lock);
+    const tl_status status = set_up(gpu, error);
+    os_unlock(&gpu->scratch->lock);
+    gpu_leave(&guard);
+    return status;
+}
+
+static tl_status add_slab(gpu_device *device, tl_error *error) {
+    gpu_scratch *self = device->scratch;
+    slab *added = calloc(1, sizeof *added);
+    if (!added) return OUT_OF_MEMORY(error);
+    void *pages;
+    const gpu_result result = device->driver->call.host_allocate(&pages, SLAB_LAUNCHES * sizeof(launch_page), 0);
+    if (result != GPU_SUCCESS) {
+        free(added);
+        return gpu_status(device, result, "pin host memory for", error);
+    }
+    added->pages = pages;
+    added->next = self->slabs;
+    self->slabs = added;
+    for (size_t i = 0; i < SLAB_LAUNCHES; i++) {
+        added->launches[i] = (gpu_work){.next = self->unused, .device = device, .page = &added->pages[i]};
+        self->unused = &added->launches[i];
+    }
+    return TL_OK;
+}
+
+static tl_status take_launch(gpu_device *device, gpu_work **taken, tl_error *error) {
+    gpu_scratch *self = device->scratch;
+    if (!self->unused) TRY(add_slab(device, error));
+    TRY(make_event(device, &self->unused->done, error));
+    *taken = self->unused;
+    self->unused = (*taken)->next;
+    (*taken)->next = NULL;
+    (*taken)->stream = NULL;
+    return TL_OK;
+}
+
+/* The jobs that are left, and where the next launch runs. */
+typedef struct submission {
+    gpu_device *device;
+    const codec_ops *codec;
+    const device_buffer *stored;
+    const codec_job *jobs;
+    size_t count;
+    scratch_slot *slot;
+    uint8_t *scratch;
+} submission;
+
+static gpu_result upload(const submission *self, size_t size) {
+    const gpu_driver *driver = self->device->driver;
+    const gpu_scratch *scratch = self->device->scratch;
+    gpu_result result = GPU_SUCCESS;
+    if (self->slot->last_use) result = driver->kernel.stream_follow(scratch->uploads, self->slot->last_use, 0);
+    if (!result) result = driver->call.copy_to_device(self->scratch, self->jobs->stored, size, scratch->uploads);
+    if (!result) result = driver->call.event_record(scratch->uploaded, scratch->uploads);
+    return result ? result : driver->kernel.stream_follow(self->slot->stream, scratch->uploaded, 0);
+}
+
+static tl_status decode_some(const submission *self, gpu_work *launch, tl_error *error) {
+    const bool in_place = self->stored->on_device;
+    size_t span = 0;
+    for (launch->count = 0; launch->count < smaller(self->count, MAX_JOBS); launch->count++) {
+        codec_job next = self->jobs[launch->count];
+        const size_t at = (size_t)(next.stored - self->jobs->stored);
+        if (!in_place && at + next.stored_size > SLOT_BYTES) break;
+        span = larger(span, at + next.stored_size);
+        if (!in_place) next.stored = self->scratch + at;
+        launch->page->jobs[launch->count] = next;
+    }
+    launch->page->status[0] = CODEC_NO_DAMAGE;
+    if (!in_place) TRY(gpu_status(self->device, upload(self, span), "copy to", error));
+    const codec_batch batch = {.jobs = launch->page->jobs, .status = launch->page->status, .count = launch->count};
+    return gpu_kernels_launch(&self->device->base, self->slot->stream, self->codec, CODEC_DECODE, &batch, error);
+}
+
+/* The frames are encoded in the slot's first half and packed in its second, which bounds them whatever their size. */
+static tl_status encode_some(const submission *self, gpu_work *launch, tl_error *error) {
+    const size_t room = self->stored ? SLOT_BYTES / 2 : SLOT_BYTES;
+    size_t used = 0, expected = 0;
+    for (launch->count = 0; launch->count < smaller(self->count, MAX_JOBS); launch->count++) {
+        codec_job next = self->jobs[launch->count];
+        const uint32_t bound = self->codec->bound(next.frame_size);
+        if (used + bound > room) break;
+        expected += next.stored_size;
+        next.stored = self->scratch + used;
+        next.stored_size = bound;
+        used += bound;
+        launch->page->jobs[launch->count] = next;
+    }
+    uint8_t *packed = self->stored ? self->scratch + room : NULL;
+    const codec_batch batch = {launch->page->jobs, launch->page->status, packed, launch->count};
+    gpu_stream stream = self->slot->stream;
+    TRY(gpu_kernels_launch(&self->device->base, stream, self->codec, CODEC_ENCODE, &batch, error));
+    if (!packed) return TL_OK;
+    const gpu_driver *driver = self->device->driver;
+    const gpu_result result = self->stored->on_device
+                                  ? driver->call.copy_on_device(self->jobs->stored, packed, expected, stream)
+                                  : driver->call.copy_to_host(self->jobs->stored, packed, expected, stream);
+    return gpu_status(self->device, result, "copy from", error);
+}
+
+static tl_status submit_one(submission *self, codec_direction direction, gpu_work *launch, tl_error *error) {
+    gpu_scratch *scratch = self->device->scratch;
+    const size_t slot = scratch->next_slot++ % SLOTS;
+    self->slot = &scratch->slots[slot];
+    self->scratch = scratch->memory + slot * SLOT_BYTES;
+    TRY((direction == CODEC_DECODE ? decode_some : encode_some)(self, launch, error));
+    const gpu_result result = self->device->driver->call.event_record(launch->done, self->slot->stream);
+    TRY(gpu_status(self->device, result, "launch a kernel on", error));
+    launch->stream = self->slot->stream;
+    self->slot->last_use = launch->done;
+    self->jobs += launch->count;
+    self->count -= launch->count;
+    return TL_OK;
+}
+
+static void recycle(gpu_scratch *scratch, gpu_work *first) {
+    while (first) {
+        gpu_work *next = first->next;
+        first->next = scratch->unused;
+        scratch->unused = first;
+        first = next;
+    }
+}
+
+static void abandon(const gpu_device *device, gpu_work *first) {
+    gpu_scratch *scratch = device->scratch;
+    (void)device->driver->call.stream_wait(scratch->uploads);
+    for (size_t i = 0; i < SLOTS; i++) (void)device->driver->call.stream_wait(scratch->slots[i].stream);
+    recycle(scratch, first);
+}
+
+tl_status gpu_codec_start(tl_device *device, const codec_ops *codec, codec_direction direction,
+                          const device_buffer *stored, const codec_job *jobs, size_t count, gpu_work **work,
+                          tl_error *error) {
+    submission self = {.device = (gpu_device *)device, .codec = codec, .stored = stored, .jobs = jobs, .count = count};
+    context_guard guard;
+    TRY(gpu_enter(device, &guard, error));
+    os_lock(&self.device->scratch->lock);
+    gpu_work *first = NULL;
+    tl_status status = TL_OK;
+    for (gpu_work **link = &first; self.count && status == TL_OK;) {
+        if ((status = take_launch(self.device, link, error)) != TL_OK) break;
+        status = submit_one(&self, direction, *link, error);
+        link = &(*link)->next;
+    }
+    if (status == TL_OK)
+        *work = first;
+    else
+        abandon(self.device, first);
+    os_unlock(&self.device->scratch->lock);
+    gpu_leave(&guard);
+    return status;
+}
+
+bool gpu_codec_is_done(gpu_work *work) {
+    for (; work; work = work->next)
+        if (gpu_fence_poll(&work->device->base, work->done, NULL) == TL_PENDING) return false;
+    return true;
+}
+
+static tl_status wait_for(const gpu_work *work, tl_error *error) {
+    gpu_device *device = work->device;
+    context_guard guard;
+    TRY(gpu_enter(&device->base, &guard, error));
+    gpu_result failure = GPU_SUCCESS;
+    for (; work; work = work->next) {
+        const gpu_result result = gpu_wait_for_event(device->driver, work->done, work->stream);
+        if (!failure) failure = result;
+    }
+    gpu_leave(&guard);
+    return gpu_status(device, failure, "finish a kernel on", error);
+}
+
+static tl_status release(gpu_work *work, tl_status status) {
+    gpu_scratch *scratch = work->device->scratch;
+    os_lock(&scratch->lock);
+    recycle(scratch, work);
+    os_unlock(&scratch->lock);
+    return status;
+}
+
+tl_status gpu_decode_finish(gpu_work *work, uint64_t *damaged_seed, tl_error *error) {
+    tl_status status = wait_for(work, error);
+    for (const gpu_work *next = work; next && status == TL_OK; next = next->next) {
+        if (next->page->status[0] == CODEC_NO_DAMAGE) continue;
+        *damaged_seed = next->page->jobs[next->page->status[0]].seed;
+        status = TL_ERROR_FORMAT;
+    }
+    return release(work, status);
+}
+
+tl_status gpu_encode_finish(gpu_work *work, uint32_t *sizes, tl_error *error) {
+    const tl_status status = wait_for(work, error);
+    for (const gpu_work *next = work; next; sizes += next->count, next = next->next)
+        memcpy(sizes, next->page->status, next->count * sizeof *sizes);
+    return release(work, status);
+}

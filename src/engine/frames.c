@@ -1,0 +1,135 @@
+#include "engine/frames.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/arithmetic.h"
+#include "device/gpu_codec.h"
+#include "engine/move.h"
+#include "os/system.h"
+#include "storage/framed.h"
+
+/* Smaller parts of a frame are left to the file's `read`, which decodes it once for all of them. */
+static const uint64_t MIN_PARTIAL_BYTES = 32 * KIB;
+
+static bool covers_whole_frames(const extent *self) {
+    const frame_table *table = self->file->frames;
+    const uint64_t end = self->offset + self->size;
+    return table->decoded_at[frame_holding(table, self->offset)] == self->offset &&
+           table->decoded_at[frame_holding(table, end - 1) + 1] == end;
+}
+
+/* `ready` remembers the last GPU that was asked. */
+static bool can_expand(const tl_engine *engine, const extent *self, const tl_device **ready) {
+    const frame_table *table = self->file->frames;
+    tl_device *device = self->memory.device;
+    if (!table || !self->size || !device || extent_reshapes(self) || self->regions || self->inspect) return false;
+    if (self->offset > self->file->size || self->size > self->file->size - self->offset) return false;
+    if (self->size < MIN_PARTIAL_BYTES && !covers_whole_frames(self)) return false;
+
+    const storage_file *stored = table->stored;
+    const uint64_t largest = table->codec->bound(table->codec->max_frame_size) + stored->alignment;
+    if (stored->kind == VOLUME_SEQUENTIAL || (!stored->pinned && largest > engine->settings.chunk_size)) return false;
+    if (device->ops->host_memory || device == *ready) return true;
+    if (gpu_codec_wait(device, table->codec, CODEC_DECODE, INFINITY, NULL) != TL_OK) return false;
+    *ready = device;
+    return true;
+}
+
+static size_t frames_in(const extent *self) {
+    const frame_table *table = self->file->frames;
+    return frame_holding(table, self->offset + self->size - 1) - frame_holding(table, self->offset) + 1;
+}
+
+static extent *expand(const extent *whole, extent *out) {
+    if (whole->memory.device->ops->host_memory && whole->memory.base)
+        os_pages_prefer_huge((char *)whole->memory.base + whole->memory.offset, whole->size);
+    const frame_table *table = whole->file->frames;
+    const uint64_t end = whole->offset + whole->size;
+    size_t frame = frame_holding(table, whole->offset);
+    for (uint64_t at = whole->offset; at < end; at = table->decoded_at[++frame], out++) {
+        *out = (extent){.file = table->stored,
+                        .offset = table->stored_at[frame],
+                        .size = table->stored_at[frame + 1] - table->stored_at[frame],
+                        .memory = whole->memory,
+                        .unfenced = whole->unfenced,
+                        .frame = {.of = whole->file,
+                                  .number = frame,
+                                  .skip = (uint32_t)(at - table->decoded_at[frame]),
+                                  .size = (uint32_t)(smaller(end, table->decoded_at[frame + 1]) - at)}};
+        out->memory.offset += at - whole->offset;
+    }
+    return out;
+}
+
+tl_status frames_expand(const tl_engine *engine, extent **extents, size_t *count, tl_error *error) {
+    const tl_device *ready = NULL;
+    size_t added = 0, expanded = 0;
+    for (extent *next = *extents; next < *extents + *count; next++) {
+        if (!can_expand(engine, next, &ready)) continue;
+        next->frame.of = next->file;
+        added += frames_in(next);
+        expanded++;
+    }
+    if (!expanded) return TL_OK;
+    extent *all = calloc(*count - expanded + added, sizeof *all), *out = all;
+    if (!all) return OUT_OF_MEMORY(error);
+    for (const extent *next = *extents; next < *extents + *count; next++) {
+        if (next->frame.of)
+            out = expand(next, out);
+        else
+            *out++ = *next;
+    }
+    free(*extents);
+    *extents = all;
+    *count = (size_t)(out - all);
+    return TL_OK;
+}
+
+static codec_job job_for(const move *self, const segment *next) {
+    const extent *whole = next->whole;
+    const frame_table *table = whole->frame.of->frames;
+    const size_t frame = whole->frame.number;
+    return (codec_job){.stored = self->bytes->bytes + offset_in_buffer(self, next),
+                       .decoded = (uint8_t *)whole->memory.base + whole->memory.offset,
+                       .seed = table->seed + frame,
+                       .stored_size = (uint32_t)whole->size,
+                       .frame_size = (uint32_t)(table->decoded_at[frame + 1] - table->decoded_at[frame]),
+                       .skip = whole->frame.skip,
+                       .size = whole->frame.size};
+}
+
+static tl_status decode_on_cpu(const move *self, tl_error *error) {
+    const plan *contents = &self->chunk.contents;
+    const double began = os_now();
+    for (const segment *next = contents->segments; next < contents->segments + contents->count; next++) {
+        const frame_table *table = next->whole->frame.of->frames;
+        const codec_job job = job_for(self, next);
+        segment_prepare_memory(next);
+        if (!table->codec->decode(&job)) return frame_damaged(table, next->whole->frame.number, error);
+    }
+    trace_add(self->worker->engine->trace,
+              &(trace_event){"decode", NULL, TRACE_WORKERS, self->worker->number, began, os_now(), self->chunk.bytes});
+    return TL_OK;
+}
+
+tl_status frames_decode(move *self, decoding *started, tl_error *error) {
+    if (self->device->ops->host_memory) return decode_on_cpu(self, error);
+    const plan *contents = &self->chunk.contents;
+    codec_job *jobs = self->worker->jobs;
+    for (size_t i = 0; i < contents->count; i++) jobs[i] = job_for(self, &contents->segments[i]);
+    started->table = contents->segments[0].whole->frame.of->frames;
+    const double began = os_now();
+    TRY(gpu_codec_start(self->device, started->table->codec, CODEC_DECODE, self->bytes, jobs, contents->count,
+                        &started->work, error));
+    trace_add(self->worker->engine->trace,
+              &(trace_event){"submit", NULL, TRACE_WORKERS, self->worker->number, began, os_now(), self->chunk.bytes});
+    return TL_OK;
+}
+
+tl_status frames_finish(decoding *started, tl_error *error) {
+    uint64_t seed;
+    const tl_status status = gpu_decode_finish(started->work, &seed, error);
+    started->work = NULL;
+    return status == TL_ERROR_FORMAT ? frame_damaged(started->table, seed - started->table->seed, error) : status;
+}

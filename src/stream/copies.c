@@ -1,0 +1,209 @@
+#include "stream/copies.h"
+
+#include <stdlib.h>
+
+#include "base/arithmetic.h"
+#include "device/fence_set.h"
+#include "device/gpu_codec.h"
+#include "engine/engine.h"
+
+/* Less than this is not worth a kernel's time. GGUF's types stay below it. */
+static const double MIN_RATIO = 1.1;
+
+static const double BF16_RATIO = 1.5;
+
+static bool is_pinned(const pinned_block *ram) {
+    return ram && ram->file;
+}
+
+uint64_t copy_packed_bytes(const stream_block *block) {
+    const stream_model *model = block->model;
+    const double ratio = model->packed_bytes ? (double)model->measured_bytes / (double)model->packed_bytes : BF16_RATIO;
+    const double bytes =
+        block->copy.frames.bytes ? (double)block->copy.frames.bytes : (double)block->plan.bytes / ratio;
+    return bytes * MIN_RATIO <= (double)block->plan.bytes ? (uint64_t)bytes : 0;
+}
+
+static tl_status make_transfer(const residency *self, tl_priority priority, tl_transfer **transfer, tl_error *error) {
+    const tl_transfer_options options = {.size = sizeof options, .io = TL_IO_AUTO, .priority = priority};
+    return tl_transfer_create(self->device->engine, &options, transfer, error);
+}
+
+static tl_status add_plain(tl_transfer *transfer, const stream_block *block, direction way, tl_error *error) {
+    extent *whole = malloc(sizeof *whole);
+    if (!whole) return OUT_OF_MEMORY(error);
+    *whole = (extent){.file = block->copy.ram->file,
+                      .size = block->plan.bytes,
+                      .memory = block->slot->memory,
+                      .unfenced = way == IO_WRITE}; /* the caller only reads the slot */
+    return transfer_add(transfer, way, whole, 1, error);
+}
+
+tl_status copy_fetch(const residency *self, stream_block *block, tl_priority priority, tl_error *error) {
+    TRY(make_transfer(self, priority, &block->fetch, error));
+    return block->copy.form == COPY_PLAIN ? add_plain(block->fetch, block, IO_READ, error)
+                                          : packed_load(block->fetch, block, block->copy.decoded, error);
+}
+
+static void finish_download(block_copy *copy) {
+    copy->ready = tl_transfer_wait(copy->download, TL_FOREVER, NULL) == TL_OK;
+    tl_transfer_destroy(copy->download);
+    copy->download = NULL;
+}
+
+static void finish_measuring(residency *self, stream_block *block) {
+    if (!packed_finish(block)) return;
+    block->model->measured_bytes += block->plan.bytes;
+    block->model->packed_bytes += block->copy.frames.bytes;
+    self->replan |= block->plan.packed; /* the plan went by a guess */
+}
+
+static void finish_packing(const residency *self, stream_block *block) {
+    block_copy *copy = &block->copy;
+    if (!packed_finish(block)) return;
+    storage_file *stored = copy->form == COPY_PACKED ? storage_retain(copy->ram->file)
+                                                     : packed_device_file(copy->on_device.memory, copy->frames.bytes);
+    copy->ready = stored && packed_open(block, stored, &copy->decoded, NULL) == TL_OK;
+    engine_release_file(self->device->engine, stored);
+}
+
+void copy_finish(residency *self, stream_block *block) {
+    block_copy *copy = &block->copy;
+    if (copy->download) finish_download(copy);
+    if (copy->frames.work && copy->frames.bytes) finish_packing(self, block);
+    if (copy->frames.work) finish_measuring(self, block);
+}
+
+static pinned_block *take_ram(residency *self, stream_block *block) {
+    block_copy *copy = &block->copy;
+    if (block->fetch && copy->ready) residency_evict(self, block);
+    copy_finish(self, block);
+    pinned_block *ram = copy->ram;
+    storage_release(copy->decoded);
+    copy->ram = NULL;
+    copy->decoded = NULL;
+    copy->ready = false;
+    return ram;
+}
+
+void copy_drop(residency *self, stream_block *block) {
+    pinned_block *ram = take_ram(self, block);
+    residency_free(self, &block->copy.on_device);
+    if (!ram) return;
+    self->used.ram -= ram->size;
+    pinned_release(ram);
+}
+
+/* Idle models' copies go first, then unplanned ones. Ties go to the last, which may not even be pinned yet. */
+static stream_block *ram_to_evict(const residency *self, bool even_planned) {
+    stream_block *best = NULL;
+    int lowest = even_planned ? 2 : 1;
+    EACH_BLOCK (next, self) {
+        const int priority = next->model->active + (next->plan.tier == TL_TIER_RAM);
+        if (next->copy.ram && priority <= lowest) best = next, lowest = priority;
+    }
+    return best;
+}
+
+void copies_trim_ram(residency *self, uint64_t keep) {
+    for (stream_block *next; self->used.ram > keep && (next = ram_to_evict(self, true));) copy_drop(self, next);
+}
+
+/* RAM of nearly the right size is reused without pinning again, as between a model's experts. */
+void copy_reserve(residency *self, stream_block *block) {
+    block_copy *copy = &block->copy;
+    const uint64_t size = block->plan.packed ? copy->frames.bytes : block->plan.bytes;
+    if (copy->ram || copy->on_device.size || !size) return;
+    copy->form = block->plan.packed ? COPY_PACKED : COPY_PLAIN;
+    while (!copy->ram && self->used.ram + size > self->budget.ram) {
+        stream_block *victim = ram_to_evict(self, false);
+        if (!victim) return;
+        if (victim->copy.ram->size - size <= size / 64)
+            copy->ram = take_ram(self, victim);
+        else
+            copy_drop(self, victim);
+    }
+    if (copy->ram) return;
+    copy->ram = pinned_request(self->device, size);
+    if (copy->ram) self->used.ram += size;
+}
+
+/* A compressed copy in RAM serves a plan for a plain one. */
+static bool is_wrong_form(const stream_block *block) {
+    const block_copy *copy = &block->copy;
+    const tl_tier tier = block->plan.tier;
+    if (copy->on_device.size) return tier == TL_TIER_RAM || tier == TL_TIER_DEVICE;
+    if (!copy->ram || !copy->frames.bytes) return false;
+    return tier == TL_TIER_COMPRESSED || (tier == TL_TIER_RAM && block->plan.packed && copy->form == COPY_PLAIN);
+}
+
+static bool has_kernels(residency *self, stream_model *model) {
+    const tl_status encodes = gpu_codec_wait(self->device, &lossless_codec, CODEC_ENCODE, 0, NULL);
+    const tl_status status = encodes ? encodes : gpu_codec_wait(self->device, &lossless_codec, CODEC_DECODE, 0, NULL);
+    if (status == TL_OK || status == TL_PENDING) return status == TL_OK;
+    model->compression = COMPRESSION_REFUSED;
+    self->replan = true;
+    return false;
+}
+
+/* The allocator may hand out memory that work on its stream still uses. */
+static void pack_on_device(residency *self, stream_block *block) {
+    block_copy *copy = &block->copy;
+    if (!copy->on_device.size && !residency_allocate(self, &copy->on_device, copy->frames.bytes + CODEC_ALIGNMENT))
+        return;
+    copy->form = COPY_ON_DEVICE;
+    if (device_wait_for_stream(self->device, copy->on_device.memory.stream, NULL) != TL_OK) return;
+    const device_buffer into = packed_device_buffer(copy->on_device.memory);
+    packed_start(block, &into);
+}
+
+static void download(const residency *self, stream_block *block) {
+    block_copy *copy = &block->copy;
+    if (make_transfer(self, TL_PRIORITY_NORMAL, &copy->download, NULL) != TL_OK) return;
+    transfer_hide(copy->download);
+    if (add_plain(copy->download, block, IO_WRITE, NULL) == TL_OK) return;
+    tl_transfer_destroy(copy->download);
+    copy->download = NULL;
+}
+
+static bool is_busy(const block_copy *copy) {
+    if (copy->download) return tl_transfer_wait(copy->download, 0, NULL) == TL_PENDING;
+    return !gpu_codec_is_done(copy->frames.work);
+}
+
+/* After a failure the block keeps coming from where it did, and its next use tries again. */
+void copy_advance(residency *self, stream_block *block) {
+    block_copy *copy = &block->copy;
+    if (block->claimed || is_busy(copy)) return;
+    copy_finish(self, block);
+    if (is_wrong_form(block)) copy_drop(self, block);
+    if (copy->wanted) copy_reserve(self, block);
+    if (!copy->ready && is_pinned(copy->ram) && copy->form == COPY_PLAIN && !block->plan.packed) {
+        download(self, block);
+    } else if (!copy->frames.bytes) {
+        if (block->model->compression == COMPRESSION_ON && has_kernels(self, block->model)) packed_start(block, NULL);
+    } else if (!copy->ready && block->plan.tier == TL_TIER_COMPRESSED) {
+        pack_on_device(self, block);
+    } else if (!copy->ready && is_pinned(copy->ram) && copy->form == COPY_PACKED) {
+        packed_start(block, copy->ram->file->pinned);
+    }
+}
+
+void copies_collect_warnings(residency *self) {
+    bool warned = false; /* the first failure stands for all */
+    EACH_BLOCK (next, self) {
+        const pinned_block *ram = next->copy.ram;
+        if (ram && ram->failed && !warned) {
+            (void)text_list_warn(&self->warnings, NULL, "some blocks stay in storage, since %s", ram->failure.message);
+            warned = true;
+        }
+        const device_buffer *pinned = is_pinned(ram) ? ram->file->pinned : NULL;
+        if (pinned && pinned->slower[0]) (void)text_list_warn(&self->warnings, NULL, "%s", pinned->slower);
+    }
+}
+
+uint64_t copies_pinned_bytes(const residency *self) {
+    uint64_t bytes = 0;
+    EACH_BLOCK (next, self) bytes += is_pinned(next->copy.ram) ? next->copy.ram->size : 0;
+    return bytes;
+}
