@@ -23,6 +23,7 @@ static void print_json(const tl_conversion *result, double seconds) {
     json_count(&out, "tensors", result->tensor_count);
     json_count(&out, "bytes", result->bytes);
     json_count(&out, "source_bytes", result->source_bytes);
+    json_count(&out, "stored_bytes", result->stored_bytes);
     json_number(&out, "seconds", seconds);
     json_texts(&out, "files", result->files, result->file_count);
     json_texts(&out, "warnings", result->warnings, result->warning_count);
@@ -33,6 +34,7 @@ static void print_summary(const tl_conversion *result, double seconds) {
     printf("Wrote %zu tensor%s, %s", result->tensor_count, plural(result->tensor_count),
            tl_size_format(result->bytes).text);
     if (result->source_bytes != result->bytes) printf(" from %s", tl_size_format(result->source_bytes).text);
+    if (result->stored_bytes < result->bytes) printf(", compressed to %s", tl_size_format(result->stored_bytes).text);
     printf(", in %s: %s\n", time_text(seconds).text, rate_text((double)result->bytes / seconds).text);
     for (size_t i = 0; i < result->file_count; i++) {
         fputs("  ", stdout);
@@ -63,6 +65,7 @@ tl_status convert_command(char **words, tl_error *error) {
         {"dtype", "T", read_dtype, &options.dtype, "cast to F32, F16 or BF16; FP8 and its scales stay as they are"},
         {"only", "GLOB", read_words, &only, "keep only the tensors that match; may be repeated"},
         {"shard-size", "SIZE", read_shard_size, &options.shard_size, "write shards of this size, and not one file"},
+        {"compress", NULL, read_switch, &options.compress, "write .tlpack files into a DEST that is a folder"},
         variant_flag(&options.variant),
         json_flag(&wants_json),
         {0},
@@ -71,8 +74,9 @@ tl_status convert_command(char **words, tl_error *error) {
         .command = "convert",
         .operands = "SOURCE DEST",
         .about = "Rewrites a checkpoint as safetensors, whole or not at all. SOURCE is anything that `load` takes.\n"
-                 "DEST is a new .safetensors file; or a new or empty folder, which also gets the configuration and\n"
-                 "the tokenizer of a model folder. Nothing is ever replaced.",
+                 "DEST is a new .safetensors or compressed .tlpack file; or a new or empty folder, which also gets\n"
+                 "the configuration and the tokenizer of a model folder. Nothing is ever replaced. A .tlpack\n"
+                 "converts back to its original, byte for byte.",
         .min_operands = 2,
         .max_operands = 2,
         .flags = flags,

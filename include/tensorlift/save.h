@@ -32,8 +32,8 @@ typedef struct tl_writer_options {
 } tl_writer_options;
 
 /* Lays out the files and reserves their space. Until the commit, whatever is at `path` stays intact and readable.
- * Refuses another format's extension, and will not replace a file of another format. The arguments are copied.
- * Blocks. */
+ * A path that ends in ".tlpack" is compressed, and reserves nothing. Refuses another format's extension, and will not
+ * replace a file of another format. The arguments are copied. Blocks. */
 TL_API tl_status tl_writer_open(tl_engine *engine, const char *path, const tl_declaration *tensors, size_t count,
                                 const tl_writer_options *options, tl_writer **writer, tl_error *error);
 

@@ -73,8 +73,8 @@ class Checkpoint:
         raw: bool = ...,
         /,
     ) -> Checkpoint: ...
-    def describe(self) -> tuple[str, str | None, dict[str, Entry], int, list[str], bool, list[str]]:
-        """Format, wrapper, tensors by file and then offset, their bytes, files, whether one is remote, and warnings."""
+    def describe(self) -> tuple[str, str | None, dict[str, Entry], int, list[str], bool, bool, list[str]]:
+        """Format, wrapper, tensors by file and then offset, their bytes, files, any remote, any .tlpack, warnings."""
     def identities(self) -> list[str | None]: ...
     def metadata(self) -> list[tuple[str, Any]] | None: ...
     def select(self, patterns: list[str], /) -> list[bool]: ...
@@ -214,6 +214,7 @@ def convert(
     dtype: int,
     only: list[str],
     shard_size: int,
+    compress: bool,
     variant: str | None,
     progress: Callable[[int, int], object] | None,
     /,

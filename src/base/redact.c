@@ -125,6 +125,7 @@ static void find_user_without_scheme(word *self, const char *part, const char *s
     if (at == limit) return;
     const char *last = last_at_sign(at, within(REACH, at, self->end));
     const bool is_file = stop == self->end && (text_starts_with(stop - (stop - at > 12 ? 12 : 0), ".safetensors") ||
+                                               text_starts_with(stop - (stop - at > 7 ? 7 : 0), ".tlpack") ||
                                                text_starts_with(stop - (stop - at > 5 ? 5 : 0), ".gguf"));
     if (!starts_with_host(last + 1, self->end) && (part != self->start || at > stop || is_file)) return;
     self->user = part;

@@ -9,6 +9,7 @@
 #include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "storage/cache/cache.h"
+#include "storage/framed.h"
 #include "storage/hub/hub.h"
 
 static tl_status read_options(tl_engine *engine, const tl_cache_options *theirs, tl_cache_options *ours,
@@ -91,7 +92,7 @@ static tl_status add_checkpoint(tl_transfer *transfer, const tl_checkpoint *chec
     transfer_add_warnings(transfer, info->warnings, info->warning_count);
     storage_file **files = calloc(count + 1, sizeof(storage_file *));
     if (!files) return OUT_OF_MEMORY(error);
-    for (size_t i = 0; i < count; i++) files[i] = checkpoint_file(checkpoint, i);
+    for (size_t i = 0; i < count; i++) files[i] = stored_file(checkpoint_file(checkpoint, i));
     const tl_status status = add_files(transfer, files, count, error);
     free(files);
     return status;
@@ -100,7 +101,7 @@ static tl_status add_checkpoint(tl_transfer *transfer, const tl_checkpoint *chec
 /* A file with such a name must be a valid checkpoint. Any other file is cached unparsed. */
 static bool is_named_as_checkpoint(const char *name) {
     return text_ends_with_any_case(name, ".safetensors") || text_ends_with_any_case(name, ".gguf") ||
-           text_ends_with_any_case(name, ".index.json");
+           text_ends_with_any_case(name, ".tlpack") || text_ends_with_any_case(name, ".index.json");
 }
 
 static tl_status add_other_file(tl_transfer *transfer, const char *source, const tl_cache_options *options,

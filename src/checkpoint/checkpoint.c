@@ -87,10 +87,12 @@ static tl_status allocate_tables(tl_checkpoint *self, const open_state *from, tl
     self->files = arena_allocate(&self->memory, files, sizeof *self->files);
     self->file_memory = arena_allocate(&self->memory, files, sizeof *self->file_memory);
     self->members = arena_allocate(&self->memory, files, sizeof *self->members);
+    self->formats = arena_allocate(&self->memory, files, sizeof *self->formats);
     self->tensors = arena_allocate(&self->memory, tensors, sizeof *self->tensors);
     self->metadata = arena_allocate(&self->memory, entries, sizeof *self->metadata);
-    return self->files && self->file_memory && self->members && self->tensors && self->metadata ? TL_OK
-                                                                                                : OUT_OF_MEMORY(error);
+    return self->files && self->file_memory && self->members && self->formats && self->tensors && self->metadata
+               ? TL_OK
+               : OUT_OF_MEMORY(error);
 }
 
 static tl_status add_metadata(tl_checkpoint *self, const char *prefix, const header *own, tl_error *error) {
@@ -111,6 +113,7 @@ static tl_status add_file(tl_checkpoint *self, const model *from, size_t part, t
     self->files[file] = next->file;
     self->file_memory[file] = own->memory;
     self->members[file] = (member_list){own->members, own->member_count};
+    self->formats[file] = own->format;
     next->file = NULL;
     own->memory = (arena){0};
     info->remote |= volume_is_remote(self->files[file]->kind);

@@ -31,6 +31,7 @@ struct tl_checkpoint {
     file_identities *identities;
     arena *file_memory;   /* each file's names, shapes and values */
     member_list *members; /* of each file */
+    const char **formats; /* of each file */
     text_list warnings;
     arena memory;
 };

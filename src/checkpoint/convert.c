@@ -11,8 +11,6 @@
 #include "engine/engine.h"
 #include "storage/temp_folder.h"
 
-#define EXTENSION ".safetensors"
-
 /* Locating keeps what an open checkpoint does not: the folders' listings, and which model is in which. */
 static tl_status open_source(conversion *self, const char *source, tl_error *error) {
     const char *variant = self->options.variant;
@@ -32,14 +30,18 @@ static tl_status open_source(conversion *self, const char *source, tl_error *err
     return TL_OK;
 }
 
-/* The output's format is chosen here. */
+/* The path's extension chooses the format. */
 static tl_status open_writer(conversion *self, convert_output *output, const char *path, tl_error *error) {
     const tl_writer_options options = {.size = sizeof options,
                                        .metadata = output->metadata,
                                        .metadata_count = output->metadata_count,
                                        .shard_size = self->options.shard_size,
                                        .interrupt = self->options.interrupt};
-    TRY(writer_open_new(self->engine, path, output->tensors, output->count, &options, &output->writer, error));
+    if (output->original)
+        TRY(writer_open_copy(self->engine, path, output->original->size, output->original_tensors,
+                             output->original_count, &options.interrupt, &output->writer, error));
+    else
+        TRY(writer_open_new(self->engine, path, output->tensors, output->count, &options, &output->writer, error));
     const char *name;
     for (size_t i = 0; (name = writer_file_name(output->writer, i)); i++) {
         char *relative = text_format("%s%s", output->folder, name);
@@ -50,8 +52,11 @@ static tl_status open_writer(conversion *self, convert_output *output, const cha
     return TL_OK;
 }
 
-static tl_status write_outputs(conversion *self, tl_error *error) {
-    for (size_t i = 0; i < self->output_count; i++) TRY(convert_copy(self, &self->outputs[i], error));
+static tl_status commit(conversion *self, convert_output *output, tl_error *error) {
+    TRY(tl_writer_commit(output->writer, error));
+    self->stored_bytes += writer_stored_bytes(output->writer);
+    tl_writer_close(output->writer);
+    output->writer = NULL;
     return TL_OK;
 }
 
@@ -100,9 +105,9 @@ static tl_status make_result(conversion *self, const char *destination, bool is_
 
 static tl_status write_file(conversion *self, const char *path, tl_error *error) {
     TRY(open_writer(self, self->outputs, path, error));
-    TRY(write_outputs(self, error));
+    TRY(convert_copy(self, self->outputs, error));
     TRY(make_result(self, path, false, error));
-    return tl_writer_commit(self->outputs->writer, error);
+    return commit(self, self->outputs, error);
 }
 
 typedef struct folder_task {
@@ -143,17 +148,24 @@ static void clean_up_folder(engine_task *task) {
     text_list_release(&((folder_task *)task)->components);
 }
 
-/* All space is reserved first, so that a disk that is too small shows at once. */
+static tl_status open_in_folder(conversion *self, convert_output *output, const char *folder, tl_error *error) {
+    char *path = text_format("%s/%s%s", folder, output->folder, output->name);
+    const tl_status status = path ? open_writer(self, output, path, error) : OUT_OF_MEMORY(error);
+    free(path);
+    return status;
+}
+
+/* Space is reserved first, so that a disk that is too small shows at once. Originals may be too many to keep open. */
 static tl_status fill_folder(conversion *self, const char *folder, tl_error *error) {
-    for (convert_output *output = self->outputs; output < self->outputs + self->output_count; output++) {
-        char *path = text_format("%s/%s%s" EXTENSION, folder, output->folder, output->stem);
-        const tl_status status = path ? open_writer(self, output, path, error) : OUT_OF_MEMORY(error);
-        free(path);
-        TRY(status);
-    }
+    convert_output *const end = self->outputs + self->output_count;
+    for (convert_output *output = self->outputs; output < end; output++)
+        if (!output->original) TRY(open_in_folder(self, output, folder, error));
     TRY(convert_companions(self, folder, error));
-    TRY(write_outputs(self, error));
-    for (size_t i = 0; i < self->output_count; i++) TRY(tl_writer_commit(self->outputs[i].writer, error));
+    for (convert_output *output = self->outputs; output < end; output++) {
+        if (output->original) TRY(open_in_folder(self, output, folder, error));
+        TRY(convert_copy(self, output, error));
+        TRY(commit(self, output, error));
+    }
     return TL_OK;
 }
 
@@ -191,16 +203,24 @@ static tl_status write_folder(conversion *self, const char *destination, tl_erro
 }
 
 static tl_status convert(conversion *self, const char *source, const char *destination, tl_error *error) {
-    const tl_convert_options *options = &self->options;
+    tl_convert_options *options = &self->options;
     if (!source || !*source || !destination || !*destination)
         return FAIL(error, TL_ERROR_ARGUMENT, "a conversion needs a source and a destination, and one is empty");
     if (options->dtype && !dtype_converts(options->dtype))
         return FAIL(error, TL_ERROR_ARGUMENT, "tensors convert to F32, F16 or BF16, and to no other type");
     if (options->only_count && !options->only) return FAIL(error, TL_ERROR_ARGUMENT, "the patterns are NULL");
-    TRY(save_check_extension(destination, error));
-    const bool to_folder = !text_ends_with_any_case(destination, EXTENSION);
+    tl_error refusal;
+    const bool is_foreign = save_check_extension(destination, &refusal) != TL_OK;
+    const bool is_plain = is_foreign || text_ends_with_any_case(destination, ".safetensors");
+    if (is_plain && options->compress)
+        return FAIL(error, TL_ERROR_ARGUMENT, "cannot compress into %s: give a folder, or a name that ends in .tlpack",
+                    destination);
+    const bool to_folder = !is_plain && !tlpack_is_named(destination);
+    options->compress |= tlpack_is_named(destination);
     TRY(open_source(self, source, error));
-    TRY(convert_plan(self, to_folder, error));
+    TRY(convert_plan_exact(self, destination, to_folder, error));
+    if (is_foreign && !self->output_count) return error_copy(error, &refusal);
+    if (!self->output_count) TRY(convert_plan(self, to_folder, error));
     return to_folder ? write_folder(self, destination, error) : write_file(self, destination, error);
 }
 
@@ -211,11 +231,13 @@ tl_status tl_convert(tl_engine *engine, const char *source, const char *destinat
     TRY(options_read(&self.options, sizeof self.options, options, "tl_convert_options", error));
     tl_error unwanted;
     const tl_status status = convert(&self, source, destination, error ? error : &unwanted);
+    if (status == TL_OK && self.result) self.result->stored_bytes = self.stored_bytes;
     if (status == TL_OK && result)
         *result = self.result;
     else
         tl_free(self.result);
     close_writers(&self);
+    convert_release_originals(&self);
     tl_checkpoint_close(self.source);
     open_state_release(&self.found);
     text_list_release(&self.files);

@@ -161,8 +161,7 @@ static bool is_among(const text_list *sorted, const char *name) {
     return sorted->count && bsearch(&name, sorted->items, sorted->count, sizeof *sorted->items, compare_names);
 }
 
-/* A server's listing could name a path outside the destination. */
-static bool is_plain_name(const char *name) {
+bool convert_is_plain_name(const char *name) {
     char plain[1024];
     const size_t length = strlen(name) - text_ends_with_any_case(name, "/");
     text_print(plain, sizeof plain, "%.*s", (int)length, name);
@@ -189,7 +188,7 @@ static tl_status carry_entry(carrier *self, const open_task *folder, const char 
                              unsigned depth, tl_error *error) {
     if (is_among(&self->components, relative) || (!depth && (is_index_name(name) || is_among(&self->weights, name))))
         return TL_OK;
-    if (is_plain_name(name)) {
+    if (convert_is_plain_name(name)) {
         const bool is_folder = text_ends_with_any_case(name, "/");
         if (!is_folder && (depth || is_companion(name))) return carry_file(self, folder, name, relative, !depth, error);
         if (is_folder && (depth ? depth < MAX_FOLDER_DEPTH : is_companion_folder(&folder->names, name)))

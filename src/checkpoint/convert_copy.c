@@ -95,10 +95,25 @@ static uint64_t next_part_size(const ring *self, uint64_t room) {
     return round_down(larger(round_down(start + room, CUT_ALIGNMENT), start) - start, type->block_bytes);
 }
 
+static tl_status read_original(ring *self, uint64_t number, tl_error *error) {
+    storage_file *file = self->output->original;
+    slot *into = &self->slots[number];
+    extent *range = malloc(sizeof *range);
+    if (!range) return OUT_OF_MEMORY(error);
+    into->bytes = smaller(self->slot_size, file->size - self->offset);
+    *range = (extent){.file = file, .offset = self->offset, .size = into->bytes, .memory = self->memory};
+    range->memory.offset += number * self->slot_size;
+    into->parts[into->count++] = (tl_source){0, range->offset, range->size, range->memory};
+    self->offset += into->bytes;
+    self->next += self->offset == file->size;
+    return transfer_add(self->reads, IO_READ, range, 1, error);
+}
+
 static tl_status start_reading(ring *self, tl_error *error) {
     const uint64_t number = self->filling++ % SLOTS;
     slot *into = &self->slots[number];
     into->count = into->bytes = self->target_count = self->box_count = 0;
+    if (self->output->original) return read_original(self, number, error);
     while (self->next < self->output->count && into->count < MAX_PARTS) {
         const queued_tensor *next = &self->queue[self->next];
         tl_source *part = &into->parts[into->count++];
@@ -139,10 +154,11 @@ static tl_status advance(ring *self, tl_error *error) {
 
 static tl_status report(conversion *job, tl_error *error) {
     const double now = os_now();
-    if (now - job->reported_at < TICK_SECONDS && job->written < job->bytes) return TL_OK;
+    const uint64_t total = job->total ? job->total : job->bytes;
+    if (now - job->reported_at < TICK_SECONDS && job->written < total) return TL_OK;
     job->reported_at = now;
     const tl_progress *progress = &job->options.progress;
-    if (progress->report) progress->report(progress->context, job->written, job->bytes);
+    if (progress->report) progress->report(progress->context, job->written, total);
     return interrupt_check(&job->options.interrupt, error);
 }
 

@@ -5,8 +5,10 @@
 #include "base/arithmetic.h"
 #include "checkpoint/convert.h"
 
+enum { MAX_NAME = 64 };
+
 /* The libraries look for these stems. Weights of any other name become "model". */
-static const char *stem_for(const char *name) {
+const char *convert_stem(const char *name) {
     static const char *const stems[] = {"diffusion_pytorch_model", "adapter_model", "pytorch_lora_weights",
                                         "learned_embeds", "consolidated"};
     const char *slash = strrchr(name, '/');
@@ -124,13 +126,14 @@ static tl_status add_output(conversion *self, const model *from, const char *pre
                               (int)length - 1, prefix);
 
     convert_output *output = &self->outputs[self->output_count++];
-    char *folder = arena_text(&self->memory, prefix, length);
+    char *folder = arena_text(&self->memory, prefix, length), *file = arena_allocate(&self->memory, MAX_NAME, 1);
     output->tensors = arena_allocate(&self->memory, count + 1, sizeof *output->tensors);
     output->sources = arena_allocate(&self->memory, count + 1, sizeof *output->sources);
-    if (!folder || !output->tensors || !output->sources) return OUT_OF_MEMORY(error);
+    if (!folder || !file || !output->tensors || !output->sources) return OUT_OF_MEMORY(error);
     if (length) folder[length - 1] = '/';
     output->folder = folder;
-    output->stem = stem_for(from->entry->shown);
+    text_print(file, MAX_NAME, "%s%s", convert_stem(from->entry->shown), convert_extension(self));
+    output->name = file;
     for (size_t i = 0; i < info->tensor_count; i++) {
         const char *name = info->tensors[i]->name;
         if (selected[i] && text_starts_with(name, prefix))

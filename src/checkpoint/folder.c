@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/arena.h"
-#include "format/header.h"
+#include "format/tlpack.h"
 
 enum { MAX_DIGITS = 9, MAX_NAMES_SHOWN = 24 };
 
@@ -94,6 +94,7 @@ bool folder_is_usual_name(const char *name) {
     for (size_t i = 0; i < COUNT_OF(usual_stems); i++) {
         const char *rest = text_starts_with(name, usual_stems[i]) ? name + strlen(usual_stems[i]) : "";
         if (strcmp(rest, ".safetensors") == 0 || strcmp(rest, ".safetensors.index.json") == 0) return true;
+        if (strcmp(rest, TLPACK_EXTENSION) == 0 || strcmp(rest, TLPACK_EXTENSION ".index.json") == 0) return true;
         rest = text_starts_with(name, usual_pickle_stems[i]) ? name + strlen(usual_pickle_stems[i]) : "";
         if (strcmp(rest, ".bin") == 0 || strcmp(rest, ".bin.index.json") == 0) return true;
     }
@@ -119,7 +120,7 @@ typedef enum form { SINGLE, INDEX, SERIES, UNFINISHED, SUBFOLDER } form;
 typedef struct candidate {
     const char *name;
     char *key; /* what all files of one checkpoint share: "model.fp16" */
-    bool gguf;
+    bool gguf, packed;
     const char *pickle;   /* the ending of a PyTorch checkpoint, or NULL */
     bool second_spelling; /* of its form: ".sft", or an index's name that does not end in the variant */
     form form;
@@ -157,15 +158,17 @@ static bool classify(candidate *self) {
 
     if (cut_ending(key, ".json")) {
         self->second_spelling = text_ends_with_any_case(key, ".index");
-        if (!cut_inside(key, ".safetensors")) {
+        self->packed = cut_inside(key, TLPACK_EXTENSION);
+        if (!cut_inside(key, ".safetensors") && !self->packed) {
             if (!cut_inside(key, ".bin")) return false;
             self->pickle = pickle_endings[0];
         }
         if (!cut_ending(key, ".index") && !cut_inside(key, ".index")) return false;
         self->form = INDEX;
     } else {
+        self->packed = cut_ending(key, TLPACK_EXTENSION);
         self->gguf = cut_ending(key, ".gguf");
-        self->second_spelling = !self->gguf && !cut_ending(key, ".safetensors");
+        self->second_spelling = !self->gguf && !cut_ending(key, ".safetensors") && !self->packed;
         if (self->second_spelling && !cut_ending(key, ".sft") && !cut_ending(key, ".safetensor") &&
             !cut_pickle_ending(self))
             return false;
@@ -185,10 +188,11 @@ static int compare_checkpoints(const candidate *a, const candidate *b) {
 }
 
 /* A second save leaves the first one's files of the other form. transformers then takes the single file, and diffusers
- * the index. */
+ * the index. Both know nothing of .tlpack, which therefore comes after any whole form of the original. */
 static int preference(const candidate *self) {
     const bool comes_first = self->form == INDEX && text_starts_with_any_case(self->key, DIFFUSERS_STEM);
-    return 2 * (comes_first ? -1 : (int)self->form) + self->second_spelling;
+    const int group = self->form >= UNFINISHED ? 2 : self->packed;
+    return 16 * group + 2 * (comes_first ? -1 : (int)self->form) + self->second_spelling;
 }
 
 static int compare_candidates(const void *left, const void *right) {
@@ -199,7 +203,7 @@ static int compare_candidates(const void *left, const void *right) {
 
 static bool are_rival_series(const candidate *a, const candidate *b) {
     numbering first, second;
-    return a->form == SERIES && b->form == SERIES && numbering_find(a->name, &first) &&
+    return a->form == SERIES && b->form == SERIES && a->packed == b->packed && numbering_find(a->name, &first) &&
            numbering_find(b->name, &second) && first.total != second.total;
 }
 
@@ -212,7 +216,8 @@ static size_t keep_best_forms(candidate *all, size_t count) {
         if (!same) best = kept;
         if (!same || (kept == best + 1 && are_rival_series(&all[best], &all[i])))
             all[kept++] = all[i];
-        else if (all[best].form == SINGLE && all[i].form == SERIES && !all[best].passed_over)
+        else if (all[best].form == SINGLE && all[i].form == SERIES && all[i].packed == all[best].packed &&
+                 !all[best].passed_over)
             all[best].passed_over = all[i].name;
     }
     return kept;

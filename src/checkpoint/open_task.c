@@ -274,6 +274,11 @@ static usual_name safetensors_names[] = {{"model", ".safetensors"},
                                          {"diffusion_pytorch_model.safetensors", ".index.json"},
                                          {"diffusion_pytorch_model", ".safetensors"},
                                          {NULL, NULL}};
+static usual_name packed_names[] = {{"model", ".tlpack"},
+                                    {"model.tlpack.index", ".json"},
+                                    {"diffusion_pytorch_model.tlpack.index", ".json"},
+                                    {"diffusion_pytorch_model", ".tlpack"},
+                                    {NULL, NULL}};
 static usual_name pytorch_names[] = {{"pytorch_model", ".bin"},
                                      {"pytorch_model.bin.index", ".json"},
                                      {"diffusion_pytorch_model.bin.index", ".json"},
@@ -301,11 +306,13 @@ static tl_status guess_names(open_task *self) {
     self->unlisted = true;
     if (self->variant) TRY(try_usual_names(self, safetensors_names, self->variant));
     if (self->variant) TRY(try_usual_names(self, pytorch_names, self->variant));
+    if (self->variant) TRY(try_usual_names(self, packed_names, self->variant));
     TRY(try_usual_names(self, safetensors_names, ""));
     if (!self->variant && self->names.count && text_starts_with(self->names.items[0], "model."))
         return try_config(self);
     if (!self->names.count) TRY(try_name(self, "model_index.json", self->error));
-    return try_usual_names(self, pytorch_names, "");
+    TRY(try_usual_names(self, pytorch_names, ""));
+    return try_usual_names(self, packed_names, "");
 }
 
 static tl_status list_folder(open_task *self) {
@@ -330,7 +337,7 @@ static tl_status resolve(open_task *self) {
 static bool looks_like_hub_name(const char *location) {
     const char *slash = location + strcspn(location, "/\\:.~");
     return slash > location && *slash == '/' && slash[1] && !strchr(slash + 1, '/') && !strstr(slash, ".safetensors") &&
-           !strstr(slash, ".gguf");
+           !strstr(slash, ".gguf") && !strstr(slash, TLPACK_EXTENSION);
 }
 
 /* A sharded save to "model.safetensors" leaves only an index. If that is missing too, the first error stays. */

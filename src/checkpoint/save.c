@@ -4,8 +4,10 @@
 #include <stdlib.h>
 
 #include "base/options.h"
+#include "checkpoint/pack.h"
 #include "checkpoint/save_files.h"
 #include "engine/engine.h"
+#include "format/tlpack.h"
 #include "os/thread.h"
 
 struct tl_writer {
@@ -25,7 +27,12 @@ static size_t file_count(const tl_writer *self) {
     return self->files ? save_file_count(&self->files->names) : 1;
 }
 
+static bool is_packed(const tl_writer *self, size_t file) {
+    return self->files && self->files->packers && file < self->layout.file_count;
+}
+
 static storage_file *file_at(const tl_writer *self, size_t file) {
+    if (is_packed(self, file)) return self->files->packers[file];
     return self->files ? self->files->temps[file] : self->memory;
 }
 
@@ -72,9 +79,42 @@ static tl_status open_temps(tl_writer *self, const char *path, save_scope scope,
     set->sizes = arena_allocate(&set->names.memory, file_count(self), sizeof *set->sizes);
     set->temps = arena_allocate(&set->names.memory, file_count(self), sizeof(storage_file *));
     if (!set->sizes || !set->temps) return OUT_OF_MEMORY(error);
-    for (size_t i = 0; i < file_count(self); i++) set->sizes[i] = plan_at(self, i)->size;
-    set->task.local = is_small_and_local(set);
+    if (scope != SAVE_FILE_ONLY && tlpack_is_named(path) &&
+        !(set->packers = arena_allocate(&set->names.memory, self->layout.file_count, sizeof(storage_file *))))
+        return OUT_OF_MEMORY(error);
+    for (size_t i = 0; i < file_count(self); i++)
+        set->sizes[i] = is_packed(self, i) ? TLPACK_HEADER_BYTES : plan_at(self, i)->size;
+    set->task.local = !set->packers && is_small_and_local(set);
     return run_step(self, save_files_create, false, error);
+}
+
+static tl_status open_packer(tl_writer *self, size_t file, pack_tensor *tensors, size_t count, tl_error *error) {
+    const layout_file *original = &self->layout.files[file];
+    storage_file **packers = self->files->packers;
+    const pack_plan plan = {.size = original->size,
+                            .tensors = tensors,
+                            .tensor_count = count,
+                            .head = original->head,
+                            .head_size = original->head_size,
+                            .max_held = engine_settings(self->engine)->staging / 2,
+                            .shares_with = packers[0]};
+    return pack_open(self->files->temps[file], &plan, &packers[file], error);
+}
+
+static tl_status open_files(tl_writer *self, const char *path, save_scope scope, tl_error *error) {
+    TRY(open_temps(self, path, scope, error));
+    if (!is_packed(self, 0)) return TL_OK;
+    const layout_tensor *next = self->layout.tensors, *end = next + self->layout.tensor_count;
+    pack_tensor *tensors = calloc(self->layout.tensor_count + 1, sizeof *tensors);
+    tl_status status = tensors ? TL_OK : OUT_OF_MEMORY(error);
+    for (size_t file = 0; file < self->layout.file_count && status == TL_OK; file++) {
+        size_t count = 0;
+        for (; next < end && next->file == file; next++)
+            tensors[count++] = (pack_tensor){next->offset, next->bytes, next->dtype};
+        status = open_packer(self, file, tensors, count, error);
+    }
+    free(tensors);
+    return status;
 }
 
 static tl_status read_options(tl_writer_options *ours, const tl_writer_options *theirs, bool one_file,
@@ -117,7 +157,7 @@ tl_status tl_writer_open(tl_engine *engine, const char *path, const tl_declarati
     const save_scope scope = ours.shard_size ? SAVE_MAY_SHARD : ours.file_only ? SAVE_FILE_ONLY : SAVE_UNSHARDED;
     tl_writer *self = NULL;
     tl_status status = create(engine, tensors, count, &ours, &self, error);
-    if (status == TL_OK) status = open_temps(self, path, scope, error);
+    if (status == TL_OK) status = open_files(self, path, scope, error);
     return finish_open(status, self, writer);
 }
 
@@ -125,8 +165,36 @@ tl_status writer_open_new(tl_engine *engine, const char *path, const tl_declarat
                           const tl_writer_options *options, tl_writer **writer, tl_error *error) {
     tl_writer *self = NULL;
     tl_status status = create(engine, tensors, count, options, &self, error);
-    if (status == TL_OK) status = open_temps(self, path, SAVE_NEW, error);
+    if (status == TL_OK) status = open_files(self, path, SAVE_NEW, error);
     return finish_open(status, self, writer);
+}
+
+static tl_status open_copy(tl_writer *self, const char *path, uint64_t size, const tl_tensor *const *tensors,
+                           size_t count, tl_error *error) {
+    layout *own = &self->layout;
+    pack_tensor *cuts = arena_allocate(&own->memory, count + 1, sizeof *cuts);
+    if (!cuts) return OUT_OF_MEMORY(error);
+    own->tensors[0].offset = own->files[0].head_size = 0;
+    own->files[0].size = size;
+    TRY(open_temps(self, path, SAVE_NEW, error));
+    for (size_t i = 0; i < count; i++)
+        cuts[i] = (pack_tensor){tensors[i]->offset, tensors[i]->stored_bytes, tensors[i]->dtype};
+    return is_packed(self, 0) ? open_packer(self, 0, cuts, count, error) : TL_OK;
+}
+
+tl_status writer_open_copy(tl_engine *engine, const char *path, uint64_t size, const tl_tensor *const *tensors,
+                           size_t count, const tl_interrupt *interrupt, tl_writer **writer, tl_error *error) {
+    const tl_declaration whole = {"data", &size, 1, TL_DTYPE_U8};
+    tl_writer *self = NULL;
+    tl_status status = create(engine, &whole, 1, &(tl_writer_options){.interrupt = *interrupt}, &self, error);
+    if (status == TL_OK) status = open_copy(self, path, size, tensors, count, error);
+    return finish_open(status, self, writer);
+}
+
+uint64_t writer_stored_bytes(const tl_writer *writer) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < writer->layout.file_count; i++) bytes += writer->files->sizes[i];
+    return bytes;
 }
 
 const layout_tensor *writer_place(const tl_writer *writer, size_t tensor) {
@@ -197,6 +265,9 @@ static tl_status add_source(tl_writer *self, const tl_source *source, extent *ou
 static tl_status add_batch(tl_writer *self, tl_transfer *transfer, const tl_source *sources, size_t count,
                            tl_error *error) {
     TRY(check_open(self, error));
+    if (is_packed(self, 0) && transfer_io(transfer) > TL_IO_BUFFERED)
+        return FAIL(error, TL_ERROR_UNSUPPORTED, "cannot write %s: a .tlpack file takes io=auto or io=buffered",
+                    self->files->path);
     extent *extents = calloc(count + 1, sizeof *extents);
     if (!extents) return OUT_OF_MEMORY(error);
     tl_status status = TL_OK;
@@ -244,12 +315,14 @@ static tl_status add_heads(const tl_writer *self, tl_transfer *transfer, tl_erro
     TRY(tl_device_open(self->engine, "cpu", &cpu, error));
     extent *extents = calloc(file_count(self), sizeof *extents);
     if (!extents) return OUT_OF_MEMORY(error);
+    size_t count = 0;
     for (size_t i = 0; i < file_count(self); i++) {
         const layout_file *plan = plan_at(self, i);
-        extents[i] =
+        if (is_packed(self, i) || !plan->head_size) continue;
+        extents[count++] =
             (extent){.file = file_at(self, i), .size = plan->head_size, .memory = {.device = cpu, .base = plan->head}};
     }
-    return transfer_add(transfer, IO_WRITE, extents, file_count(self), error);
+    return transfer_add(transfer, IO_WRITE, extents, count, error);
 }
 
 /* Headers come last, so that what a kill leaves of a temp file cannot pass for a checkpoint. */
@@ -287,6 +360,10 @@ void tl_writer_close(tl_writer *writer) {
         return; /* in a child, the temp files are the parent's */
     save_files *set = writer->files;
     for (size_t i = 0; set && set->temps && i < file_count(writer); i++) {
+        if (is_packed(writer, i)) {
+            engine_release_file(writer->engine, set->packers[i]);
+            set->packers[i] = NULL;
+        }
         engine_release_file(writer->engine, set->temps[i]);
         set->temps[i] = NULL;
     }

@@ -8,8 +8,10 @@
 #include "base/arithmetic.h"
 #include "base/builder.h"
 #include "base/name_table.h"
+#include "checkpoint/pack.h"
 #include "format/index.h"
 #include "format/reader.h"
+#include "format/tlpack.h"
 #include "os/file.h"
 #include "storage/lock.h"
 #include "storage/temp_folder.h"
@@ -42,6 +44,7 @@ static int read_start(const char *path, size_t max, file_start *start) {
 static bool starts_as(const file_start *start, save_content content) {
     if (!start->size) return true;
     if (content == SAVE_INDEX) return start->size < LENGTH_BYTES ? *start->bytes == '{' : shard_index_recognizes(start);
+    if (tlpack_recognizes(start)) return tlpack_is_named(start->name);
     if (start->size > LENGTH_BYTES) return safetensors_reader.recognizes(start);
     uint64_t length = 0; /* it was cut off before its header */
     for (size_t i = 0; i < start->size; i++) length |= (uint64_t)start->bytes[i] << 8 * i;
@@ -58,13 +61,17 @@ static bool is_placeholder(const file_start *start) {
 
 static tl_status check_content(const file_start *start, int cause, save_content content, tl_error *error) {
     /* The name decides only where the bytes say nothing: a disk image starts with zeros too. */
-    const bool named_so = content == SAVE_INDEX || text_ends_with_any_case(start->name, ".safetensors");
+    const bool named_so =
+        content == SAVE_INDEX || text_ends_with_any_case(start->name, ".safetensors") || tlpack_is_named(start->name);
     if (is_absent(cause) || (cause == EACCES && named_so)) return TL_OK;
     if (cause && cause != EISDIR) return os_file_error(error, cause, "check the format of", start->name);
     if (!cause && (starts_as(start, content) || (named_so && is_placeholder(start)))) return TL_OK;
     return FAIL(error, TL_ERROR_ARGUMENT,
                 "cannot save over %s, which is not %s and would be lost. Save under another name, or remove it first.",
-                start->name, content == SAVE_INDEX ? "a shard index" : "a safetensors file");
+                start->name,
+                content == SAVE_INDEX          ? "a shard index"
+                : tlpack_is_named(start->name) ? "a .tlpack file"
+                                               : "a safetensors file");
 }
 
 /* TL_ERROR_ARGUMENT unless the name is free, or its file has this content or is a partial write of it. */
@@ -180,6 +187,10 @@ static tl_status find_strictest(const char *folder, const save_names *names, con
 }
 
 static void release_temps(const save_files *set) {
+    for (size_t i = 0; set->packers && i < set->names.shard_count; i++) {
+        storage_release(set->packers[i]);
+        set->packers[i] = NULL;
+    }
     for (size_t i = 0; set->temps && i < save_file_count(&set->names); i++) {
         storage_release(set->temps[i]);
         set->temps[i] = NULL;
@@ -238,7 +249,8 @@ static tl_status create_temps(save_files *self, cancel_token *cancel, tl_error *
 tl_status save_files_create(engine_task *task, storage *store, cancel_token *cancel, tl_error *error) {
     save_files *self = (save_files *)task;
     TRY(temp_group_create(store, self->path, save_file_count(&self->names), &self->group, error));
-    tl_status status = self->scope == SAVE_FILE_ONLY ? TL_OK : save_check_extension(self->path, error);
+    tl_status status =
+        self->scope == SAVE_FILE_ONLY || self->scope == SAVE_NEW ? TL_OK : save_check_extension(self->path, error);
     if (status == TL_OK && self->scope == SAVE_NEW)
         status = check_all_free(temp_group_folder(self->group), &self->names, cancel, error);
     if (status == TL_OK) status = create_temps(self, cancel, error);
@@ -249,6 +261,10 @@ tl_status save_files_create(engine_task *task, storage *store, cancel_token *can
 tl_status save_files_sync(engine_task *task, storage *store, cancel_token *cancel, tl_error *error) {
     (void)store;
     save_files *self = (save_files *)task;
+    for (size_t i = 0; self->packers && i < self->names.shard_count; i++) {
+        TRY(pack_finish(self->packers[i], cancel, error));
+        self->sizes[i] = self->temps[i]->size;
+    }
     for (size_t i = 0; i < save_file_count(&self->names) && !cancel_token_is_set(cancel); i++)
         TRY(storage_sync(self->temps[i], cancel, error));
     TRY(cancel_token_check(cancel, error));

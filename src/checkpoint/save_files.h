@@ -20,6 +20,7 @@ typedef struct save_files {
     save_names names;
     uint64_t *sizes; /* these two have save_file_count items, in the names' memory */
     storage_file **temps;
+    storage_file **packers; /* for .tlpack, what is written in place of each shard's temp file; else NULL */
 
     temp_group *group; /* which the temp files keep alive */
     const char *index; /* the name that it gets, or NULL for one file */

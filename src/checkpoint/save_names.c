@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/arithmetic.h"
+#include "format/tlpack.h"
 #include "os/system.h"
 #include "storage/temp_file.h"
 
@@ -23,7 +24,8 @@ static const char *keep(arena *memory, char *text) {
 static const char *pretrained_variant_of(const char *name) {
     static const char *const stems[] = {"model.", "diffusion_pytorch_model."};
     const char *extension = extension_of(name);
-    for (size_t i = 0; i < COUNT_OF(stems) && strcmp(extension, ".safetensors") == 0; i++)
+    const bool is_weights = strcmp(extension, ".safetensors") == 0 || strcmp(extension, TLPACK_EXTENSION) == 0;
+    for (size_t i = 0; i < COUNT_OF(stems) && is_weights; i++)
         if (text_starts_with(name, stems[i]) && name + strlen(stems[i]) < extension) return name + strlen(stems[i]) - 1;
     return NULL;
 }

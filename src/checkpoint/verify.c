@@ -12,6 +12,7 @@
 #include "checkpoint/locate.h"
 #include "checkpoint/verify_scan.h"
 #include "engine/engine.h"
+#include "storage/framed.h"
 #include "storage/hash_check.h"
 #include "storage/recorded_hashes.h"
 
@@ -28,8 +29,11 @@ typedef struct checked_file {
     file_scan *scan;
     uint64_t queued;
     tl_verified_file result;
-    const char *checks[COUNT_OF(((recorded_hashes *)0)->items) + 2];
+    const char *checks[COUNT_OF(((recorded_hashes *)0)->items) + 3];
     bool is_intact; /* it matches a hash of the whole file */
+
+    atomic_bool failed; /* a .tlpack's reads fail alone, since a damaged frame is something to report */
+    tl_error failure;
 } checked_file;
 
 typedef struct verifier {
@@ -129,6 +133,24 @@ static tl_status inspect_range(void *context, uint64_t position, const void *byt
     return file_scan_add(range->scan, range->offset + position, bytes, size, error);
 }
 
+static void keep_failure(void *context, const tl_error *failure) {
+    checked_file *file = context;
+    if (failure && !atomic_exchange(&file->failed, true)) file->failure = *failure;
+}
+
+/* A hash of a .tlpack covers its table too. Its header shares a block with the first frame. */
+static tl_status queue_table(verifier *self, tl_transfer *transfer, const frame_table *frames) {
+    extent *table = malloc(sizeof *table);
+    if (!table) return OUT_OF_MEMORY(self->error);
+    const uint64_t start = frames->stored_at[frames->count];
+    *table = (extent){.file = frames->stored, .offset = start, .size = frames->stored->size - start};
+    return transfer_add(transfer, IO_DISCARD, table, 1, self->error);
+}
+
+static uint64_t stored_offset(const storage_file *file, uint64_t offset) {
+    return file->frames ? file->frames->stored_at[frame_holding(file->frames, offset)] : offset;
+}
+
 static tl_status queue_range(verifier *self, tl_transfer *transfer, checked_file *file, uint64_t most) {
     scanned_range *range = arena_allocate(&self->memory, 1, sizeof *range);
     extent *next = range ? malloc(sizeof *next) : NULL;
@@ -141,7 +163,10 @@ static tl_status queue_range(verifier *self, tl_transfer *transfer, checked_file
                      .inspect = inspect_range,
                      .inspect_context = range};
     file->queued += next->size;
-    return transfer_add(transfer, IO_DISCARD, next, 1, self->error);
+    const frame_table *frames = next->file->frames;
+    if (!frames) return transfer_add(transfer, IO_DISCARD, next, 1, self->error);
+    TRY(transfer_add_apart(transfer, IO_DISCARD, next, 1, keep_failure, file, self->error));
+    return file->queued == file->result.bytes ? queue_table(self, transfer, frames) : TL_OK;
 }
 
 /* The engine finishes one file before it starts the next, and one core hashes a file. So that several cores have work,
@@ -154,11 +179,12 @@ static tl_status queue_more(verifier *self, tl_transfer *transfer, size_t first,
     for (size_t i = first, active = 0; i < self->file_count && active < most; i++) {
         checked_file *next = self->files[i];
         storage_file *file = next->opened->file;
+        if (next->failed) next->queued = next->result.bytes;
         if (next->queued == next->result.bytes) continue;
         const bool takes_turns = storage_wants_order(file) && file->kind < VOLUME_OBJECT;
         const uint64_t lead = volume_is_remote(file->kind) ? share : smaller(share, LOCAL_LEAD);
         active += takes_turns;
-        if (takes_turns && next->queued >= hash_check_position(file) + lead) continue;
+        if (takes_turns && stored_offset(file, next->queued) >= hash_check_position(stored_file(file)) + lead) continue;
         TRY(queue_range(self, transfer, next, takes_turns ? settings->chunk_size : UINT64_MAX));
         *added = true;
     }
@@ -170,7 +196,7 @@ static tl_status report_progress(verifier *self, tl_transfer *transfer) {
     if (!progress->report) return TL_OK;
     tl_stats *stats;
     TRY(tl_transfer_stats(transfer, &stats, self->error));
-    progress->report(progress->context, stats->bytes, self->bytes);
+    progress->report(progress->context, smaller(stats->bytes, self->bytes), self->bytes);
     tl_free(stats);
     return TL_OK;
 }
@@ -196,7 +222,8 @@ static tl_status read_files(verifier *self) {
     for (size_t i = 0; i < self->file_count; i++) {
         const checked_file *next = self->files[i];
         if (next->result.bytes)
-            TRY(hash_check_restart(engine_storage(self->engine), next->opened->file, next->hashes.count, self->error));
+            TRY(hash_check_restart(engine_storage(self->engine), stored_file(next->opened->file), next->hashes.count,
+                                   self->error));
     }
     tl_transfer *transfer;
     TRY(tl_transfer_create(self->engine, NULL, &transfer, self->error));
@@ -243,7 +270,7 @@ static tl_status judge_recorded(verifier *self, checked_file *file, const record
 }
 
 static tl_status judge_hashes(verifier *self, checked_file *file) {
-    storage_file *stored = file->opened->file;
+    storage_file *stored = stored_file(file->opened->file);
     if (!stored->check) return TL_OK;
     bool matches;
     sha256_digest found;
@@ -323,6 +350,9 @@ static tl_status judge(verifier *self, checked_file *file) {
         TRY(add_damage(self, file, (tl_damage){0}, &message));
     }
     if (!file->scan) return TL_OK;
+    if (file->failed && file->failure.code != TL_ERROR_FORMAT) return error_copy(self->error, &file->failure);
+    if (file->opened->file->frames) TRY(add_check(self, file, "its own ", "frame checksums"));
+    if (file->failed) return file->opened->damage ? TL_OK : add_damage(self, file, (tl_damage){0}, &file->failure);
     TRY(judge_hashes(self, file));
     TRY(judge_members(self, file));
     return judge_values(self, file);

@@ -24,6 +24,7 @@ static const struct {
 } FORMATS[] = {
     {".safetensors", MODEL_SAFETENSORS},
     {".sft", MODEL_SAFETENSORS},
+    {".tlpack", MODEL_SAFETENSORS},
     {".gguf", MODEL_GGUF},
     {".ckpt", MODEL_PICKLE},
     {".pt", MODEL_PICKLE},

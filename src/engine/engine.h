@@ -17,6 +17,7 @@ tl_status engine_check(const tl_engine *engine, tl_error *error);
 const tl_engine_options *engine_settings(const tl_engine *engine);
 storage *engine_storage(const tl_engine *engine);
 tl_engine *transfer_engine(const tl_transfer *transfer);
+tl_io transfer_io(const tl_transfer *transfer);
 
 /* Hands the engine a device that a back end built around the caller's own handles. */
 void engine_adopt_device(tl_engine *engine, tl_device *device);

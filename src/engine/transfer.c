@@ -39,6 +39,10 @@ tl_engine *transfer_engine(const tl_transfer *transfer) {
     return transfer->engine;
 }
 
+tl_io transfer_io(const tl_transfer *transfer) {
+    return transfer->options.io;
+}
+
 void transfer_hide(tl_transfer *transfer) {
     transfer->hidden = true;
 }

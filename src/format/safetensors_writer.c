@@ -126,6 +126,7 @@ static tl_status assign_files(layout *self, const tl_declaration *tensors, uint6
     for (size_t i = 0; i < self->tensor_count; i++) {
         layout_tensor *tensor = &self->tensors[i];
         TRY(measure_tensor(&tensors[i], &tensor->bytes, error));
+        tensor->dtype = tensors[i].dtype;
         self->bytes += tensor->bytes;
         if (self->bytes > MAX_DATA_BYTES)
             return FAIL(error, TL_ERROR_ARGUMENT, "the tensors are more than any disk holds");

@@ -10,6 +10,7 @@ typedef struct layout_tensor {
     size_t file;
     uint64_t offset; /* of its first byte in that file */
     uint64_t bytes;
+    tl_dtype dtype;
 } layout_tensor;
 
 /* The bytes that start a file, and the size of the whole. */

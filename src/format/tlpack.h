@@ -5,6 +5,10 @@
 
 #define TLPACK_EXTENSION ".tlpack"
 
+static inline bool tlpack_is_named(const char *path) {
+    return text_ends_with_any_case(path, TLPACK_EXTENSION);
+}
+
 enum {
     TLPACK_HEADER_BYTES = 48,
     MAX_FRAMES = 16000000, /* about 4 TB; docs/limits.md states it */

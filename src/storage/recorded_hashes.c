@@ -150,7 +150,7 @@ static char *sibling(const search *self, size_t kept, const char *ending) {
 
 /* Whether "STEM.sha256", which has just been read, may be about "STEM.ckpt" rather than "STEM.safetensors". */
 static tl_status stem_is_shared(search *self, size_t stem, bool *shared) {
-    static const char *const endings[] = {".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin", ".zip"};
+    static const char *const endings[] = {".safetensors", ".gguf", ".tlpack", ".ckpt", ".pt", ".pth", ".bin", ".zip"};
     for (size_t i = 0; i < COUNT_OF(endings) && !*shared; i++) {
         if (text_equal_any_case(self->name + stem, endings[i])) continue;
         char *other = sibling(self, stem, endings[i]);

@@ -146,6 +146,23 @@ static tl_status temp_write(storage_file *file, storage_io *io, tl_error *error)
     return release((temp_file *)file, file_write(file, io, error));
 }
 
+tl_status temp_file_resize(storage_file *temp, uint64_t size, tl_error *error) {
+    temp_file *self = (temp_file *)temp;
+    TRY(acquire(self, error));
+    const int cause = os_file_resize(self->file.handle, size);
+    if (!cause) temp->size = size;
+    return release(self, cause ? os_file_error(error, cause, "write", temp->name) : TL_OK);
+}
+
+tl_status temp_file_read(storage_file *temp, uint64_t offset, size_t size, void *out, tl_error *error) {
+    temp_file *self = (temp_file *)temp;
+    TRY(acquire(self, error));
+    size_t done = 0;
+    int cause = os_file_read(self->file.handle, out, size, offset, &done);
+    if (!cause && done < size) cause = EIO;
+    return release(self, cause ? os_file_error(error, cause, "write", temp->name) : TL_OK);
+}
+
 static tl_status temp_offers(storage_file *file, tl_io mode, tl_error *error) {
     TRY(acquire((temp_file *)file, error));
     return release((temp_file *)file, gds_supports(file, mode, error));

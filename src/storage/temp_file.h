@@ -28,6 +28,10 @@ bool temp_group_is_spooled(const temp_group *self);
 tl_status temp_file_create(temp_group *group, const char *path, uint64_t size, const char *replaced,
                            storage_file **file, tl_error *error);
 
+/* Neither may run beside another call on the file. Growing it reserves no space. */
+tl_status temp_file_resize(storage_file *temp, uint64_t size, tl_error *error);
+tl_status temp_file_read(storage_file *temp, uint64_t offset, size_t size, void *out, tl_error *error);
+
 /* Probes whether a second name would be a hard link. If not, it will be a copy. */
 bool temp_file_can_link(storage_file *temp);
 

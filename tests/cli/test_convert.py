@@ -46,6 +46,7 @@ def test_a_cast_gives_the_file_that_the_package_would_write(tight, model, tmp_pa
         "tensors": len(model.tensors),
         "bytes": sum(array.nbytes for array in halved(model.tensors).values()),
         "source_bytes": model.bytes,
+        "stored_bytes": (tmp_path / "out.safetensors").stat().st_size,
         "files": [str(tmp_path / "out.safetensors")],
         "warnings": [],
     }

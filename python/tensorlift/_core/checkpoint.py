@@ -29,7 +29,8 @@ class Checkpoint:
         self._handle: _native.Checkpoint | None = _native.Checkpoint(
             self.engine, os.fsencode(source), in_memory, variant, folder, single_file, raw
         )
-        self.format, self.wrapper, self.tensors, self.bytes, self.files, self.remote, warnings = self._handle.describe()
+        facts = self._handle.describe()
+        self.format, self.wrapper, self.tensors, self.bytes, self.files, self.remote, self.compressed, warnings = facts
         try:
             for message in warnings:
                 warn(message)

@@ -19,16 +19,18 @@ def convert(
     dtype: object = None,
     only: str | Iterable[str] | None = None,
     shard_size: int | str | None = None,
+    compress: bool = False,
     variant: str | None = None,
     progress: Progress = None,
 ) -> list[str]:
-    """Rewrites a checkpoint as safetensors, whole or not at all, in bounded memory and with no framework.
+    """Rewrites a checkpoint as safetensors or .tlpack, whole or not at all, in bounded memory and with no framework.
 
     The other arguments are those of `load` and `save`.
 
     Args:
-        destination: A new file that ends in ".safetensors"; or a new or empty folder, which also gets the
+        destination: A new file that ends in ".safetensors" or ".tlpack"; or a new or empty folder, which also gets the
             configuration and the tokenizer of a source that is a folder. Nothing is ever replaced.
+        compress: Whether a folder gets ".tlpack" files. Those convert back to their originals, byte for byte.
 
     Returns:
         The paths of the files that were written.
@@ -40,7 +42,7 @@ def convert(
     shard_bytes = parse_shard_size(shard_size)
     paths = os.fsencode(source), os.fsencode(destination)
     with reporting(progress, "Converting") as callback:
-        files, warnings = _native.convert(engine(), *paths, code, patterns, shard_bytes, variant, callback)
+        files, warnings = _native.convert(engine(), *paths, code, patterns, shard_bytes, compress, variant, callback)
     for message in warnings:
         warn(message)
     return files

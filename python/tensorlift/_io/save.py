@@ -42,7 +42,8 @@ def save(
         tensors: PyTorch tensors on any device, or NumPy arrays, with any strides. Tensors that share memory are each
             written in full.
         path: The file. It may replace an older safetensors checkpoint of that name, sharded or not, even the one that
-            the tensors were loaded from. Another format's file or extension is a ValueError.
+            the tensors were loaded from. Another format's file or extension is a ValueError. A name that ends in
+            ".tlpack" is compressed.
         metadata: Strings for the header.
         shard_size: The maximum size of a file, such as "5GB". Where one is not enough, "model.safetensors" becomes
             "model-00001-of-00003.safetensors"... and "model.safetensors.index.json".

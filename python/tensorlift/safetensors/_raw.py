@@ -49,6 +49,8 @@ def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     """Each tensor of a file's content, as (name, {"dtype": "F32", "shape": [2, 3], "data": bytearray})."""
     content = memoryview(bytes)
     with open_bytes(bytes) as checkpoint:
+        if checkpoint.compressed:
+            raise SafetensorError("these bytes are a compressed .tlpack file. Use a framework's `load`.")
         return [
             (
                 name,

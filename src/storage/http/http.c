@@ -79,7 +79,7 @@ static tl_status web_resolve(storage *store, const char *location, cancel_token 
     const url_parts parts = url_split(location);
     *is_folder = parts.valid && (parts.path == parts.query || path_ends_with(location, "/"));
     const bool surely_file = path_ends_with(location, ".safetensors") || path_ends_with(location, ".gguf") ||
-                             path_ends_with(location, ".json");
+                             path_ends_with(location, ".tlpack") || path_ends_with(location, ".json");
     if (!*is_folder && !surely_file) TRY(probe_folder(store, location, cancel, is_folder, error));
     *resolved = text_copy(location);
     return *resolved ? TL_OK : OUT_OF_MEMORY(error);

@@ -5,7 +5,7 @@
 #include "system/faults/inject.h"
 #include "system/faults/model.h"
 
-enum { TO_FILE, TO_FOLDER, TO_EMPTY_FOLDER, SHARD_SIZE = 1070000, SOURCE_FILES = 3 };
+enum { TO_FILE, TO_FOLDER, TO_EMPTY_FOLDER, TO_TLPACK, SHARD_SIZE = 1070000, SOURCE_FILES = 3 };
 
 static unsigned published;
 
@@ -33,13 +33,14 @@ static void make_source(const run *self) {
 
 static tl_status convert(const run *self, tl_error *error) {
     const tl_convert_options options = {.size = sizeof options,
-                                        .dtype = TL_DTYPE_F32,
+                                        .dtype = self->scenario->variant == TO_TLPACK ? TL_DTYPE_STORED : TL_DTYPE_F32,
+                                        .compress = self->scenario->variant == TO_TLPACK,
                                         .shard_size = self->scenario->variant == TO_FOLDER ? SHARD_SIZE : 0};
     return tl_convert(self->engine, path_in(self, "in").text, destination(self, published).text, &options, NULL, error);
 }
 
 static void inspect(const run *self, tl_status outcome) {
-    static const size_t files[] = {[TO_FILE] = 1, [TO_FOLDER] = 5, [TO_EMPTY_FOLDER] = 3};
+    static const size_t files[] = {[TO_FILE] = 1, [TO_FOLDER] = 5, [TO_EMPTY_FOLDER] = 3, [TO_TLPACK] = 3};
     tl_error error;
     tl_device *cpu;
     model_version found = OLD;
@@ -63,5 +64,6 @@ const scenario convert_scenarios[] = {
     {"convert/file", "cpu", "shards", TO_FILE, .reaches = "fallocate64", CONVERTING},
     {"convert/folder", "cpu", "model.safetensors", TO_FOLDER, .reaches = "rename", CONVERTING},
     {"convert/empty-folder", "cpu", "model.safetensors", TO_EMPTY_FOLDER, .reaches = "rename", CONVERTING},
+    {"convert/tlpack", "cpu", "model.safetensors", TO_TLPACK, .reaches = "ftruncate64", CONVERTING},
     {0},
 };

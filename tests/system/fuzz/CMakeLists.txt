@@ -4,9 +4,9 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-
 # Only the parsers are instrumented, which keeps the build short. The rest is there for the linker to choose from.
 get_target_property(rest tensorlift_objects SOURCES)
 set(parsers ${rest})
-set(parsing "/base/(builder|dtype|error|name_table|redact|size|text)|/format/|/checkpoint/(folder|predictor|select)|/kv/format"
+set(parsing "/base/(builder|dtype|error|name_table|redact|size|text)|/format/|/checkpoint/(folder|predictor|select|unpack)|/kv/format"
             "/codec/lossless"
-            "/doctor/model_paths|/launch/allocator_policy|/device/(catalog|choose)|/engine/settings|/linux/(cgroup|gds|mount|topology)|/storage/(environment|location|sum_file)"
+            "/doctor/model_paths|/launch/allocator_policy|/device/(catalog|choose)|/engine/settings|/linux/(cgroup|gds|mount|topology)|/storage/(environment|framed|location|sum_file)"
             "/cache/(index|listing|metadata)|/gds/conditions|/http/(checksums|connection|response|url)|/s3/(protocol|s3|settings)|/hub/(api|url)")
 list(JOIN parsing | parsing)
 list(FILTER parsers INCLUDE REGEX ${parsing})

@@ -103,6 +103,15 @@ def pytorch():
         yield "f", file.getvalue()
 
 
+def tlpack():
+    magic = b"\xffTLPACK\n"
+    frames = [(20, struct.pack("<QII", 0, 20, 1) + bytes(range(32))), (5000, struct.pack("<QII", 0, 5000, 0x202))]
+    table = b"".join(struct.pack("<II", size, len(frame)) for size, frame in frames)
+    file = magic + struct.pack("<5Q", 1, 5020, 2, 7, 0) + b"".join(frame for _, frame in frames) + table
+    yield "f", file + bytes(8) + magic
+    yield "g", file + bytes(8) + magic
+
+
 def index():
     text = '{"metadata": {"total_size": 8}, "weight_map": {"v": "a\\\\b", "w": "./c", "\U0001f600": "m.safetensors"}}'
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
@@ -202,7 +211,7 @@ def frame():
 
 
 def main(root):
-    for target in (safetensors, gguf, pytorch, index, stored, words, remote, settings, frame):
+    for target in (safetensors, gguf, pytorch, tlpack, index, stored, words, remote, settings, frame):
         folder = root / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, (letter, *given) in enumerate(target()):
