@@ -19,7 +19,7 @@ from ..._core.torch_private import make_wrapper_subclass, no_torch_function, sch
 from ..._core.types import Rename
 from ..._native import Error
 from .. import matching as _matching
-from . import Plan, Source, load_all
+from . import Compute, Plan, Source, dequantize, load_all
 from .stored import StoredWeight, stored_weights
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _ATEN = torch.ops.aten
 _ALIASES = (_ATEN.detach.default, _ATEN.alias.default)
 _COPIES = (_ATEN.cat.default, _ATEN.stack.default, _ATEN.clone.default, _ATEN._unsafe_view.default)
+_RESHAPES = (_ATEN.view.default, _ATEN._unsafe_view.default, _ATEN.unsqueeze.default)
+_SPLITS = (_ATEN.split.Tensor, _ATEN.split_with_sizes.default)
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,35 @@ class LazyTensor(torch.Tensor):
         return type(outcome)(defer(meta, at) for at, meta in enumerate(outcome))
 
 
+@dataclass(frozen=True)
+class Record:
+    """The operations that make a weight, from which other plans for it can be derived."""
+
+    root: _Node
+
+    def is_joined(self) -> bool:
+        return isinstance(self.root, _Call) and bool(_end_to_end(self.root))
+
+    def row_decoder(self) -> Compute | None:
+        root = self.root
+        if not isinstance(root, _Leaf) or len(root.shape) != 2:
+            return None
+        entry, columns, dtype = root.stored.entry, root.shape[1], root.dtype
+        if not root.stored.is_blocks or root.shape != entry.shape:
+            return None
+        return lambda data: dequantize.from_blocks(data, entry.dtype, (len(data), columns), dtype)
+
+    def split(self) -> list[Plan] | None:
+        """None if an index of the first axis needs more than its own part of the sources."""
+        plans: list[Plan] = []
+        for at in range(self.root.shape[0]):
+            if (node := _select(self.root, at)) is None:
+                return None
+            is_stored = isinstance(node, _Leaf) and (plan := _plan(node))[1] is None
+            plans.append(plan if is_stored else _replay(node))
+        return plans
+
+
 def state_dict(checkpoint: Checkpoint, rename: Rename, configs: Sequence[object] = ()) -> dict[str, torch.Tensor]:
     """The checkpoint's weights, dequantised. Quantised ones come last: loaders take the dtype of the first."""
     names = checkpoint.of_model(rename)
@@ -279,7 +310,7 @@ def _parts(node: object, box: Box, into: torch.Tensor) -> list[_Part] | None:
     """The boxes of stored tensors that make up `box` of a node, each with its place in `into`. None if it computes."""
     if isinstance(node, _Leaf):
         stored = node.stored
-        if stored.scale or stored.is_blocks or stored.entry.dtype == "F4":
+        if stored.scale or stored.is_blocks or stored.entry.dtype == "F4" or stored.at is not None:
             return None
         if stored.first_row is not None:
             return [(node, (range(box[0].start + stored.first_row, box[0].stop + stored.first_row), *box[1:]), into)]
@@ -333,24 +364,86 @@ def _plan(root: _Node) -> Plan:
         return root.stored.plan(root.dtype)
     if joined := _end_to_end(root):
         return joined, functools.partial(_join, root.shape)
+    return _replay(root)
+
+
+def _replay(root: _Node) -> tuple[tuple[Source, ...], Compute]:
+    """The recorded operations. The parts of a join are computed straight into their places."""
     plans = {id(leaf): leaf.stored.plan(leaf.dtype) for leaf in _leaves(root)}
     sources = tuple(dict.fromkeys(each for needed, _ in plans.values() for each in needed))
+    numbers = {source: number for number, source in enumerate(sources)}
+    decoders = {key: ([numbers[each] for each in needed], decode) for key, (needed, decode) in plans.items()}
 
-    def compute(*data: torch.Tensor) -> torch.Tensor:
-        fetched = dict(zip(sources, data, strict=True))
+    def value(data: Sequence[torch.Tensor], node: _Node | torch.Tensor, out: torch.Tensor | None = None) -> Any:
+        if isinstance(node, torch.Tensor):  # a constant of the loader's, such as a permutation
+            result = node.to(data[0].device)
+        elif isinstance(node, _Leaf):
+            needed, decode = decoders[id(node)]
+            direct = {"out": out} if out is not None and out.is_contiguous() and node.stored.is_quantised else {}
+            result = decode(*(data[each] for each in needed), **direct) if decode else data[needed[0]]
+        elif (dim := _join_axis(node)) is not None and (out is not None or len(node.shape) <= 3):  # or channels_last
+            result = out = data[0].new_empty(node.shape, dtype=node.dtype) if out is None else out
+            parts = node.arguments[0]
+            is_stack = node.operation is _ATEN.stack.default
+            places = out.unbind(dim) if is_stack else out.split([each.shape[dim] for each in parts], dim)
+            for part, place in zip(parts, places, strict=True):
+                value(data, part, place)
+        else:
+            arguments = _map(functools.partial(value, data), _Node | torch.Tensor, node.arguments)
+            outcome = node.operation(*arguments, **node.keywords)
+            result = outcome if node.result is None else outcome[node.result]
+        return result if out is None or result is out else out.copy_(result)
 
-        def value(node: _Node | torch.Tensor) -> Any:
-            if isinstance(node, torch.Tensor):  # a constant of the loader's, such as a permutation
-                return node.to(data[0].device)
-            if isinstance(node, _Leaf):
-                needed, decode = plans[id(node)]
-                return decode(*(fetched[each] for each in needed)) if decode else fetched[needed[0]]
-            outcome = node.operation(*_map(value, _Node | torch.Tensor, node.arguments), **node.keywords)
-            return outcome if node.result is None else outcome[node.result]
+    return sources, lambda *data, out=None: value(data, root, out)
 
-        return value(root)  # type: ignore[no-any-return]
 
-    return sources, compute
+def _join_axis(node: _Call) -> int | None:
+    """Of a cat or a stack whose parts all have its dtype and its rank."""
+    if node.operation not in (_ATEN.cat.default, _ATEN.stack.default):
+        return None
+    rank = len(node.shape) - (node.operation is _ATEN.stack.default)
+    if any(len(each.shape) != rank or each.dtype != node.dtype for each in node.arguments[0]):
+        return None
+    return int(node.arguments[1] if len(node.arguments) > 1 else 0) % len(node.shape)
+
+
+def _select(node: object, at: int) -> _Node | None:
+    """`node[at]`, from that index of each stored tensor alone. None if an operation mixes the first axis in."""
+    if isinstance(node, _Leaf):
+        stored = node.stored.select(at)
+        return stored and replace(node, stored=stored)
+    if not isinstance(node, _Call):
+        return None
+    operation, (first, *rest), rank = node.operation, node.arguments, len(node.shape)
+    if (dim := _join_axis(node)) == 0:
+        if operation is _ATEN.stack.default:
+            return first[at] if isinstance(first[at], _Node) else None
+        for part in first:
+            if at < part.shape[0]:
+                return _select(part, at)
+            at -= part.shape[0]
+    if dim:
+        parts = [_select(each, at) for each in first]
+        return None if None in parts else replace(node, shape=node.shape[1:], arguments=[parts, dim - 1])
+    if not isinstance(first, _Node) or first.shape[:1] != node.shape[:1]:
+        return None
+    keywords = {key: value for key, value in node.keywords.items() if key != "memory_format"}
+    if operation in _RESHAPES:
+        operation, rest = _ATEN.reshape.default, [node.shape[1:]]
+    elif operation is _ATEN.transpose.int and all(axis % rank for axis in rest):
+        rest = [axis % rank - 1 for axis in rest]
+    elif operation is _ATEN.permute.default and rest[0][0] % rank == 0:
+        rest = [[axis % rank - 1 for axis in rest[0][1:]]]
+    elif operation is _ATEN.slice.Tensor and rest and rest[0] % rank:
+        rest[0] = rest[0] % rank - 1
+    elif operation in _SPLITS and len(rest) > 1 and rest[1] % rank:
+        rest[1] = rest[1] % rank - 1
+    elif operation not in (_ATEN.clone.default, _ATEN._to_copy.default):
+        return None
+    part = _select(first, at)
+    if part is None or operation is _ATEN.clone.default:
+        return part
+    return replace(node, shape=node.shape[1:], operation=operation, arguments=[part, *rest], keywords=keywords)
 
 
 def _evaluate(operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:

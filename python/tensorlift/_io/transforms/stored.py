@@ -48,6 +48,8 @@ class StoredWeight:
     tile: Callable[[], scaling.Tile] | None = None
     """Gives the scale's tile. A function, so that an ambiguous tile is an error only if the weight is used."""
     lacks_scale: bool = False
+    at: int | None = None
+    """Set if this is only one of a stack of matrices."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -57,6 +59,11 @@ class StoredWeight:
     @property
     def is_blocks(self) -> bool:
         return shape_in(_torch, self.entry.dtype, self.entry.shape) is None
+
+    @property
+    def is_quantised(self) -> bool:
+        """If so, its plan's function takes a contiguous `out`."""
+        return bool(self.scale) or self.is_blocks
 
     @staticmethod
     def true_shape(entry: Entry, metadata: dict[str, Any], usual: tuple[int, ...]) -> tuple[int, ...]:
@@ -79,6 +86,14 @@ class StoredWeight:
             return None
         return dataclasses.replace(self, shape=(stop - start, self.shape[1]), first_row=(self.first_row or 0) + start)
 
+    def select(self, at: int) -> "StoredWeight | None":
+        """One of a stack of matrices, if it can be read without the others."""
+        if self.at is not None or len(self.shape) < 3 or self.shape != self.entry.shape:
+            return None
+        if self.scale and self.tile and self.tile()[0] not in (1, self.shape[0]):
+            return None
+        return dataclasses.replace(self, shape=self.shape[1:], at=at)
+
     def plan(self, dtype: torch.dtype) -> Plan:
         entry = self.entry
         if self.is_blocks or (entry.dtype == "F4" and dtype != self.dtype):
@@ -91,25 +106,36 @@ class StoredWeight:
                 "Download the checkpoint again, or remove the quantization_config if its weights are a plain cast."
             )
         if self.scale and self.tile:
-            return (Source(entry), Source(self.scale)), functools.partial(self._scaled, self.tile(), dtype)
+            tile, scale = self.tile(), Source(self.scale)
+            if self.at is not None:
+                tile, scale = tile[1:], scale._replace(at=self.at if tile[0] < entry.shape[0] else None)
+            return (Source(entry, at=self.at), scale), functools.partial(self._scaled, tile, dtype)
         wanted = _torch.CONVERTIBLE.get(dtype)
         converted = wanted if entry.dtype in _dtypes.CONVERTIBLE and wanted != entry.dtype else None
-        is_ready = not self.is_blocks and self.shape == shape_in(_torch, entry.dtype, entry.shape)
+        source = Source(entry, converted, self.at)
+        is_ready = not self.is_blocks and self.shape == source.layout()[1]
         compute = None if is_ready and (converted or dtype == self.dtype) else functools.partial(self._values, dtype)
-        return (Source(entry, converted),), compute
+        return (source,), compute
 
     def _own_rows(self, data: torch.Tensor) -> torch.Tensor:
         return data if self.first_row is None else data[self.first_row : self.first_row + self.shape[0]]
 
-    def _values(self, dtype: torch.dtype, data: torch.Tensor) -> torch.Tensor:
+    def _values(self, dtype: torch.dtype, data: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         if self.is_blocks:
-            return dequantize.from_blocks(self._own_rows(data), self.entry.dtype, self.shape, dtype)
+            values = dequantize.from_blocks(self._own_rows(data), self.entry.dtype, self.shape, dtype)
+            return values if out is None else out.copy_(values)
         return self._own_rows(data).view(self.shape).to(dtype)
 
     def _scaled(
-        self, tile: tuple[int, ...], dtype: torch.dtype, data: torch.Tensor, scale: torch.Tensor
+        self,
+        tile: tuple[int, ...],
+        dtype: torch.dtype,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return dequantize.from_fp8(self._own_rows(data), scale, tile, dtype)
+        values = dequantize.from_fp8(self._own_rows(data), scale, tile, dtype)
+        return values if out is None else out.copy_(values)
 
 
 def stored_weights(

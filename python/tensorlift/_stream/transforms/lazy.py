@@ -9,7 +9,7 @@ from ..._io import matching as _matching
 from ..._io.matching import Slot, refuse_unscaled
 from ..._io.transforms import mode_independent
 from ..._io.transforms.lazy import LazyTensor as LazyTensor
-from ..._io.transforms.lazy import meta_like
+from ..._io.transforms.lazy import Record, meta_like
 from ..._io.transforms.lazy import state_dict as state_dict
 from . import WeightTransform
 
@@ -34,4 +34,5 @@ def _take(slots: list[Slot]) -> WeightTransform:
     if isinstance(tensor, torch.nn.Parameter):
         meta = torch.nn.Parameter(meta, tensor.requires_grad)
     vars(meta).update({key: value for key, value in vars(tensor).items() if key not in _OWN_ATTRIBUTES})
-    return WeightTransform([slot.put(meta) for slot in slots], sources, compute and mode_independent(compute))
+    placed = [slot.put(meta) for slot in slots]
+    return WeightTransform(placed, sources, compute and mode_independent(compute), record=Record(tensor.node))

@@ -10,7 +10,7 @@ from ..._core.types import Rename
 from ..._io import conversion, hooks, matching
 from ..._io.matching import Slot
 from ..._io.transforms import Compute, Plan, mode_independent
-from ..._io.transforms.lazy import LazyTensor
+from ..._io.transforms.lazy import LazyTensor, Record
 from ..._io.transforms.stored import StoredWeight, stored_weights
 from ..._native import Entry, Error
 from . import WeightTransform
@@ -54,19 +54,20 @@ def _by_name(model: torch.nn.Module, checkpoint: Checkpoint, offered: dict[str, 
     def shape_of(entry: Entry) -> tuple[int, ...]:
         return entry.shape if entry.name in converted.derived else weights[entry.name].shape
 
-    def plan(entry: Entry, slot: Slot) -> Plan:
-        tensor = converted.derived.get(entry.name)
+    def transform(entry: Entry, slots: list[Slot]) -> WeightTransform:
+        slot, tensor = slots[0], converted.derived.get(entry.name)
         if tensor is None:
-            return weights[entry.name].plan(slot.tensor.dtype)
+            if slot.tensor.dim() < 3 and not weights[entry.name].is_blocks:
+                return _transform(slots, weights[entry.name].plan(slot.tensor.dtype))
+            tensor = LazyTensor.of(checkpoint, weights[entry.name])
         if not isinstance(tensor, LazyTensor):
             raise Error(f"the model's loader makes up {slot.name!r}, which streaming would pass over. Use load_into.")
-        sources, compute = tensor.cast(slot.tensor.dtype).plan(repr(slot.name))
-        return sources, compute if tensor.is_contiguous() else functools.partial(
-            _strided, slot.tensor.stride(), compute
-        )
+        cast = tensor.cast(slot.tensor.dtype)
+        made = _transform(slots, cast.plan(repr(slot.name)), any_layout=not tensor.is_contiguous())
+        return made._replace(record=Record(cast.node))
 
     match = matching.match(model, checkpoint, converted, strict, shape_of)
-    result = [_transform(each.slots, plan(each.entry, each.slots[0])) for each in match.weights if each.entry]
+    result = [transform(each.entry, each.slots) for each in match.weights if each.entry]
     return Matched(result, match.missing, match.unexpected)
 
 
