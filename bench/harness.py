@@ -79,9 +79,10 @@ def buffers(count: int, size: int) -> list[mmap.mmap]:
     return made
 
 
-def read_rate(path: Path, threads: int, size: int, *, direct: bool) -> float:
+def read_rate(path: Path, threads: int, size: int, *, direct: bool, advice: int = os.POSIX_FADV_NORMAL) -> float:
     """Reads a whole file with raw `pread`s, which the threads interleave."""
     handle = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+    os.posix_fadvise(handle, 0, 0, advice)
     length = os.fstat(handle).st_size
     offsets = iter(range(0, length, size))
 

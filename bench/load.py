@@ -1,19 +1,22 @@
 """Loads a Llama-shaped checkpoint with Tensorlift and with its peers, beside the ceiling of each case.
 
-    python bench/load.py FOLDER [CASE...] [--device cuda:0] [--size 8e9] [--repeats 5] [--json FILE]
+    python bench/load.py FOLDER [CASE...] [--device cuda:0] [--size 8e9] [--cores 2 4 16] [--repeats 5] [--json FILE]
 
 FOLDER must be on the disk to be measured. Checkpoints are written there and left for the next run. The cases `cpu`,
 `volume` and `far-volume` need no GPU.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -24,7 +27,7 @@ import loaders
 
 
 class Peers:
-    """Tries each of a peer's settings once, and repeats the best."""
+    """Tries each of the peers' settings once, and repeats the fastest of all."""
 
     def __init__(
         self,
@@ -44,11 +47,15 @@ class Peers:
                     print(f"{case}: {loader.package} {loader.options} failed: {str(error).strip().splitlines()[-1]}")
             if tried:
                 self._best.append(max(tried, key=lambda pair: pair[1][0].rates[0]))
+        self._best.sort(key=lambda pair: -pair[1][0].rates[0])
+
+    def settings(self) -> list[list[loaders.Loader]]:
+        return [[loader] for loader, _ in self._best]
 
     def take_turn(self) -> None:
         if self._turns_left > 0:
             self._turns_left -= 1
-            for loader, runs in self._best:
+            for loader, runs in self._best[:1]:
                 runs.append(self._run(loader))
 
     def finish(self, report: harness.Report, ceiling: float | None) -> None:
@@ -59,10 +66,36 @@ class Peers:
             report.add(self._case, loader.package, [run.rates[0] for run in runs], ceiling=ceiling, note=note)
 
 
+@contextlib.contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def launch_times(path: Path, device: str, io: str) -> list[float]:
+    """Of each launch of a tiny kernel, on a stream of its own, while another thread loads."""
+    load, stream = loaders.tensorlift(io=io).prepare(io=io), torch.cuda.Stream(device)
+    counter, times = torch.zeros(1, device=device).add_(1), []
+    loading = threading.Thread(target=load, args=(str(path), device))
+    loading.start()
+    with torch.cuda.stream(stream):
+        while loading.is_alive():
+            began = time.perf_counter()
+            counter.add_(1)
+            times.append(time.perf_counter() - began)
+            time.sleep(1e-4)
+    return times
+
+
 class Cases:
     def __init__(self, options: argparse.Namespace) -> None:
         self.folder, self.device, self.size = options.folder, options.device, options.size
         self.repeats, self.peer_repeats = options.repeats, options.peer_repeats
+        self.cores, self.peer_settings = options.cores, loaders.PEERS
         self.report = harness.Report(options.json)
         self.shapes = checkpoints.llama(self.size)
         self.path = checkpoints.write(self.folder / "llama.safetensors", self.shapes)
@@ -87,32 +120,54 @@ class Cases:
         suited = [[each for each in peer if each.reads in ("any", "cold" if cold else "cached")] for peer in among]
         return Peers(case, suited if self.peer_repeats else [], run, self.peer_repeats)
 
-    def from_memory(self, case: str, path: Path) -> None:
-        """A shared host's memory is faster at some times than at others, so the ceilings and the loaders take turns."""
-        harness.warm(path)
-        peers, threads = self.peers(case, path), min(len(os.sched_getaffinity(0)), 16)
-        pcie_rates, bare, runs = [], [], []
-        for _ in range(self.repeats):
-            pcie_rates += [] if self.device == "cpu" else harness.in_child(harness.pcie_rates, 2)
-            bare.append(harness.read_rate(path, threads, 2 * harness.MIB, direct=False))
-            runs.append(loaders.trial(loaders.tensorlift(), path, self.shapes, self.device, loads=3))
-            peers.take_turn()
-        pcie = self.report.add(case, "link", pcie_rates) if pcie_rates else None
-        self.report.add(
-            case, "bare reads", bare, ceiling=pcie, note=f"{threads} threads of 2 MiB, and no copy to a GPU"
-        )
-        self.report.add(case, "tensorlift", [run.rates[0] for run in runs], ceiling=pcie)
-        self.report.add(case, "tensorlift, later", [rate for run in runs for rate in run.rates[1:]], ceiling=pcie)
-        self.report.add(case, "host memory added", [run.host_added for run in runs], unit="MiB")
-        self.report.add(case, "GPU memory added", [run.gpu_added for run in runs], unit="MiB")
-        peers.finish(self.report, pcie)
+    def from_memory(self, case: str, paths: dict[str, Path], cores: Sequence[int]) -> None:
+        """A shared host's memory is faster at some times than at others, so the loaders take turns. The peers load the
+        first path, with the settings that were their best in the first such case."""
+        pcie = self.pcie(case)
+        for count in cores:
+            name = f"{case}, {count}"
+            runs: dict[str, list[loaders.Outcome]] = {subject: [] for subject in paths}
+            with on_cores(count):
+                peers = self.peers(name, next(iter(paths.values())), among=self.peer_settings)
+                self.peer_settings = peers.settings()
+                for _ in range(self.repeats):
+                    for subject, path in paths.items():
+                        runs[subject].append(loaders.trial(loaders.tensorlift(), path, self.shapes, self.device))
+                    peers.take_turn()
+            for subject, found in runs.items():
+                note = f"{found[0].host_added >> 20} MiB of host memory, {found[0].gpu_added >> 20} MiB of the GPU's"
+                self.report.add(name, subject, [run.rates[0] for run in found], ceiling=pcie, note=note)
+            peers.finish(self.report, pcie)
+
+    def packed_path(self) -> Path:
+        path = self.path.with_suffix(".tlpack")
+        if not path.exists():
+            subprocess.run([harness.BUILD / "tensorlift", "convert", self.path, path], check=True)
+        return path
 
     def cached(self) -> None:
-        self.from_memory("cached", self.path)
+        """As Tensorlift's own cold load leaves the page cache. It also has the driver compile the kernels."""
+        paths = {"tensorlift": self.path, "tensorlift, .tlpack": self.packed_path()}
+        for path in paths.values():
+            harness.drop_cache(path)
+            loaders.trial(loaders.tensorlift(), path, self.shapes, self.device)
+        self.from_memory("cached", paths, self.cores)
+
+    def small_pages(self) -> None:
+        harness.drop_cache(self.path)
+        harness.read_rate(self.path, 16, 4 * harness.MIB, direct=False, advice=os.POSIX_FADV_RANDOM)
+        self.from_memory("small pages", {"tensorlift": self.path}, self.cores[:1])
 
     def tmpfs(self) -> None:
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-            self.from_memory("tmpfs", Path(shutil.copy(self.path, folder)))
+            self.from_memory("tmpfs", {"tensorlift": Path(shutil.copy(self.path, folder))}, self.cores)
+
+    def launches(self) -> None:
+        """How long a cached load on 4 cores holds up another thread."""
+        for io in ("auto", "buffered"):
+            with on_cores(4):
+                times = harness.in_child(launch_times, self.path, self.device, io)
+            self.report.add("launches", f"io={io}", [1e3 * each for each in times], unit="ms")
 
     def large(self) -> None:
         """Host memory must not grow with the model."""
@@ -159,38 +214,30 @@ class Cases:
     def cold(self) -> None:
         """A disk's rate drifts, so the ceiling and the loads take turns."""
 
-        def load(io: str) -> float:
-            return loaders.trial(loaders.tensorlift(io=io), self.path, self.shapes, self.device).rates[0]
+        def load(path: Path) -> float:
+            harness.drop_cache(path)
+            return loaders.trial(loaders.tensorlift(), path, self.shapes, self.device).rates[0]
 
-        harness.drop_cache(self.path)
-        tries = [(4, 16), (16, 4), (32, 1)]
-        first = {
-            (threads, mib): harness.read_rate(self.path, threads, mib << 20, direct=True) for threads, mib in tries
-        }
-        threads, mib = max(first, key=first.__getitem__)
-        bare, direct, auto, again = [], [], [], []
+        bare, plain, packed = [], [], []
         for _ in range(min(self.repeats, 3)):
             harness.drop_cache(self.path)
-            bare.append(harness.read_rate(self.path, threads, mib << 20, direct=True))
-            direct.append(load("direct"))
-            auto.append(load("auto"))
-            again.append(load("auto"))
-        best = self.report.add("cold", "direct reads", bare, note=f"{threads} threads of {mib} MiB")
-        self.report.add("cold", "tensorlift, direct", direct, ceiling=best)
-        self.report.add("cold", "tensorlift", auto, ceiling=best)
-        self.report.add("cold", "its next start", again)
-        self.peers("cold", self.path, cold=True).finish(self.report, best)
+            bare.append(harness.read_rate(self.path, 16, 4 * harness.MIB, direct=True))
+            plain.append(load(self.path))
+            packed.append(load(self.packed_path()))
+        best = self.report.add("cold", "direct reads", bare, note="16 threads of 4 MiB")
+        self.report.add("cold", "tensorlift", plain, ceiling=best)
+        self.report.add("cold", "tensorlift, .tlpack", packed, ceiling=best)
+        self.peers("cold", self.path, cold=True, among=[peer[:1] for peer in loaders.PEERS]).finish(self.report, best)
 
     def cpu(self) -> None:
         """On 2 CPU cores. The peer's tensors are copied out of its mapping."""
-        allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
-        os.sched_setaffinity(0, sorted(allowed)[:2])
+        threads = torch.get_num_threads()
         torch.set_num_threads(2)
         harness.warm(self.path)
-        runs = [loaders.trial(loaders.tensorlift(), self.path, self.shapes, "cpu") for _ in range(self.repeats)]
-        ours = self.report.add("cpu", "tensorlift", [run.rates[0] for run in runs])
-        self.peers("cpu", self.path, among=loaders.PEERS[:1], device="cpu").finish(self.report, ours)
-        os.sched_setaffinity(0, allowed)
+        with on_cores(2):
+            runs = [loaders.trial(loaders.tensorlift(), self.path, self.shapes, "cpu") for _ in range(self.repeats)]
+            ours = self.report.add("cpu", "tensorlift", [run.rates[0] for run in runs])
+            self.peers("cpu", self.path, among=loaders.PEERS[:1], device="cpu").finish(self.report, ours)
         torch.set_num_threads(threads)
 
     def on_volume(
@@ -212,6 +259,13 @@ class Cases:
         with harness.volume(self.folder, 2, 200, 1000) as point:
             self.peers("volume", point / self.path.name, among=suited).finish(self.report, 1e9)
 
+    def packed_volume(self) -> None:
+        path = self.packed_path()
+        harness.warm(path)
+        with harness.volume(self.folder, 2, 200, 1000) as point:
+            runs = [loaders.trial(loaders.tensorlift(), point / path.name, self.shapes, self.device) for _ in range(2)]
+        self.report.add("volume", "tensorlift, .tlpack", [run.rates[0] for run in runs], ceiling=1e9)
+
     def far_volume(self) -> None:
         """With FUSE's default limit on parallel reads, which no reader can exceed, and then without it."""
         self.on_volume("far-volume", 20, 50, 500)
@@ -219,12 +273,15 @@ class Cases:
 
 
 def main() -> None:
-    usual = ["cached", "many", "gguf", "convert", "cpu", "tmpfs", "large", "cold"]
+    usual = ["cached", "launches", "many", "gguf", "convert", "cpu", "small-pages", "tmpfs", "large", "cold"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="*", default=usual, help=", ".join([*usual, "volume", "far-volume"]))
+    parser.add_argument(
+        "cases", nargs="*", default=usual, help=", ".join([*usual, "volume", "packed-volume", "far-volume"])
+    )
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--size", type=float, default=8e9)
+    parser.add_argument("--cores", type=int, nargs="+", default=[2, 4, 16], help="for loads from RAM")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peer-repeats", type=int, default=3, help="0 leaves the peers out")
     parser.add_argument("--json", type=Path)

@@ -158,10 +158,10 @@ class Trial:
     def verdict(self, like: str, steps: Steps) -> str:
         return "bit-identical" if steps.outputs == self.facts[like].outputs else "OUTPUT DIFFERS"
 
-    def compare(self, case: str, subject: str, steps: Steps, like: str = "", floor: float = 0, note: str = "") -> None:
-        """The share is that of the resident model's time, or of `floor` if that is longer."""
+    def compare(self, case: str, subject: str, steps: Steps, like: str = "", note: str = "") -> None:
+        """The share is that of the resident model's time."""
         note = "; ".join(filter(None, [self.verdict(like or case, steps), note]))
-        self.row(case, subject, steps.seconds, unit="s", ceiling=max(floor, self.seconds(like or case)), note=note)
+        self.row(case, subject, steps.seconds, unit="s", ceiling=self.seconds(like or case), note=note)
 
 
 def differences(values: list[Any]) -> list[Any]:
@@ -251,7 +251,7 @@ def wan(trial: Trial) -> None:
     trial.settle(model, short, streamer)
     steps = trial.steady(model, short, trial.repeats + 1, streamer)
     transfer = statistics.median(steps.streamed) / trial.facts.get("link", math.inf)
-    trial.compare("Wan 17", "tensorlift", steps, floor=transfer, note=f"PCIe needs {transfer:.3f} s; target: 120%")
+    trial.compare("Wan 17", "tensorlift", steps, note=f"uncompressed, PCIe needs {transfer:.3f} s; target: 103%")
     trial.compare("Wan 81", "tensorlift", trial.steps(model, long, trial.repeats), note="target: 103%")
     trial.memory("Wan", "tensorlift")
     print(streamer, file=sys.stderr)
@@ -359,16 +359,29 @@ def llama_resident(trial: Trial) -> None:
     trial.reference("Llama", trial.steady(model, trial.prompt(), 5))
 
 
-def llama(trial: Trial) -> None:
-    model = stream(trial, trial.llama)
+def llama_steps(trial: Trial, subject: str, vram: int) -> Steps:
+    model = tensorlift.stream(trial.llama, dtype=DTYPE, device=trial.device, vram=vram)
     streamer = tensorlift.Streamer.of(model)
+    first = trial.steps(model, trial.prompt(), 6)
+    trial.row("Llama", f"{subject}, first", first.seconds, unit="s", note=" ".join(f"{s:.3f}" for s in first.seconds))
     trial.settle(model, trial.prompt(), streamer)
     steps = trial.steady(model, trial.prompt(), 5, streamer)
-    trial.learn("Llama streamed", steps)
-    trial.row("Llama", "tensorlift", steps.seconds, unit="s", note=trial.verdict("Llama", steps))
-    note = f"{statistics.median(steps.streamed) / 1e9:.2f} GB a step; target: 85%"
-    trial.row("Llama", "tensorlift, streamed", steps.rates, ceiling=trial.facts.get("link"), note=note)
+    trial.row("Llama", subject, steps.seconds, unit="s", note=trial.verdict("Llama", steps))
+    trial.row("Llama pinned", subject, [streamer.stats()["used"]["ram"]], unit="MiB")
     print(streamer, file=sys.stderr)
+    return steps
+
+
+def llama(trial: Trial) -> None:
+    steps = llama_steps(trial, "tensorlift", trial.setup.vram)
+    trial.learn("Llama streamed", steps)
+    note = f"{statistics.median(steps.streamed) / 1e9:.2f} GB a step; target: 135%"
+    trial.row("Llama", "tensorlift, streamed", steps.rates, ceiling=trial.facts.get("link"), note=note)
+
+
+def llama_nearly_fits(trial: Trial) -> None:
+    weights = sum(file.stat().st_size for file in trial.llama.glob("*.safetensors"))
+    llama_steps(trial, "tensorlift, 80%", weights * 8 // 10)
 
 
 def llama_accelerate(trial: Trial) -> None:
@@ -383,7 +396,7 @@ def llama_accelerate(trial: Trial) -> None:
 
 # In the order that they run: the cold one empties the page cache.
 WAN_TRIALS = {"wan": wan, "wan-groups": wan_groups, "wan-accelerate": wan_accelerate, "cold": cold}
-LLAMA_TRIALS = {"llama": llama, "llama-accelerate": llama_accelerate}
+LLAMA_TRIALS = {"llama": llama, "llama-80": llama_nearly_fits, "llama-accelerate": llama_accelerate}
 
 
 def serve(parent: Connection, function: Callable[[Trial], None], options: argparse.Namespace) -> None:
