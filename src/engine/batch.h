@@ -87,7 +87,8 @@ struct tl_transfer {
     const storage_file *fetching;
     uint64_t fetching_until;
 
-    unsigned windows; /* that are still held: it has not ended before they are released */
+    bool caller_waits; /* since it last added a batch */
+    unsigned windows;  /* that are still held: it has not ended before they are released */
 
     stats_counters stats;
     tl_error failure; /* its code is TL_OK until something fails */

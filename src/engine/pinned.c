@@ -87,6 +87,13 @@ void pinned_stop(tl_engine *engine) {
     for (size_t i = 0; i < MAX_PINNERS; i++) helper_stop(engine, &threads[i]);
 }
 
+void pinned_wait(pinned_block *block) {
+    tl_engine *engine = block->device->engine;
+    os_lock(&engine->lock);
+    while (!block->file && !block->failed) os_wait(&engine->pinned.advanced, &engine->lock);
+    os_unlock(&engine->lock);
+}
+
 void pinned_release(pinned_block *block) {
     tl_engine *engine = block->device->engine;
     pinned_pool *pool = &engine->pinned;

@@ -21,4 +21,5 @@ typedef struct pinned_block {
 } pinned_block;
 
 pinned_block *pinned_request(tl_device *device, uint64_t size); /* NULL when memory runs out */
+void pinned_wait(pinned_block *block);                          /* until it is ready, or has failed */
 void pinned_release(pinned_block *block);                       /* ready or not */

@@ -143,6 +143,7 @@ tl_status schedule_batch(batch *added, tl_error *error) {
         next->io_queue->users++;
     }
     if (engine->fallback[0]) transfer_warn(transfer, engine->fallback);
+    transfer->caller_waits = false;
     added->number = transfer->batches++;
     added->added_at = os_now();
     added->references = 1;

@@ -134,6 +134,7 @@ static tl_status await(tl_transfer *self, uint64_t number, double seconds, tl_er
     while (!has_ended(self, number)) {
         const bool delivered = deliver(self);
         if (!(os_now() < deadline) && !has_ended(self, number)) return TL_PENDING;
+        self->caller_waits = true;
         if (!delivered) os_wait_until(&self->changed, &self->engine->lock, deadline);
     }
     return self->failure.code ? error_copy(error, &self->failure) : TL_OK;

@@ -28,10 +28,17 @@ static const char *objection_to(const tl_transfer *transfer) {
     return zero_copy_objection(&transfer->engine->windows.trial, transfer->engine->settings.threads);
 }
 
+/* Each of its calls to the driver, to allocate or to add a batch, would wait for a whole registration. */
+static bool caller_is_adding(const tl_transfer *transfer) {
+    return transfer->batches > 1 && !transfer->caller_waits &&
+           transfer->stats.bytes_queued < transfer->options.total_bytes;
+}
+
 bool window_ready(const tl_engine *engine, const part *next) {
     const window_pool *pool = &engine->windows;
     const tl_transfer *transfer = next->batch->transfer;
     if (!next->mappable || !next->warm || next->waiting < MIN_WINDOW || objection_to(transfer)) return false;
+    if (caller_is_adding(transfer)) return false;
     if (pool->releasing || pool->awaited || pool->running >= MAX_RUNNING || os_now() > pool->gpu_idle_until)
         return false;
     return pool->held_bytes + (pool->running + 1) * (uint64_t)WINDOW_BYTES <= max_held(transfer);

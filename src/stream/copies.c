@@ -171,21 +171,28 @@ static bool is_busy(const block_copy *copy) {
     return !gpu_codec_is_done(copy->frames.work);
 }
 
-/* After a failure the block keeps coming from where it did, and its next use tries again. */
+/* After a failure the block keeps coming from where it did, and its next use tries again. A model is compressed because
+ * its GPU waits for weights, so waiting here for a size or for RAM costs less than another trip to storage. */
 void copy_advance(residency *self, stream_block *block) {
     block_copy *copy = &block->copy;
     if (block->claimed || is_busy(copy)) return;
     copy_finish(self, block);
+    if (!copy->frames.bytes && block->model->compression == COMPRESSION_ON && has_kernels(self, block->model)) {
+        packed_start(block, NULL);
+        if (!block->plan.packed && !copy->wanted) return;
+        copy_finish(self, block);
+    }
     if (is_wrong_form(block)) copy_drop(self, block);
     if (copy->wanted) copy_reserve(self, block);
-    if (!copy->ready && is_pinned(copy->ram) && copy->form == COPY_PLAIN && !block->plan.packed) {
+    if (copy->ready) return;
+
+    if (block->plan.tier == TL_TIER_COMPRESSED) {
+        if (copy->frames.bytes) pack_on_device(self, block);
+    } else if (copy->ram && copy->form == COPY_PACKED) {
+        pinned_wait(copy->ram);
+        if (is_pinned(copy->ram)) packed_start(block, copy->ram->file->pinned);
+    } else if (is_pinned(copy->ram)) {
         download(self, block);
-    } else if (!copy->frames.bytes) {
-        if (block->model->compression == COMPRESSION_ON && has_kernels(self, block->model)) packed_start(block, NULL);
-    } else if (!copy->ready && block->plan.tier == TL_TIER_COMPRESSED) {
-        pack_on_device(self, block);
-    } else if (!copy->ready && is_pinned(copy->ram) && copy->form == COPY_PACKED) {
-        packed_start(block, copy->ram->file->pinned);
     }
 }
 

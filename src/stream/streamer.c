@@ -16,7 +16,7 @@
 /* No memory is this large, so sums of a million such blocks cannot overflow. */
 static const uint64_t MAX_BLOCK_BYTES = UINT64_C(1) << 42;
 
-static const double IDLE_POLL_SECONDS = 1e-3;
+static const double MIN_IDLE_POLL = 50e-6, MAX_IDLE_POLL = 1e-3;
 
 static tl_status find_block(tl_streamer *self, size_t number, stream_block **block, tl_error *error) {
     TRY(engine_check(self->engine, error));
@@ -185,7 +185,8 @@ static void wait_while_busy(tl_streamer *self, tl_transfer *fetch, double deadli
     (void)fence_set_add(&work, self->residency.device, self->stream, NULL);
     const double began = os_now();
     while (os_now() < deadline && fence_set_poll(&work, NULL) == TL_PENDING)
-        if (tl_transfer_wait(fetch, IDLE_POLL_SECONDS, NULL) != TL_PENDING) break;
+        if (tl_transfer_wait(fetch, fmin(MIN_IDLE_POLL + (os_now() - began) / 8, MAX_IDLE_POLL), NULL) != TL_PENDING)
+            break;
     fence_set_release(&work);
     self->overlapped_seconds += os_now() - began;
 }
