@@ -49,6 +49,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/checksum_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O2") # -O3 is slower
     set_source_files_properties(src/base/checksum_avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-O2")
 endif()
+# A fused multiply-add would round once where a scheme's own library rounds twice. No vector is ever passed.
+set(quant_options -ffp-contract=off -Wno-psabi)
+set_source_files_properties(src/codec/quant/cpu_plain.c src/codec/quant/cpu_avx2.c PROPERTIES COMPILE_OPTIONS "${quant_options}")
 target_include_directories(tensorlift_objects PUBLIC include src)
 target_link_libraries(tensorlift_objects PUBLIC deps::jansson deps::xxhash deps::curl deps::vulkan Threads::Threads
                                                 ${CMAKE_DL_LIBS} m ${os_libraries})

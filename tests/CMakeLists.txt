@@ -37,10 +37,13 @@ target_sources(device_conformance PRIVATE ${conformance_sources})
 target_sources(device_vulkan PRIVATE c/device/vulkan_host.c)
 target_sources(properties_transfers PRIVATE c/properties/blocks.c c/properties/checkpoints.c c/properties/model.c
                                             c/device/conformance/runner.c)
-file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/*.c)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/lossless*.c)
 target_sources(codec_kernels PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c c/codec/emulator.c ${kernel_sources})
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
-set_target_properties(codec_kernels PROPERTIES ENABLE_EXPORTS ON) # the emulator finds kernels by name
+file(GLOB quant_kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/dequantize*.c)
+target_sources(codec_dequantize PRIVATE c/device/conformance/runner.c c/codec/emulator.c c/codec/quantized.c ${quant_kernel_sources})
+set_source_files_properties(${quant_kernel_sources} PROPERTIES COMPILE_OPTIONS "-fno-strict-aliasing;${quant_options}")
+set_target_properties(codec_kernels codec_dequantize PROPERTIES ENABLE_EXPORTS ON) # the emulator finds kernels by name
 target_compile_definitions(codec_lossless PRIVATE STORED_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/contracts/stored")
 target_sources(kv_blocks PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c)
 
@@ -51,7 +54,8 @@ target_link_libraries(docs_callers PRIVATE tensorlift deps::vulkan)
 
 # The mock CUDA and HIP drivers, under the real ones' names, in tests/standin/, which LD_LIBRARY_PATH can name.
 file(GLOB codec_sources CONFIGURE_DEPENDS ../src/codec/*.c)
-add_library(mock_codecs OBJECT ${codec_sources})
+add_library(mock_codecs OBJECT ${codec_sources} ../src/codec/quant/run.c ../src/codec/quant/cpu_plain.c ../src/codec/quant/cpu_avx2.c)
+target_compile_options(mock_codecs PRIVATE ${quant_options})
 target_include_directories(mock_codecs PRIVATE ../include ../src)
 function(add_mock_driver name library version is_hip)
     add_library(${name} SHARED support/mock/api.c support/mock/cards.c support/mock/controls.c support/mock/memory.c support/mock/streams.c

@@ -10,8 +10,8 @@ kernels check-kernels:
 # Needs an NVIDIA GPU, and the CUDA toolkit's compute-sanitizer.
 test-kernels:
 	$(configure) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS)
-	cmake --build $(BUILD) --parallel $(JOBS) --target codec_kernels
-	for tool in memcheck racecheck synccheck; do \
+	cmake --build $(BUILD) --parallel $(JOBS) --target codec_kernels codec_dequantize
+	for tool in memcheck racecheck synccheck; do for test in codec_kernels codec_dequantize; do \
 	    compute-sanitizer --tool $$tool --target-processes all --report-api-errors no --error-exitcode 1 \
-	        $(BUILD)/tests/codec_kernels $(GPU) || exit 1; \
-	done
+	        $(BUILD)/tests/$$test $(GPU) || exit 1; \
+	done; done

@@ -16,6 +16,7 @@
 #include <tensorlift/cache.h>
 #include <tensorlift/checkpoint.h>
 #include <tensorlift/convert.h>
+#include <tensorlift/dequantize.h>
 #include <tensorlift/device.h>
 #include <tensorlift/doctor.h>
 #include <tensorlift/dtype.h>

@@ -121,6 +121,8 @@ static PyMethodDef functions[] = {
     {"format_size", format_size, METH_VARARGS, NULL},
     {"redacted", redacted, METH_O, NULL},
     {"kv_result_names", kv_result_names, METH_NOARGS, NULL},
+    {"check_quantized", check_quantized, METH_VARARGS, NULL},
+    {"dequantize", dequantize, METH_VARARGS, NULL},
     {"convert", convert, METH_VARARGS, NULL},
     {"verify", verify, METH_VARARGS, NULL},
     {0},

@@ -65,6 +65,8 @@ void stop_kv_jobs(void);
 
 PyObject *kv_result_names(PyObject *module, PyObject *args);
 PyObject *cached_path(PyObject *module, PyObject *args);
+PyObject *check_quantized(PyObject *module, PyObject *args);
+PyObject *dequantize(PyObject *module, PyObject *args);
 PyObject *convert(PyObject *module, PyObject *args);
 PyObject *verify(PyObject *module, PyObject *args);
 

@@ -205,6 +205,20 @@ def advise_allocator(mode: int, torch_imported: bool, /) -> tuple[bool, str, str
 def parse_dtype(text: str, /) -> tuple[str, int, int, int]:
     """Name, code, and the elements and bytes in a block."""
 
+def check_quantized(layout: tuple[float, ...], parts: tuple[tuple[int, int, int] | None, ...], /) -> None: ...
+def dequantize(
+    layout: tuple[float, ...],
+    parts: tuple[tuple[int, int, int] | None, ...],
+    dtype: int,
+    device: int,
+    stream: int,
+    address: int,
+    threads: int,
+    timeout: float,
+    /,
+) -> bool | str:
+    """True if it is done or queued, False while the kernel loads, or why there is no kernel."""
+
 def redacted(text: str, /) -> str: ...
 def format_size(size: int, /) -> str: ...
 def convert(

@@ -137,15 +137,14 @@ static const gpu_function *function_named(const kernel_module *module, const cha
     return NULL;
 }
 
-static tl_status find_module(tl_device *device, const codec_ops *codec, codec_direction direction,
-                             kernel_module **module, tl_error *error) {
+static tl_status find_module(tl_device *device, const char *name, kernel_module **module, tl_error *error) {
     if (device->ops != &cuda_ops)
         return FAIL(error, TL_ERROR_UNSUPPORTED, "%s has no kernels: they need CUDA", device->label);
     const gpu_device *gpu = (gpu_device *)device;
     TRY(gpu_check_process(gpu->driver, error));
     for (*module = gpu->kernels->modules; *module < gpu->kernels->modules + COUNT_OF(sources); ++*module)
-        if (function_named(*module, codec->kernels[direction])) return TL_OK;
-    return FAIL(error, TL_ERROR_UNSUPPORTED, "the %s codec has no such kernel", codec->name);
+        if (function_named(*module, name)) return TL_OK;
+    return FAIL(error, TL_ERROR_UNSUPPORTED, "this codec has no such kernel");
 }
 
 static void start_loading(kernel_module *module) {
@@ -161,13 +160,17 @@ static void start_loading(kernel_module *module) {
 
 void gpu_kernels_prepare(tl_device *device, const codec_ops *codec, codec_direction direction) {
     kernel_module *module;
-    if (find_module(device, codec, direction, &module, NULL) == TL_OK) start_loading(module);
+    if (find_module(device, codec->kernels[direction], &module, NULL) == TL_OK) start_loading(module);
 }
 
 tl_status gpu_kernels_wait(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
                            tl_error *error) {
+    return gpu_kernel_wait(device, codec->kernels[direction], seconds, error);
+}
+
+tl_status gpu_kernel_wait(tl_device *device, const char *name, double seconds, tl_error *error) {
     kernel_module *module;
-    TRY(find_module(device, codec, direction, &module, error));
+    TRY(find_module(device, name, &module, error));
     if (module->state == MODULE_READY) return TL_OK;
     start_loading(module);
     gpu_kernels *kernels = module->device->kernels;
@@ -181,28 +184,26 @@ tl_status gpu_kernels_wait(tl_device *device, const codec_ops *codec, codec_dire
     return state == MODULE_READY ? TL_OK : TL_PENDING;
 }
 
-static tl_status launch(const kernel_module *module, gpu_stream stream, const char *name, codec_batch batch,
-                        tl_error *error) {
-    const gpu_function *function = function_named(module, name);
-    if (!function) return FAIL(error, TL_ERROR_UNSUPPORTED, "this codec lacks the kernel %s", name);
-    void *parameters[] = {&batch};
-    const gpu_result result = module->device->driver->kernel.launch(*function, batch.count, 1, 1, KERNEL_THREADS, 1, 1,
-                                                                    0, stream, parameters, NULL);
-    return gpu_status(module->device, result, "launch a kernel on", error);
+tl_status gpu_kernel_launch(tl_device *device, void *stream, const char *name, uint32_t blocks, const void *argument,
+                            tl_error *error) {
+    kernel_module *module;
+    TRY(find_module(device, name, &module, error));
+    if (module->state != MODULE_READY)
+        return FAIL(error, TL_ERROR_ARGUMENT, "%s has not been loaded on %s", name, device->label);
+    if (!blocks) return TL_OK;
+    context_guard guard;
+    TRY(gpu_enter(device, &guard, error));
+    void *parameters[] = {(void *)argument};
+    const gpu_result result = module->device->driver->kernel.launch(*function_named(module, name), blocks, 1, 1,
+                                                                    KERNEL_THREADS, 1, 1, 0, stream, parameters, NULL);
+    const tl_status status = gpu_status(module->device, result, "launch a kernel on", error);
+    gpu_leave(&guard);
+    return status;
 }
 
 tl_status gpu_kernels_launch(tl_device *device, void *stream, const codec_ops *codec, codec_direction direction,
                              const codec_batch *batch, tl_error *error) {
-    kernel_module *module;
-    TRY(find_module(device, codec, direction, &module, error));
-    if (module->state != MODULE_READY)
-        return FAIL(error, TL_ERROR_ARGUMENT, "%s has not been loaded on %s", codec->kernels[direction], device->label);
-    if (!batch->count) return TL_OK;
-    context_guard guard;
-    TRY(gpu_enter(device, &guard, error));
-    tl_status status = launch(module, stream, codec->kernels[direction], *batch, error);
-    if (status == TL_OK && direction == CODEC_ENCODE && batch->packed)
-        status = launch(module, stream, CODEC_PACK_KERNEL, *batch, error);
-    gpu_leave(&guard);
-    return status;
+    TRY(gpu_kernel_launch(device, stream, codec->kernels[direction], batch->count, batch, error));
+    if (direction != CODEC_ENCODE || !batch->packed) return TL_OK;
+    return gpu_kernel_launch(device, stream, CODEC_PACK_KERNEL, batch->count, batch, error);
 }

@@ -21,3 +21,8 @@ tl_status gpu_kernels_wait(tl_device *device, const codec_ops *codec, codec_dire
  * `batches_registered` (gpu.h), pinned memory must be the driver's own allocation, not registered pages. */
 tl_status gpu_kernels_launch(tl_device *device, void *stream, const codec_ops *codec, codec_direction direction,
                              const codec_batch *batch, tl_error *error);
+
+/* The same for any kernel, by its name. It takes one `argument`, and runs `blocks` of KERNEL_THREADS. */
+tl_status gpu_kernel_wait(tl_device *device, const char *name, double seconds, tl_error *error);
+tl_status gpu_kernel_launch(tl_device *device, void *stream, const char *name, uint32_t blocks, const void *argument,
+                            tl_error *error);

@@ -65,8 +65,13 @@ static struct {
 } threads[KERNEL_THREADS];
 static void *scheduler[5];
 static stop last_stop;
-static void (*kernel)(codec_batch batch);
-static const codec_batch *argument;
+static union {
+    void *symbol;
+    void (*of_batch)(codec_batch batch);
+    void (*of_job)(quant_job job);
+} kernel;
+static const codec_batch *given_batch;
+static const quant_job *given_job;
 
 /* GCC must not assume that any register survives such a call. */
 #ifdef __clang__
@@ -95,7 +100,7 @@ SWITCHES static void resume(void) {
 
 static void run_thread(void) {
     for (;;) {
-        kernel(*argument);
+        given_batch ? kernel.of_batch(*given_batch) : kernel.of_job(*given_job);
         stop_at(AT_END);
     }
 }
@@ -136,15 +141,15 @@ SWITCHES static void create_thread(ucontext_t *context, void *stack) {
     makecontext(context, run_thread, 0);
 }
 
-bool emulate_kernel(const char *name, const codec_batch *batch) {
-    static _Alignas(16) char stacks[KERNEL_THREADS][STACK_BYTES];
+static bool emulate(const char *name, const codec_batch *batch, const quant_job *job, uint32_t blocks) {
     char symbol[128];
-    for (size_t i = 0; !kernel && i < KERNEL_THREADS; i++) create_thread(&threads[i].context, stacks[i]);
+    static _Alignas(16) char stacks[KERNEL_THREADS][STACK_BYTES];
+    for (size_t i = 0; !kernel.symbol && i < KERNEL_THREADS; i++) create_thread(&threads[i].context, stacks[i]);
     snprintf(symbol, sizeof symbol, "emulated_%s", name);
-    *(void **)&kernel = dlsym(RTLD_DEFAULT, symbol);
-    require(kernel, "there is no such kernel");
-    argument = batch;
-    for (current_block = batch->count; current_block--;) run_block();
+    kernel.symbol = dlsym(RTLD_DEFAULT, symbol);
+    require(kernel.symbol, "there is no such kernel");
+    given_batch = batch, given_job = job;
+    for (current_block = blocks; current_block--;) run_block();
     return true;
 }
 #else
@@ -152,8 +157,16 @@ static void stop_at(stop where) {
     (void)where;
 }
 
-bool emulate_kernel(const char *name, const codec_batch *batch) {
-    (void)name, (void)batch;
+static bool emulate(const char *name, const codec_batch *batch, const quant_job *job, uint32_t blocks) {
+    (void)name, (void)batch, (void)job, (void)blocks;
     return false;
 }
 #endif
+
+bool emulate_kernel(const char *name, const codec_batch *batch) {
+    return emulate(name, batch, NULL, batch->count);
+}
+
+bool emulate_dequantize(const char *name, const quant_job *job, uint32_t blocks) {
+    return emulate(name, NULL, job, blocks);
+}

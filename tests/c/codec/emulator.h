@@ -3,8 +3,10 @@
 #define TESTS_CODEC_EMULATOR_H
 
 #include "codec/codec.h"
+#include "codec/quant/quant.h"
 
 /* As a launch of that kernel would. False on a system that cannot switch stacks. */
 bool emulate_kernel(const char *name, const codec_batch *batch);
+bool emulate_dequantize(const char *name, const quant_job *job, uint32_t blocks);
 
 #endif

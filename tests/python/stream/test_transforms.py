@@ -77,12 +77,10 @@ def test_a_recorded_shape_of_another_size_is_refused(tmp_path):
         transformed(layer(), path)
 
 
-def test_an_unknown_ggml_type_is_refused_by_name_if_the_model_needs_it(tmp_path):
-    blocks = (torch.zeros(192, 66, dtype=torch.uint8), "IQ2_XXS")
-    with pytest.raises(tensorlift.Error, match=r"'a\.weight' is quantised as IQ2_XXS"):
-        transformed(layer(), write_gguf(tmp_path / "a.gguf", {"a.weight": blocks}))
-    path = write_gguf(tmp_path / "b.gguf", {"a.weight": torch.zeros(192, 256), "other": blocks})
-    assert transformed(layer(), path, strict=False).keys() == {"a.weight"}
+def test_a_type_that_only_c_knows_is_dequantised(tmp_path):
+    blocks = random_blocks("IQ2_XXS", (192, 256))
+    path = write_gguf(tmp_path / "a.gguf", {"a.weight": (blocks, "IQ2_XXS")})
+    assert_same(transformed(layer(), path), {"a.weight": gguf_values(blocks, "IQ2_XXS").bfloat16()})
 
 
 def test_plain_fp8_is_widened(write):

@@ -4,12 +4,14 @@
 #include <string.h>
 
 #include "codec/codec.h"
+#include "codec/quant/quant.h"
 #include "core.h"
 
 struct function {
     function *next;
     int device;
-    const codec_ops *codec; /* NULL for the packing kernel */
+    const quant_type *quant;
+    const codec_ops *codec; /* NULL for that, and for the packing kernel */
     codec_direction direction;
 };
 
@@ -22,6 +24,7 @@ struct module {
 struct launch {
     function kernel;
     codec_batch batch;
+    quant_job job;
 };
 
 result module_load(module **loaded, const char *ptx) {
@@ -54,7 +57,9 @@ result module_function(module *self, const char *name, function **found) {
         for (codec_direction direction = 0; direction < CODEC_DIRECTIONS; direction++)
             if ((*codec)->kernels[direction] && !strcmp((*codec)->kernels[direction], name))
                 made.codec = *codec, made.direction = direction;
-    if (!made.codec && strcmp(name, CODEC_PACK_KERNEL) != 0) misuse("a kernel has no CPU form");
+    for (const quant_type *type = quant_types(); type->run; type++)
+        if (!strcmp(type->kernel, name)) made.quant = type;
+    if (!made.codec && !made.quant && strcmp(name, CODEC_PACK_KERNEL) != 0) misuse("a kernel has no CPU form");
     *found = self->functions = must_have(malloc(sizeof made));
     **found = made;
     return SUCCESS;
@@ -62,10 +67,14 @@ result module_function(module *self, const char *name, function **found) {
 
 result kernel_launch(const function *kernel, unsigned blocks, unsigned threads, void **parameters, stream *on) {
     launch work = {.kernel = *kernel};
-    memcpy(&work.batch, parameters[0], sizeof work.batch);
+    if (kernel->quant)
+        memcpy(&work.job, parameters[0], sizeof work.job);
+    else
+        memcpy(&work.batch, parameters[0], sizeof work.batch);
     if (kernel->device != current_device()) return INVALID_HANDLE;
     if (!blocks) return INVALID_VALUE;
-    if (blocks != work.batch.count || threads != KERNEL_THREADS) misuse("a launch does not have a block for each job");
+    if ((!kernel->quant && blocks != work.batch.count) || threads != KERNEL_THREADS)
+        misuse("a launch does not have a block for each job");
     stream_launch(on, memcpy(must_have(malloc(sizeof work)), &work, sizeof work));
     return SUCCESS;
 }
@@ -80,7 +89,19 @@ static void *reach(const launch *work, const void *address, size_t size, size_t 
     return memory_view(within, (uintptr_t)address);
 }
 
+static void dequantize(const launch *work) {
+    quant_job job = work->job;
+    for (quant_part *part = job.parts; part < job.parts + PART_COUNT; part++)
+        part->bytes = reach(work, part->bytes, part->size + part->step * (job.matrices - 1), 1);
+    job.out = reach(work, job.out, job.elements * (job.to == TL_DTYPE_F32 ? 4 : 2), 2);
+    quant_run(work->kernel.quant, &job, 0, quant_tile_count(work->kernel.quant, &job));
+}
+
 void kernel_run(const launch *work) {
+    if (work->kernel.quant) {
+        dequantize(work);
+        return;
+    }
     const codec_ops *codec = work->kernel.codec;
     const bool decodes = codec && work->kernel.direction == CODEC_DECODE;
     const size_t count = work->batch.count;

@@ -1,217 +1,207 @@
-"""Dequantises weights with PyTorch operations, on their device and without synchronising.
+"""Dequantises weights with the C library: one kernel on the current CUDA stream, or threads on the CPU.
 
-Each value is computed in float32 and rounded once, so it equals ggml's own. A strided kernel costs the same for an
-element of any width, so bits are unpacked in words of up to eight bytes, and only the last step visits single values.
+Other devices, and CUDA while a kernel loads, use PyTorch's operations where `torch_forms` has them. For the other
+types CUDA waits for the kernel, and other devices borrow the CPU. All give the same bits.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ... import _native
 from ..._core import dtypes as _dtypes
-from ..._native import Error
+from ..._core import torch_framework as _torch
+from ..._core.engine import engine
+from ..._core.warnings import warn
+from ..._native import Entry, Error
+from . import torch_forms
 
-# Values per chunk, with at most 5 bytes of temporaries each on a GPU. There a chunk must take longer than its kernel
-# launches; on a CPU it must fit in the cache.
-_GPU_CHUNK = 32 << 20
-_CPU_CHUNK = 512 << 10
+# In the order of tl_scheme, whose comments say what each stores and computes.
+SCHEMES = (
+    "ggml",
+    "scaled",
+    "comfy_fp8",
+    "comfy_mxfp8",
+    "compressed",
+    "compressed_packed",
+    "mxfp4",
+    "nvfp4",
+    "compressed_nvfp4",
+    "comfy_nvfp4",
+    "gptq",
+    "gptq_v2",
+    "awq",
+    "bitsandbytes",
+)
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_EACH_BYTE = 0x0101010101010101
-_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_CODES = {dtype: _dtypes.describe(name).code for name, dtype in _torch.dtypes().items()}
+_SCALED_VALUES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+_INTERRUPT_SECONDS = 0.05
+
+_Numbers = tuple[int | float, ...]
+_Part = tuple[int, int, int] | None
 
 
-class _Unpacked(NamedTuple):
-    """Blocks whose values are `levels * scales + offsets`, where each scale serves an equal run of its row's levels."""
+class Layout(NamedTuple):
+    """What a weight's tensors do not say, as in tl_quantized."""
 
-    levels: Tensor
-    scales: Tensor
-    offsets: Tensor | None = None
+    scheme: str
+    shape: tuple[int, ...]
+    """In values, the way round that they are stored. Axes before the last two make a stack."""
+    block: tuple[int, int] = (0, 0)
+    bits: int = 0
+    transposed: bool = False
+    """Whether the result has the last two axes swapped."""
+    nested_block: int = 0
+    nested_offset: float = 0.0
+    rounding: torch.dtype | None = None
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
+
+
+class Parts(NamedTuple):
+    """A weight's tensors, as in tl_quantized: on one device, or for `check` a checkpoint's entries."""
+
+    values: Tensor | Entry
+    scales: Tensor | Entry | None = None
+    zeros: Tensor | Entry | None = None
+    global_scale: Tensor | Entry | None = None
+    groups: Tensor | Entry | None = None
+    levels: Tensor | Entry | None = None
+    nested_levels: Tensor | Entry | None = None
+    nested_scales: Tensor | Entry | None = None
+
+
+def check(name: str, layout: Layout, parts: Parts) -> None:
+    """Refuses parts whose types or sizes do not fit the layout, before any is read."""
+    described = tuple(
+        (0, part.bytes, _dtypes.describe(part.dtype).code) if isinstance(part, Entry) else _describe(part)
+        for part in parts
+    )
+    try:
+        _native.check_quantized(_numbers(layout), described)
+    except ValueError as error:
+        raise Error(f"{name!r} is no {layout.scheme} weight: {error}.") from None
 
 
 def check_type(name: str, type: str) -> None:
-    if type not in _UNPACKERS:
-        raise Error(
-            f"{name!r} is quantised as {type}, which Tensorlift cannot dequantise. "
-            f"Use a file with these types only: {', '.join(_UNPACKERS)}."
-        )
+    if type in _dtypes.FRAMEWORK_NAMES or type.startswith("F6"):
+        raise Error(f"{name!r} is {type} with no scales, which Tensorlift cannot dequantise. Use another checkpoint.")
+
+
+def from_parts(layout: Layout, parts: Parts, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The weight's values, in `out` if that is given. It must be contiguous, and on the parts' device."""
+    tensors = [part.contiguous() if isinstance(part, Tensor) else None for part in parts]
+    return _dequantize(layout, tensors, dtype, out)
 
 
 def from_blocks(data: Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A new tensor with the values of the ggml blocks in the uint8 `data`."""
     check_type("a tensor", type)
-    layout = _dtypes.describe(type)
-    blocks = data.reshape(-1, layout.block_bytes)
-    if blocks.storage_offset() % 2:
-        blocks = blocks.clone()
-    result = torch.empty((len(blocks), layout.block_elements), dtype=dtype, device=data.device)
-    for rows in _chunks(result):
-        levels, scales, offsets = _UNPACKERS[type](blocks[rows])
-        levels, out = levels.view(*scales.shape, -1), result[rows].view(*scales.shape, -1)
-        if offsets is None:
-            torch.mul(levels, scales[..., None], out=out)
-        else:  # the product is exact, so a fused multiply-add changes nothing
-            torch.addcmul(offsets[..., None], levels, scales[..., None], out=out)
-    return result.view(tuple(shape))
+    info, data = _dtypes.describe(type), data.contiguous()
+    if data.storage_offset() % 2 > info.block_bytes % 2:
+        data = data.clone()
+    layout = Layout("ggml", tuple(shape))
+    if type not in torch_forms.UNPACKERS:
+        return _dequantize(layout, [data], dtype, None, info.code)
+    result = _attempt(layout, [data], dtype, info.code)
+    return torch_forms.from_blocks(data, type, shape, dtype) if result is None else result
 
 
 def from_fp8(data: Tensor, scale: Tensor, tile: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A new tensor with the FP8 values in `data`, each times the scale of its `tile`."""
-    counts = [-(-size // extent) for size, extent in zip(data.shape, tile, strict=True)]
-    scale = scale.float().reshape(counts)
-    if data.ndim == 1:
-        return from_fp8(data[None], scale, (1, *tile), dtype)[0]
-    for dim, (size, extent) in enumerate(zip(data.shape[:-1], tile, strict=False)):
-        if 1 < extent < size:
-            scale = scale.repeat_interleave(extent, dim).narrow(dim, 0, size)
-    scale = scale.expand(*data.shape[:-1], -1)
-    whole, rest = divmod(data.shape[-1], tile[-1])
-    result = data.to(dtype, copy=True)  # FP8 is exact in every wider type
-    for rows in _chunks(result):
-        values, factors = result[rows], scale[rows]
-        torch.unflatten(values[..., : whole * tile[-1]], -1, (whole, tile[-1])).mul_(factors[..., :whole, None])
-        if rest:
-            values[..., -rest:].mul_(factors[..., whole:])
+    """A new tensor with the values in `data`, each times the scale of its `tile`."""
+    layout = _tiled(tuple(data.shape), tuple(tile)) if data.dtype in _SCALED_VALUES else None
+    result = _attempt(layout, [data.contiguous(), scale.contiguous()], dtype) if layout else None
+    return torch_forms.from_fp8(data, scale, tile, dtype) if result is None else result.view(data.shape)
+
+
+@functools.lru_cache(1024)
+def _tiled(shape: tuple[int, ...], tile: tuple[int, ...]) -> Layout | None:
+    """The same tiles over matrices, if there are such."""
+    if not shape or not all(shape):
+        return None
+    if all(side >= size for size, side in zip(shape[1:], tile[1:], strict=True)):
+        return Layout("scaled", (shape[0], math.prod(shape[1:])), (tile[0], 0)) if shape[1:] else None
+    return Layout("scaled", shape, (tile[-2], tile[-1])) if all(side == 1 for side in tile[:-2]) else None
+
+
+def _attempt(layout: Layout, parts: Sequence[Tensor], dtype: torch.dtype, blocks: int = 0) -> Tensor | None:
+    """None if C cannot do it on that device at once."""
+    device = parts[0].device
+    if dtype not in _torch.CONVERTIBLE or _torch.APIS.get(device.type) not in ("cpu", "cuda"):
+        return None
+    out = torch.empty(layout.shape, dtype=dtype, device=device)
+    return out if _run(layout, parts, out, blocks, 0) else None
+
+
+def _dequantize(
+    layout: Layout, parts: Sequence[Tensor | None], dtype: torch.dtype, out: Tensor | None, blocks: int = 0
+) -> Tensor:
+    assert parts[0] is not None
+    device, shape = parts[0].device, layout.result_shape
+    if out is None:
+        out = torch.empty(shape, dtype=dtype, device=device)
+    elif (out.shape, out.dtype, out.device) != (shape, dtype, device) or not out.is_contiguous():
+        raise ValueError(f"`out` must be a contiguous {dtype} tensor of {list(shape)} on {device}.")
+    if dtype not in _torch.CONVERTIBLE:
+        return out.copy_(_dequantize(layout, parts, torch.float32, None, blocks))
+    if _torch.APIS.get(device.type) in ("cpu", "cuda"):
+        while (done := _run(layout, parts, out, blocks, _INTERRUPT_SECONDS)) is False:
+            pass
+        if done:
+            return out
+    return out.copy_(_dequantize(layout, [part if part is None else part.cpu() for part in parts], dtype, None, blocks))
+
+
+def _run(layout: Layout, parts: Sequence[Tensor | None], out: Tensor, blocks: int, timeout: float) -> bool | None:
+    """False while the kernel loads, and None if it never will. `blocks` is ggml's type of the values."""
+    device = out.device
+    if any(part is not None and part.device != device for part in parts):
+        raise ValueError(f"a quantised weight's tensors must all be on {device}.")
+    described = ((parts[0].data_ptr(), parts[0].nbytes, blocks),) if blocks else tuple(map(_describe, parts))  # type: ignore[union-attr]
+    owner = engine()
+    if out.is_cpu:
+        handle, stream = owner.host, 0
+    else:
+        handle, stream = _gpu(owner, device), torch.cuda.current_stream(device).cuda_stream
+    threads = torch.get_num_threads()
+    result = _native.dequantize(
+        _numbers(layout), described, _CODES[out.dtype], handle, stream, out.data_ptr(), threads, timeout
+    )
+    if isinstance(result, str):
+        warn(f"dequantising is slow, because {result}")
+        return None
     return result
 
 
-def _chunks(result: Tensor) -> list[slice]:
-    step = max(1, (_CPU_CHUNK if result.is_cpu else _GPU_CHUNK) // max(1, math.prod(result.shape[1:])))
-    return [slice(start, start + step) for start in range(0, len(result), step)]
+@functools.lru_cache(16)
+def _gpu(owner: _native.Engine, device: torch.device) -> int:
+    return _torch.open_device(owner, device).handle
 
 
-@functools.cache
-def _shifts(bits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(range(0, 8, bits), dtype=dtype, device=device)[:, None]
+def _describe(part: Tensor | None) -> _Part:
+    return None if part is None else (part.data_ptr(), part.nbytes, _CODES.get(part.dtype, -1))
 
 
-def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """A byte for each field of `bits`. Each `run` of bytes gives all its lowest fields, then its next, and so on."""
-    width = math.gcd(8, run, packed.stride(0), packed.storage_offset())
-    words = packed.view(_WORDS[width]).view(len(packed), -1, 1, run // width)
-    fields = (words >> _shifts(bits, words.dtype, words.device)).flatten(1).view(torch.uint8)
-    fields.view(torch.int64).bitwise_and_(((1 << bits) - 1) * _EACH_BYTE)
-    return fields
-
-
-def _joined(low: Tensor, high: Tensor, low_bits: int) -> Tensor:
-    low.view(torch.int64).add_(high.view(torch.int64), alpha=1 << low_bits)
-    return low
-
-
-def _signed(levels: Tensor, zero: int) -> Tensor:
-    return levels.view(torch.int8).sub_(zero)
-
-
-def _half(packed: Tensor) -> Tensor:
-    return packed.view(torch.float16).float()
-
-
-def _five_bits(high: Tensor, low: Tensor) -> Tensor:
-    """Here the high bits of neighbours share a byte. The product spreads four of them over a word."""
-    spread = _fields(high, 4, 1).int().mul_(0x00204081).bitwise_and_(0x01010101)
-    return _joined(_fields(low, 4, 16), spread, 4)
-
-
-def _with_six_bit_scales(levels: Tensor, factors: Tensor, packed: Tensor) -> _Unpacked:
-    """Eight scales and eight minimums. The last four of each keep their two high bits above the first four."""
-    first = packed[:, :8].view(-1, 2, 4)
-    last = _fields(packed[:, 8:], 4, 4).view(-1, 2, 4).add_(first >> 6, alpha=16)
-    both = torch.cat((first & 63, last), dim=2) * _half(factors)[..., None]
-    return _Unpacked(levels, both[:, 0], -both[:, 1])
-
-
-@functools.cache
-def _iq4_pairs(device: torch.device) -> Tensor:
-    """The levels of two neighbouring bytes, by the 16-bit word that they form."""
-    pairs = [(_IQ4_LEVELS[word & 15], _IQ4_LEVELS[word >> 8]) for word in range(16 << 8)]
-    return torch.tensor(pairs, dtype=torch.int8, device=device).view(torch.int16).flatten()
-
-
-def _iq4_levels(packed: Tensor) -> Tensor:
-    words = _fields(packed, 4, 16).view(torch.int16).flatten().int()
-    return _iq4_pairs(packed.device).index_select(0, words).view(torch.int8).view(len(packed), -1)
-
-
-def _q8_0(blocks: Tensor) -> _Unpacked:
-    scale, levels = blocks.split_with_sizes((2, 32), 1)
-    return _Unpacked(levels.view(torch.int8), _half(scale))
-
-
-def _q4_0(blocks: Tensor) -> _Unpacked:
-    scale, low = blocks.split_with_sizes((2, 16), 1)
-    return _Unpacked(_signed(_fields(low, 4, 16), 8), _half(scale))
-
-
-def _q4_1(blocks: Tensor) -> _Unpacked:
-    scale, offset, low = blocks.split_with_sizes((2, 2, 16), 1)
-    return _Unpacked(_fields(low, 4, 16), _half(scale), _half(offset))
-
-
-def _q5_0(blocks: Tensor) -> _Unpacked:
-    scale, high, low = blocks.split_with_sizes((2, 4, 16), 1)
-    return _Unpacked(_signed(_five_bits(high, low), 16), _half(scale))
-
-
-def _q5_1(blocks: Tensor) -> _Unpacked:
-    scale, offset, high, low = blocks.split_with_sizes((2, 2, 4, 16), 1)
-    return _Unpacked(_five_bits(high, low), _half(scale), _half(offset))
-
-
-def _q2_k(blocks: Tensor) -> _Unpacked:
-    scales, low, factors = blocks.split_with_sizes((16, 64, 4), 1)
-    both = _fields(scales, 4, 16).view(-1, 2, 16) * _half(factors)[..., None]
-    return _Unpacked(_fields(low, 2, 32), both[:, 0], -both[:, 1])
-
-
-def _q3_k(blocks: Tensor) -> _Unpacked:
-    high, low, scales_low, scales_high, factor = blocks.split_with_sizes((32, 64, 8, 4, 2), 1)
-    scales = _signed(_joined(_fields(scales_low, 4, 8), _fields(scales_high, 2, 4), 4), 32)
-    return _Unpacked(_signed(_joined(_fields(low, 2, 32), _fields(high, 1, 32), 2), 4), scales * _half(factor))
-
-
-def _q4_k(blocks: Tensor) -> _Unpacked:
-    factors, scales, low = blocks.split_with_sizes((4, 12, 128), 1)
-    return _with_six_bit_scales(_fields(low, 4, 32), factors, scales)
-
-
-def _q5_k(blocks: Tensor) -> _Unpacked:
-    factors, scales, high, low = blocks.split_with_sizes((4, 12, 32, 128), 1)
-    return _with_six_bit_scales(_joined(_fields(low, 4, 32), _fields(high, 1, 32), 4), factors, scales)
-
-
-def _q6_k(blocks: Tensor) -> _Unpacked:
-    low, high, scales, factor = blocks.split_with_sizes((128, 64, 16, 2), 1)
-    levels = _signed(_joined(_fields(low, 4, 64), _fields(high, 2, 32), 4), 32)
-    return _Unpacked(levels, scales.view(torch.int8) * _half(factor))
-
-
-def _iq4_nl(blocks: Tensor) -> _Unpacked:
-    scale, low = blocks.split_with_sizes((2, 16), 1)
-    return _Unpacked(_iq4_levels(low), _half(scale))
-
-
-def _iq4_xs(blocks: Tensor) -> _Unpacked:
-    factor, scales_high, scales_low, low = blocks.split_with_sizes((2, 2, 4, 128), 1)
-    scales = _signed(_joined(_fields(scales_low, 4, 1), _fields(scales_high, 2, 1), 4), 32)
-    return _Unpacked(_iq4_levels(low), scales * _half(factor))
-
-
-_UNPACKERS: dict[str, Callable[[Tensor], _Unpacked]] = {
-    "Q8_0": _q8_0,
-    "Q4_0": _q4_0,
-    "Q4_1": _q4_1,
-    "Q5_0": _q5_0,
-    "Q5_1": _q5_1,
-    "Q2_K": _q2_k,
-    "Q3_K": _q3_k,
-    "Q4_K": _q4_k,
-    "Q5_K": _q5_k,
-    "Q6_K": _q6_k,
-    "IQ4_NL": _iq4_nl,
-    "IQ4_XS": _iq4_xs,
-}
+@functools.lru_cache(1024)
+def _numbers(layout: Layout) -> _Numbers:
+    *stack, rows, columns = (1, 1, *layout.shape)
+    matrices = math.prod(stack)
+    return (
+        SCHEMES.index(layout.scheme),
+        matrices,
+        rows if matrices else 0,
+        columns,
+        *layout.block,
+        layout.bits,
+        layout.nested_block,
+        layout.nested_offset,
+        _CODES[layout.rounding] if layout.rounding else 0,
+        layout.transposed,
+    )

@@ -1,0 +1,3 @@
+#include "codec/kernels/dequantize.h"
+
+BYTE_SCHEMES(SCHEME_KERNEL)

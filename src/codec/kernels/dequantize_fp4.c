@@ -1,0 +1,3 @@
+#include "codec/kernels/dequantize.h"
+
+FP4_SCHEMES(SCHEME_KERNEL)

@@ -1,0 +1,3 @@
+#include "codec/kernels/dequantize.h"
+
+GGML_BASIC_TYPES(GGML_KERNEL)

@@ -1,0 +1,3 @@
+#include "codec/kernels/dequantize.h"
+
+GGML_IQ_TYPES(GGML_KERNEL)

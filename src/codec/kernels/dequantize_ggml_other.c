@@ -1,0 +1,3 @@
+#include "codec/kernels/dequantize.h"
+
+GGML_OTHER_TYPES(GGML_KERNEL)

@@ -1,0 +1,3 @@
+#include "codec/kernels/dequantize.h"
+
+PACKED_SCHEMES(SCHEME_KERNEL)
