@@ -1,5 +1,8 @@
 """The parts of the integration that need no running ComfyUI."""
 
+import sys
+import types
+from pathlib import Path
 from unittest import mock
 
 import gguf
@@ -160,6 +163,11 @@ def test_ram_is_pinned_for_remote_weights_alone(without_comfyui, remote, total, 
     assert without_comfyui("_budget").pinned_ram(remote, total, comfyuis_limit) == pinned
 
 
+def through_fp8(lora, values, scale):
+    gain, new_scale = lora.fp8_gain(values, scale)
+    return lora.to_fp8(values, gain).float() * new_scale
+
+
 @pytest.fixture
 def rounding(without_comfyui, weight):
     """Stores `weight` as scaled FP8 and changes it. Gives the exact result, and that result rounded to FP8 again."""
@@ -167,8 +175,7 @@ def rounding(without_comfyui, weight):
     def rounded(change, dtype):
         scale = weight.abs().max() / 50 / 448
         exact = (weight / 50 / scale).to(torch.float8_e4m3fn).float() * scale + change
-        data, new_scale = without_comfyui("_lora").to_fp8(exact.to(dtype, copy=True), scale)
-        return exact, data.float() * new_scale
+        return exact, through_fp8(without_comfyui("_lora"), exact.to(dtype, copy=True), scale)
 
     return rounded
 
@@ -189,5 +196,35 @@ def test_rounding_to_fp8_adds_little_noise_to_weights_that_a_lora_hardly_changes
 
 
 def test_rounding_to_fp8_takes_a_matrix_of_zeros(without_comfyui):
-    data, scale = without_comfyui("_lora").to_fp8(torch.zeros(4, 4, dtype=torch.float16), torch.tensor(0.0))
-    assert torch.equal(data.float() * scale, torch.zeros(4, 4))
+    rounded = through_fp8(without_comfyui("_lora"), torch.zeros(4, 4, dtype=torch.float16), torch.tensor(0.0))
+    assert torch.equal(rounded, torch.zeros(4, 4))
+
+
+@pytest.mark.parametrize("scale", [1.0, 3e-4, -3e-4, 0.0])
+@pytest.mark.parametrize("columns", [256, 255])
+def test_rounding_to_fp8_is_unbiased_in_every_column_whatever_the_old_scale(without_comfyui, columns, scale):
+    exact = torch.linspace(0.01, 0.05, columns).half().float() * (-1) ** torch.arange(columns)
+    rounded = through_fp8(without_comfyui("_lora"), exact.half().repeat(4096, 1), torch.tensor(scale))
+    assert ((rounded - exact).abs() <= exact.abs() * 0.13).all()
+    assert torch.allclose(rounded.mean(0), exact, rtol=0.005, atol=0)
+
+
+def test_loras_are_fused_from_any_layout_and_left_unchanged(without_comfyui, monkeypatch):
+    monkeypatch.setattr(without_comfyui("_upload"), "_BATCH_BYTES", 2000)
+    pairs = [(torch.randn(32, 4), torch.randn(4, 48)), (torch.randn(2, 32).T, torch.randn(48, 2).T)]
+    pairs += [(torch.randn(32, 3, 1, 1).half(), torch.randn(3, 12, 2, 2).bfloat16())]
+    patches = [(0.5, types.SimpleNamespace(weights=(up, down, 6))) for up, down in pairs]
+    products = [3 / len(down) * up.flatten(1).float() @ down.flatten(1).float() for up, down in pairs]
+    wanted = [(patches[:count], torch.float32) for count in (1, 2, 3, 1)]
+    for (listed, _), fused in zip(wanted, without_comfyui("_lora").fuse(wanted, torch.device("cpu")), strict=True):
+        assert torch.allclose(fused.up @ fused.down, sum(products[: len(listed)]), atol=1e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_uploading_a_mapped_lora_leaves_its_pages_unmapped(without_comfyui, tmp_path):
+    values, path = torch.randn(8, 1 << 18), tmp_path / "lora"
+    path.write_bytes(values.numpy().tobytes())
+    mapped = torch.from_file(str(path), size=values.numel()).view(values.shape)
+    copies = list(without_comfyui("_upload").uploaded(mapped.unbind(), torch.device("cpu")))
+    assert torch.equal(torch.stack(copies), values)
+    assert Path("/proc/self/smaps").read_text().partition(str(path))[2].partition("Rss:")[2].split()[0] == "0"

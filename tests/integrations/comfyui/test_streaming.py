@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.comfyui import Graph, saved
 from support.command import wait_for
 from support.tensors import assert_same
@@ -108,13 +109,28 @@ def test_loras_on_scaled_fp8_differ_by_the_rounding_of_fp8(stock, packed, name, 
     assert distance(output(packed, loader(True), name, one=1, two=1), expected) < distance(plain, expected) / 5
 
 
-def test_changing_a_lora_rereads_nothing_and_leaves_no_trace(packed):
+def test_a_stronger_lora_on_streamed_fp8_gets_its_own_scale(stock, forced):
+    def loader(streaming):
+        return lambda graph, name: graph.FastFp8Loader(name=name, streaming=streaming)
+
+    weak = output(forced, loader(True), "scaled.safetensors", one=0.1)
+    expected = output(stock, loader(False), "scaled.safetensors", one=8)
+    assert distance(output(forced, loader(True), "scaled.safetensors", one=8), expected) < distance(weak, expected) / 3
+    assert torch.equal(output(forced, loader(True), "scaled.safetensors", one=0.1), weak)
+
+
+def test_changing_a_lora_rereads_nothing_and_leaves_no_trace(packed, models):
     plain = output(packed, by_node, "other.safetensors")
     first = output(packed, by_node, "other.safetensors", one=1)
     before = counters(packed, by_node, "other.safetensors")
     assert not torch.equal(output(packed, by_node, "other.safetensors", one=0.5), first)
     assert torch.equal(output(packed, by_node, "other.safetensors"), plain)
-    assert packed.counters()["engine"]["bytes"] == before["engine"]["bytes"] > 0
+    lora = sum(
+        each.nbytes
+        for name, each in load_file(models / "loras/1.safetensors").items()
+        if ".lora_" in name and ".ffn." in name
+    )
+    assert packed.counters()["engine"]["bytes"] - lora == before["engine"]["bytes"] > 0
 
 
 def test_two_experts_share_one_budget(stock, forced):

@@ -124,11 +124,11 @@ def read_rows_on_demand(module: torch.nn.Module, table: FileTensor) -> None:
     def narrow(module: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if not isinstance(module.weight, FileTensor):
             return arguments
-        tokens, places = arguments[0].unique(return_inverse=True)
-        rows = table.read_rows(tokens.tolist()).to(tokens.device)
+        tokens, places = arguments[0].cpu().unique(return_inverse=True)  # a GPU would first load its kernels
+        rows = table.read_rows(tokens.tolist()).to(arguments[0].device)
         saved.append(module.weight)
         module._parameters["weight"] = torch.nn.Parameter(rows, requires_grad=False)
-        return places, *arguments[1:]
+        return places.to(rows.device), *arguments[1:]
 
     def restore(module: torch.nn.Module, arguments: object, result: object) -> None:
         if saved:

@@ -1,14 +1,19 @@
 """ComfyUI's weight patches, applied to a streamed weight."""
 
 import functools
+import math
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import comfy.sd
 import torch
 
+from ._upload import uploaded
+
 # Below the largest FP8 value by one step, which allows for rounding up.
 _FP8_PEAK = 416.0
 _MAX_GAIN = 2.0**15  # in float16
+_MANTISSA = 2**23 - 1  # of a float32
 
 
 class LowRank(NamedTuple):
@@ -43,14 +48,17 @@ def fits(patches: Patches, shape: torch.Size) -> bool:
     )
 
 
-def fuse(patches: Patches, device: torch.device, dtype: torch.dtype) -> LowRank:
-    ups, downs = [], []
-    for strength, patch, *_ in patches:
-        up, down, alpha = patch.weights[:3]
-        scale = strength * (1 if alpha is None else alpha / len(down))
-        ups.append((up.to(device).flatten(1).float() * scale).to(dtype))
-        downs.append(down.to(device).flatten(1).to(dtype))
-    return LowRank(torch.cat(ups, 1), torch.cat(downs))
+def fuse(wanted: Collection[tuple[Patches, torch.dtype]], device: torch.device) -> Iterator[LowRank]:
+    """One for each weight's patches, in the dtype that is given with them."""
+    matrices = uploaded((each for patches, _ in wanted for patch in patches for each in patch[1].weights[:2]), device)
+    for patches, dtype in wanted:
+        ups, downs = [], []
+        for strength, patch, *_ in patches:
+            up, down, alpha = next(matrices).flatten(1), next(matrices).flatten(1), patch.weights[2]
+            scale = strength * (1 if alpha is None else alpha / len(down))
+            ups.append(up.mul_(scale) if up.dtype == dtype else (up.float() * scale).to(dtype))
+            downs.append(down.to(dtype))
+        yield LowRank(torch.cat(ups, 1), torch.cat(downs))
 
 
 def is_merge(patches: LowRank | Patches | None) -> bool:
@@ -67,25 +75,34 @@ def apply(patches: LowRank | Patches, weight: torch.Tensor, key: str, originals:
     return patched
 
 
-def to_fp8(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """E4M3 values and their scale, for a patched matrix that was stored with `scale`. It is overwritten.
+def fp8_gain(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gain for `to_fp8` and the new scale, for a patched matrix that was stored with `scale`.
 
-    The new scale is the old one times a power of two, so the stored values stay exact and only a change is rounded.
+    The new scale has the old one's mantissa, so the stored values stay exact and only a change is rounded.
+    Each operation here costs a kernel launch for every weight, and the CPU limits a streamed step.
+    """
+    peak = torch.linalg.vector_norm(weight, math.inf, dtype=torch.float32)
+    least = peak.div_(_FP8_PEAK).clamp_(min=1 / _MAX_GAIN).view(torch.int32)
+    fitting = (scale.float().view(torch.int32) - least).bitwise_and_(_MANTISSA).add_(least).view(torch.float32)
+    gain = fitting.reciprocal_().to(weight.dtype)
+    return gain, gain.float().reciprocal()
+
+
+def to_fp8(weight: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    """The E4M3 values of a matrix, which is overwritten.
 
     Rounding to the nearest value would lose a change of less than half a step, which is most of a LoRA. So it rounds at
     random as ComfyUI does, but in three passes: float16 has seven more bits, and noise in those carries or does not.
     """
-    low, high = torch.aminmax(weight)
-    scale = scale.float().abs().clamp(min=2.0**-100)  # a matrix of zeros may have had none
-    headroom = _FP8_PEAK / torch.maximum(low.abs(), high.abs()).float()
-    doublings = (headroom.clamp(max=_MAX_GAIN) * scale).log2().floor()
-    gain = (doublings.exp2() / scale).to(weight.dtype)
     bits = weight.mul_(gain).half().view(torch.int16)
-    bits.add_(_noise(sum(weight.shape), weight.device).as_strided(weight.shape, (1, 1))).bitwise_and_(-128)
-    return bits.view(torch.float16).to(torch.float8_e4m3fn), gain.float().reciprocal()
+    words = bits if weight.shape[1] % 4 else bits.view(torch.int64)  # twice as fast, and no sum carries into the next
+    words.add_(_noise(words.shape, words.dtype, weight.device))
+    return bits.bitwise_and_(-128).view(torch.float16).to(torch.float8_e4m3fn)
 
 
 @functools.cache
-def _noise(length: int, device: torch.device) -> torch.Tensor:
+def _noise(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Each row reads it from its own offset. It is the same in every run, and so are the pictures."""
-    return torch.randint(128, (length,), generator=torch.Generator().manual_seed(0), dtype=torch.int16).to(device)
+    length = sum(shape) * dtype.itemsize // 2
+    noise = torch.randint(128, (length,), generator=torch.Generator().manual_seed(0), dtype=torch.int16)
+    return noise.to(device).view(dtype).as_strided(shape, (1, 1))

@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ _KEY = f"diffusion_model.{_LAYER}.weight"
 
 def run() -> None:
     thread, budgets, causes = threading.get_ident(), dict(Budget.by_device), dict[str, str]()
+    alive = weakref.WeakSet[torch.nn.Module]()
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
         return record.thread != thread
@@ -33,9 +35,10 @@ def run() -> None:
         Budget.by_device.clear()  # the user's models keep their memory, and the report is about them alone
         try:
             with torch.inference_mode():
-                _run_checks(folder, causes)
+                _run_checks(folder, causes, alive)
         finally:
-            gc.collect()  # ComfyUI forgets a model when it is freed
+            if alive:  # ComfyUI forgets a model when it is freed, and a collection takes 0.25 s
+                gc.collect()
             Budget.by_device.clear()
             Budget.by_device.update(budgets)
             for handler in handlers:
@@ -45,7 +48,7 @@ def run() -> None:
         _features.turn_off(feature, cause)
 
 
-def _run_checks(folder: str, causes: dict[str, str]) -> None:
+def _run_checks(folder: str, causes: dict[str, str], alive: weakref.WeakSet[torch.nn.Module]) -> None:
     models: list[Any] = []
 
     def passes(feature: str, check: Callable[[], None]) -> bool:
@@ -60,6 +63,7 @@ def _run_checks(folder: str, causes: dict[str, str]) -> None:
 
     def streams(name: str, tensors: dict[str, torch.Tensor]) -> None:
         models[:] = _load_both(os.path.join(folder, f"{name}.safetensors"), tensors)
+        alive.update(each.model for each in models)
         _compare(*map(_output, models))
 
     def quantised() -> None:

@@ -32,6 +32,7 @@ class Weights:
         self.hooked: dict[str, _lora.Patches] = {}
         self.streamed_bytes = self.patch_bytes = 0
         self._patches: dict[str, _lora.LowRank | _lora.Patches] = {}
+        self._gains: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # of the FP8 weights with plain LoRAs
         self.all_stay = False
         """Whether the whole model fitted on the device when it was last loaded."""
         self._homes: dict[str, list[Any]] = {}  # the sources that are large enough to take a patched weight
@@ -157,7 +158,10 @@ class Weights:
             values = _lora.apply(patches, values.contiguous(), key, {key: [(self.originals[key],)]})
         if plain.dtype.itemsize > 1:
             values = values.to(plain.dtype)
-        return _requantised(values, weight, layer, key) if quantised and _multiplies_quantised(layer) else values
+        if not quantised or not _multiplies_quantised(layer):
+            return values
+        repeats = all(isinstance(patches, _lora.LowRank) for patches in listed)
+        return _requantised(values, weight, layer, key, self._gains if repeats else {})
 
     def _discard_kept(self) -> None:
         for block in {self._block_of[key] for key in self._kept}:
@@ -167,16 +171,18 @@ class Weights:
     def patch(self, patches: dict[str, _lora.Patches], allowance: float) -> None:
         """LoRAs stay on the device while `allowance` lasts. ComfyUI's code applies the rest, copied at each use."""
         self._discard_kept()
-        self._patches, self.patch_bytes = {}, 0
+        self._patches, self._gains, self.patch_bytes = {}, {}, 0
+        plain = {}
         for key, original in self.originals.items():
             if listed := patches.get(key):
                 dtype = self._patch_dtype(original)
                 size = _lora.fused_bytes(listed, dtype)
                 if size is not None and self.patch_bytes + size <= allowance and _lora.fits(listed, original.shape):
-                    self._patches[key] = _lora.fuse(listed, self.device, dtype)
+                    plain[key] = listed, dtype
                     self.patch_bytes += size
                 else:
                     self._patches[key] = listed
+        self._patches.update(zip(plain, _lora.fuse(plain.values(), self.device), strict=True))
 
     def patch_one(self, key: str, patches: _lora.Patches | None) -> None:
         if patches:
@@ -223,7 +229,7 @@ def _narrowed(values: Any, like: Any, layer: Any, key: str) -> Any:
     if not _is_widened(like, layer):
         return values
     if _layout_of(like):
-        return _requantised(values, like, layer, key)
+        return _requantised(values, like, layer, key, {})
     return comfy.float.stochastic_rounding(values, like.dtype, seed=comfy.utils.string_to_seed(key))
 
 
@@ -232,9 +238,10 @@ def _multiplies_quantised(layer: Any) -> bool:
     return not getattr(layer, "_full_precision_mm", True) and not layer.comfy_force_cast_weights
 
 
-def _requantised(values: torch.Tensor, like: Any, layer: Any, key: str) -> Any:
+def _requantised(values: torch.Tensor, like: Any, layer: Any, key: str, gains: dict[str, Any]) -> Any:
     if layer.quant_format == "float8_e4m3fn" and values.dim() == 2:
-        data, scale = _lora.to_fp8(values, like.params.scale)
+        gain, scale = gains[key] = gains.get(key) or _lora.fp8_gain(values, like.params.scale)
+        data = _lora.to_fp8(values, gain)
         return comfy.quant_ops.QuantizedTensor(data, layer.layout_type, dataclasses.replace(like.params, scale=scale))
     return _requantised_as_stock(values, like, layer, key)
 
