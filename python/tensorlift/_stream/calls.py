@@ -142,6 +142,7 @@ class _Call:
                 given = values.block.wrap(values.place, made[values], is_parameter, compiled)
                 self._swapped.append((table, attribute, found, given, made[values]))
                 table[attribute] = given
+        block.lease.skip_unseen_slot()
 
     def _restore(self) -> None:
         for table, attribute, placeholder, given, values in self._swapped:

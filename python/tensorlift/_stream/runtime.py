@@ -171,8 +171,13 @@ class Lease:
             self.slot.detector.size = self._size
             if self.slot.detector not in self._detectors:  # no view of it has been kept
                 self.slot.detector.lent.clear()
-            self.add_detector(self.slot.detector)
+        self.add_detector(self.slot.detector)
         return self.slot
+
+    def skip_unseen_slot(self) -> None:
+        """A module that gets only computed weights cannot write to their sources, so these need no comparison."""
+        if self.slot and len(self._holders) == 1 and not self.slot.has_views():
+            self.slot.detector.drop_checksums()
 
     def is_in_call(self) -> bool:
         return any(holder is not self._runtime for holder in self._holders)
@@ -232,6 +237,8 @@ class Lease:
         """Holds the block until another is needed. The locked section must have this lease as `keep`."""
         if self._runtime.retained is self:
             self._check_for_writes()
+        elif self.slot:
+            self.add_detector(self.slot.detector)
         if self.slot and not (self.written and self._runtime.retained is self):
             return self.slot
         self._runtime.stop_retaining()

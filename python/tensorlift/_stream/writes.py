@@ -91,6 +91,9 @@ class WriteDetector:
         if self._before is None and (storage := self._storage()) is not None:
             self._before = storage, _checksums(storage, self.size)
 
+    def drop_checksums(self) -> None:
+        self._before = None
+
     def follow(self, array: Any) -> None:
         """Compares the bytes for as long as NumPy can reach them."""
         self._arrays.append(weakref.ref(array.base))

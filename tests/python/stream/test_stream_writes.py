@@ -109,6 +109,16 @@ def test_bytes_are_compared_ever_more_rarely(pair, device, monkeypatch):
     assert sorted(set(compared)) == [1, 2, 4, 8, 16, 32]
 
 
+def test_the_source_of_a_computed_weight_is_not_compared(write, device, monkeypatch):
+    path = write({"weight": torch.ones(4, 4).to(torch.float8_e4m3fn)})
+    model = tensorlift.stream(nn.Linear(4, 4, bias=False), path, device=device)
+    compared, equal = [], torch.equal
+    monkeypatch.setattr(torch, "equal", lambda *sums: (compared.append(sums[0].nbytes), equal(*sums))[1])
+    with torch.no_grad():
+        assert model(torch.ones(4, device=device)).tolist() == [4] * 4
+    assert compared == [4 * 4 * 4]  # the float32 weight alone
+
+
 @pytest.mark.parametrize("as_array", [False, True])
 def test_a_write_to_a_view_that_has_outlived_its_slot_is_refused(pair, tokens, device, as_array):
     if as_array and device != "cpu":
