@@ -79,7 +79,7 @@ def fp8_gain(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, t
     """The gain for `to_fp8` and the new scale, for a patched matrix that was stored with `scale`.
 
     The new scale has the old one's mantissa, so the stored values stay exact and only a change is rounded.
-    Each operation here costs a kernel launch for every weight, and the CPU limits a streamed step.
+    Keep the operations few: kernel launches limit a streamed step.
     """
     peak = torch.linalg.vector_norm(weight, math.inf, dtype=torch.float32)
     least = peak.div_(_FP8_PEAK).clamp_(min=1 / _MAX_GAIN).view(torch.int32)

@@ -33,6 +33,7 @@ class Weights:
         self.streamed_bytes = self.patch_bytes = 0
         self._patches: dict[str, _lora.LowRank | _lora.Patches] = {}
         self._gains: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # of the FP8 weights with plain LoRAs
+        self._gains_for: object = None  # which LoRAs; the gains outlast an unload, as between two experts
         self.all_stay = False
         """Whether the whole model fitted on the device when it was last loaded."""
         self._homes: dict[str, list[Any]] = {}  # the sources that are large enough to take a patched weight
@@ -171,7 +172,7 @@ class Weights:
     def patch(self, patches: dict[str, _lora.Patches], allowance: float) -> None:
         """LoRAs stay on the device while `allowance` lasts. ComfyUI's code applies the rest, copied at each use."""
         self._discard_kept()
-        self._patches, self._gains, self.patch_bytes = {}, {}, 0
+        self._patches, self.patch_bytes = {}, 0
         plain = {}
         for key, original in self.originals.items():
             if listed := patches.get(key):
@@ -182,6 +183,9 @@ class Weights:
                     self.patch_bytes += size
                 else:
                     self._patches[key] = listed
+        loras = {key: [(each[0], weakref.ref(each[1])) for each in listed] for key, (listed, _) in plain.items()}
+        if loras and loras != self._gains_for:
+            self._gains, self._gains_for = {}, loras
         self._patches.update(zip(plain, _lora.fuse(plain.values(), self.device), strict=True))
 
     def patch_one(self, key: str, patches: _lora.Patches | None) -> None:
