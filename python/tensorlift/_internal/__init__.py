@@ -7,3 +7,4 @@ from .._core.read import Reader, Request
 from .._core.transfer import Transfer
 from .._core.types import Path
 from .._core.warnings import log, warn
+from .._core.weight_files import weight_files

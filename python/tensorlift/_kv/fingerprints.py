@@ -17,7 +17,7 @@ from .._core.read import Request, read
 from .._native import Error
 from .keys import digest
 
-_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
+_SUFFIXES = (".safetensors", ".gguf", ".tlpack", ".bin", ".pt", ".pth")
 # These affect how the weights are used: quantisation, processors, which shards count, and the model's own code.
 _CONFIGS = ("config.json", "params.json", ".index.json", ".py")
 _OTHER_CONFIGS = ("generation_config.json", "tokenizer_config.json")

@@ -10,6 +10,7 @@ import functools
 import inspect
 import math
 import os
+import pathlib
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -17,9 +18,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._internal import Reader
+from .._internal import Reader, Request
 from .._internal.torch import torch_framework as _torch
 from ._patching import fallback as _fallback
+from ._patching import packed as _packed
 from ._patching import pickles as _pickles
 from ._patching.fallback import FallbackQueue, fallbacks
 from ._patching.handle import open_original, ordered_names, read_file
@@ -28,6 +30,11 @@ from ._patching.pickles import Origin
 from ._patching.probe import Probe
 
 _UTILITIES = "diffusers.models.model_loading_utils"
+_STEM = "diffusion_pytorch_model"
+_FINDERS = {
+    "_fetch_index_file": "pretrained_model_name_or_path subfolder use_safetensors variant",
+    "_get_model_file": "pretrained_model_name_or_path weights_name subfolder",
+}
 _HOOKS = {
     "load_state_dict": "checkpoint_file disable_mmap map_location",
     "_load_shard_file": "low_cpu_mem_usage",
@@ -43,6 +50,7 @@ class _Scope(NamedTuple):
     only_renames: bool  # no value is looked at before the swap
     probe: Probe
     may_leave_cpu: bool = False
+    quantises: bool = False
 
 
 _scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
@@ -63,6 +71,40 @@ def install(host: Host, module: ModuleType) -> None:
         host.replace_everywhere(utilities._load_shard_file, scoped(utilities._load_shard_file))
         host.replace_everywhere(utilities.load_state_dict, _patch_load_state_dict(host, probe, utilities))
         host.replace_everywhere(utilities.load_model_dict_into_meta, _patch_fill(utilities))
+        finders = {f"{module.__name__}:{name}": parameters for name, parameters in _FINDERS.items()}
+        if host.has_hooks("from_pretrained for .tlpack", finders):
+            host.replace(module, "_fetch_index_file", _patch_find_index(module._fetch_index_file))
+            host.replace(module, "_get_model_file", _patch_find_file(module._get_model_file))
+
+
+def _patch_find_index(find: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(find)
+
+    @functools.wraps(find)
+    def _fetch_index_file(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        path = _packed.find(given["pretrained_model_name_or_path"], given["subfolder"], _STEM, given["variant"])
+        if not path or _packed.is_packed(path) or not given["use_safetensors"]:
+            return find(*args, **kwargs)
+        _packed.check_shards(path)
+        return pathlib.Path(path)
+
+    return _fetch_index_file
+
+
+def _patch_find_file(find: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(find)
+    def _get_model_file(pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+        try:
+            return find(pretrained_model_name_or_path, **kwargs)
+        except OSError:
+            stem, *variant, ending = kwargs["weights_name"].split(".")
+            path = _packed.find(pretrained_model_name_or_path, kwargs.get("subfolder"), stem, ".".join(variant))
+            if ending != "safetensors" or not _packed.is_packed(path):
+                raise
+            return path
+
+    return _get_model_file
 
 
 def _scoped(function: Callable[..., Any], probe: Probe, only_renames: bool) -> Callable[..., Any]:
@@ -73,7 +115,8 @@ def _scoped(function: Callable[..., Any], probe: Probe, only_renames: bool) -> C
         # A shard's own scope starts from what its model has mapped, and releases the shard afterwards.
         origins = dict(outer.origins) if outer else {}
         places = any(kwargs.get(name) is not None for name in ("device_map", "device"))
-        token = _scope.set(_Scope(origins, only_renames, probe, places) if swaps else None)
+        quantises = kwargs.get("hf_quantizer") is not None
+        token = _scope.set(_Scope(origins, only_renames, probe, places, quantises) if swaps else None)
         try:
             return function(*args, **kwargs)
         finally:
@@ -112,10 +155,42 @@ def _patch_load_state_dict(host: Host, probe: Probe, utilities: Any) -> Callable
         original = functools.partial(load, *args, **kwargs)
         if not host.active:
             return original()
+        source = args[0] if args else kwargs.get("checkpoint_file")
+        if _packed.is_packed(source):
+            reader = _packed.open_file(source)
+            tensors = _load_packed(reader, signature.bind(*args, **kwargs).arguments.get("map_location", "cpu"))
+            return with_metadata(tensors, metadata=reader.checkpoint.metadata() or {})
+        if isinstance(source, dict) and (scope := _scope.get()) and scope.quantises:
+            source.update(_read_placeholders(scope, source))
         state = _fallback.with_fallback(lambda: patched(signature.bind(*args, **kwargs).arguments), original)
         return original() if state is None else state
 
     return load_state_dict
+
+
+class _PackedOrigin(Origin):
+    """A .tlpack cannot be mapped, so its tensor is a placeholder on the meta device, and must be swapped."""
+
+    def mapped(self) -> torch.Tensor:
+        return self.reader.read(Request(self.name, "cpu"), "pt")  # type: ignore[no-any-return]
+
+
+def _load_packed(reader: Reader, device: Any) -> dict[str, torch.Tensor]:
+    """With a device map each tensor goes straight to its place. Otherwise the file is read into RAM."""
+    scope = _scope.get()
+    swaps = scope and scope.only_renames and scope.may_leave_cpu and not scope.quantises and device == "cpu"
+    is_plain = all(_fallback.is_supported(entry) or not entry.bytes for entry in reader.checkpoint.tensors.values())
+    if not (scope and swaps and is_plain and _fallback.passes(scope.probe)):
+        return _packed.read(reader, device)
+    tensors = _packed.read(reader, "meta")
+    scope.origins.update({id(each): _PackedOrigin(each, reader, name, True) for name, each in tensors.items()})
+    return tensors
+
+
+def _read_placeholders(scope: _Scope, state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """A quantiser looks at values before the swap."""
+    origins = {name: scope.origins.get(id(each)) for name, each in state.items()}
+    return {name: origin.mapped() for name, origin in origins.items() if isinstance(origin, _PackedOrigin)}
 
 
 def _load_pickle(load: Callable[..., Any], given: dict[str, Any], scope: _Scope | None) -> Any:
@@ -200,6 +275,8 @@ def _enqueue(
         dtype = None if quantises else _dtype_of(name, tensor, parameters[name], given)
         if take := origin.enqueue(queue, device, dtype, origin.mapped):
             loaded[name] = take
+        elif isinstance(origin, _PackedOrigin):
+            loaded[name] = origin.mapped
     return loaded
 
 

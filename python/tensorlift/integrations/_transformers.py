@@ -5,6 +5,7 @@ be copied there. Here that call queues the tensor instead; all the deciding and 
 A PyTorch checkpoint is mapped by transformers' own `torch.load`, and the mapped tensors are recognised in that call.
 """
 
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -13,8 +14,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._internal import Reader
+from .._internal import Reader, weight_files
+from ..safetensors import safe_open
 from ._patching import fallback as _fallback
+from ._patching import packed as _packed
 from ._patching import pickles as _pickles
 from ._patching.fallback import FallbackQueue
 from ._patching.handle import Handle, open_original
@@ -22,6 +25,8 @@ from ._patching.host import Host
 from ._patching.probe import Probe
 
 _LOADING = "transformers.core_model_loading"
+_RESOLVER = "_get_resolved_checkpoint_files"
+_RESOLVER_PARAMETERS = "pretrained_model_name_or_path variant use_safetensors download_kwargs"
 
 
 def install(host: Host, module: ModuleType) -> None:
@@ -40,6 +45,41 @@ def install(host: Host, module: ModuleType) -> None:
         if host.has_hooks("from_pretrained for .bin", {f"{module.__name__}:load_state_dict": "checkpoint_file"}):
             pickles = Probe(host, "from_pretrained for .bin", "transformers_from_pickle")
             host.replace(module, "load_state_dict", _patch_load_state_dict(pickles, module.load_state_dict))
+            if host.has_hooks("from_pretrained for .tlpack", {f"{module.__name__}:{_RESOLVER}": _RESOLVER_PARAMETERS}):
+                host.replace(module, _RESOLVER, _patch_resolve(module, getattr(module, _RESOLVER)))
+
+
+def _patch_resolve(module: Any, resolve: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(resolve)
+
+    @functools.wraps(resolve)
+    def _get_resolved_checkpoint_files(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return resolve(*args, **kwargs)
+        except OSError as error:
+            given = signature.bind(*args, **kwargs).arguments
+            found_none = type(error) is OSError and error.__cause__ is None and not given.get("gguf_file")
+            name, options = str(given["pretrained_model_name_or_path"]), given.get("download_kwargs") or {}
+            wanted = found_none and given["use_safetensors"] is not False
+            if not (path := wanted and _find_packed(module, name, given["variant"], options)):
+                raise
+        if _packed.is_packed(path):
+            return [path], None
+        shards = module.get_checkpoint_shard_files(name, path, **options)
+        _packed.check_shards(path)
+        return shards
+
+    return _get_resolved_checkpoint_files
+
+
+def _find_packed(module: Any, name: str, variant: str | None, options: dict[str, Any]) -> str | None:
+    """In a folder or on the hub, where transformers has found none of its own files."""
+    for file in weight_files("model", variant):
+        if _packed.EXTENSION in file:
+            with contextlib.suppress(OSError):
+                if path := module.cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options):
+                    return str(path)
+    return None
 
 
 class _Queues(NamedTuple):
@@ -82,6 +122,11 @@ class _File:
     def __init__(self, reader: Reader, queues: _Queues, disable_mmap: bool, may_map: bool) -> None:
         self.reader, self.queues, self.entries = reader, queues, reader.checkpoint.tensors
         self.reads_for_cpu = disable_mmap or _fallback.reads_for_cpu(reader)
+        self.original: Any
+        self.handle: Any
+        if reader.checkpoint.compressed:
+            self.original = self.handle = safe_open(reader, "pt")
+            return
         self.original = open_original(reader, may_map)
         indexable = self.original if may_map else _Unmapped(self.original)
         self.handle = Handle(indexable, reader, "pt") if self.reads_for_cpu else indexable
@@ -109,6 +154,9 @@ def _patch_load(module: Any, probe: Probe, load: Callable[..., Any]) -> Callable
     @functools.wraps(load)
     def _load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
+        reads_metadata = hasattr(getattr(call.arguments["load_config"], "hf_quantizer", None), "set_metadata")
+        if reads_metadata and any(map(_packed.is_packed, call.arguments["checkpoint_files"] or ())):
+            _packed.refuse_torchao()
         with FallbackQueue(bounded=False) as unbounded, FallbackQueue(bounded=True) as bounded:
             queues = _Queues(unbounded, bounded)
             if call.arguments.get("state_dict") is None:
@@ -136,6 +184,10 @@ def _patch_load_state_dict(probe: Probe, load: Callable[..., Any]) -> Callable[.
 
     @functools.wraps(load)
     def load_state_dict(checkpoint_file: Any, *args: Any, **kwargs: Any) -> Any:
+        if _packed.is_packed(checkpoint_file):
+            return _packed.read(
+                _packed.open_file(checkpoint_file), args[0] if args else kwargs.get("map_location", "cpu")
+            )
         scope = _scope.get()
         if scope is None or str(checkpoint_file).endswith(".safetensors"):
             return load(checkpoint_file, *args, **kwargs)
@@ -153,9 +205,13 @@ def _open_state_dict(
 ) -> dict[str, _StoredTensor] | None:
     """The state dict to load, or None if transformers should open the files."""
     paths, config = arguments["checkpoint_files"], arguments["load_config"]
-    if not paths or not str(paths[0]).endswith(".safetensors") or module.is_deepspeed_zero3_enabled():
+    if (
+        not paths
+        or not str(paths[0]).endswith((".safetensors", _packed.EXTENSION))
+        or module.is_deepspeed_zero3_enabled()
+    ):
         return None
-    readers = _fallback.open_files(paths) or []
+    readers = _fallback.open_files(paths, packed=_packed.is_packed(paths[0])) or []
     disable_mmap = bool(getattr(config, "disable_mmap", False))
     if not readers or (_stays_on_cpu(config) and not disable_mmap and not any(map(_fallback.reads_for_cpu, readers))):
         return None

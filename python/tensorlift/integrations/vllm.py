@@ -6,7 +6,8 @@ import copy
 import functools
 import os
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .._internal import Checkpoint
 from .._internal.torch import NamedTensors, iterate_tensors
 from ..safetensors._open import require_safetensors
 from ._patching import fallback as _fallback
+from ._patching import packed as _packed
 from ._patching.host import Host
 from ._patching.probe import Probe, in_self_test
 
@@ -60,16 +62,33 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
         token = _loader.set(self)
         try:
             return super()._get_weights_iterator(source)
+        except RuntimeError:  # it has found no weights
+            if not (path := _packed.find(source.model_or_path, getattr(source, "subfolder", None), "model", None)):
+                raise
         finally:
             _loader.reset(token)
+        return ((source.prefix + name, tensor) for name, tensor in self._packed_weights(path))
+
+    def _packed_weights(self, path: str) -> NamedTensors:
+        def open_files() -> list[Checkpoint]:
+            if self._is_flattened():
+                _packed.refuse_torchao()
+            _packed.require_state_dict(checkpoint := Checkpoint(path))
+            return [checkpoint]
+
+        self.counter_before_loading_weights: float = self.counter_before_loading_weights or time.perf_counter()
+        experts = getattr(self, "local_expert_ids", None)
+        return self._iterate(open_files, list, functools.partial(_is_wanted, experts))
+
+    def _is_flattened(self) -> bool:
+        return getattr(self.load_config, "safetensors_load_strategy", None) == "torchao"
 
     def _weights(self, paths: list[str], *args: Any, **kwargs: Any) -> NamedTensors:
         """In vLLM's own order: some models pair a weight with its scale only if no other module's comes between."""
-        experts = kwargs.get("local_expert_ids")
         return self._iterate(
             lambda: self._open_files(paths),
             lambda: weight_utils.safetensors_weights_iterator(paths, *args, **kwargs),
-            lambda name: experts is None or not weight_utils.should_skip_weight(name, experts),
+            functools.partial(_is_wanted, kwargs.get("local_expert_ids")),
         )
 
     def _pickled_weights(self, paths: list[str], *args: Any, **kwargs: Any) -> NamedTensors:
@@ -82,7 +101,7 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
     def _iterate(
         self,
         open_files: Callable[[], list[Checkpoint] | None],
-        fallback: Callable[[], NamedTensors],
+        fallback: Callable[[], Iterable[tuple[str, torch.Tensor]]],
         is_wanted: Callable[[str], bool],
     ) -> NamedTensors:
         is_parallel = distributed.model_parallel_is_initialized() and distributed.get_tp_group().world_size > 1
@@ -99,8 +118,7 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
     def _open_files(self, paths: list[str]) -> list[Checkpoint] | None:
         """None if vLLM's own reader must read them."""
         files = None
-        flattened = getattr(self.load_config, "safetensors_load_strategy", None) == "torchao"
-        if not flattened and _fallback.fits_limits(len(paths)) and _fallback.passes(_probe):
+        if not self._is_flattened() and _fallback.fits_limits(len(paths)) and _fallback.passes(_probe):
             files = [reader.checkpoint for reader in _fallback.open_readers(sorted(paths, key=_natural_order))]
             for file in files:
                 require_safetensors(file)
@@ -109,6 +127,10 @@ class TensorliftLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
         if len(paths) > 1 and os.path.isfile(index):
             Checkpoint(index).close()
         return files
+
+
+def _is_wanted(experts: Any, name: str) -> bool:
+    return experts is None or not weight_utils.should_skip_weight(name, experts)
 
 
 def _open_pickles(paths: list[str]) -> list[Checkpoint] | None:

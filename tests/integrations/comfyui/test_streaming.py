@@ -1,5 +1,7 @@
 """Streamed models against the same workflow in a ComfyUI without Tensorlift."""
 
+import subprocess
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -308,3 +310,12 @@ def test_a_file_that_is_no_model_is_refused_by_name(packed, models):
     (models / "diffusion_models/cut.gguf").write_bytes((models / "diffusion_models/q8.gguf").read_bytes()[:100_000])
     assert "cut.gguf is cut short" in packed.error(lambda graph: graph.Streams(value=by_node(graph, "cut.gguf")))
     assert output(packed, by_node, "q8.gguf").any()
+
+
+def test_a_tlpack_is_listed_and_gives_its_originals_output(stock, packed, forced, models, command):
+    folder = models / "diffusion_models"
+    subprocess.run([command, "convert", folder / "scaled.safetensors", folder / "scaled.tlpack"], check=True)
+    expected = output(stock, by_stock_loader, "scaled.safetensors")
+    for server, load in (packed, by_stock_loader), (packed, by_node), (forced, by_stock_loader):
+        assert torch.equal(output(server, load, "scaled.tlpack"), expected)
+    assert forced.run(lambda graph: graph.Streams(value=by_stock_loader(graph, "scaled.tlpack")))

@@ -146,3 +146,20 @@ def test_a_later_release_is_served_unless_its_reader_has_changed(build, tmp_path
     loads = [line.removeprefix("loaded ") for line in done.stdout.splitlines() if line.startswith("loaded")]
     assert loads == ["none 1000 4000", "values -1000 0", "uncalled 1000 0", "gone 1000 0"], done.stderr
     assert done.stderr.count("leaves the weight loader of vllm 9.0.0 alone") == 3
+
+
+PACKED = """
+import sys
+from vllm.config import LoadConfig
+from tensorlift.integrations.vllm import TensorliftLoader
+source = TensorliftLoader.Source(sys.argv[1], None, prefix="draft.")
+tensors = TensorliftLoader(LoadConfig())._get_weights_iterator(source)
+print("loaded", [(name, int(each.sum())) for name, each in tensors])
+"""
+
+
+def test_a_folder_of_tlpack_shards_is_found(build, tmp_path):
+    tensorlift.save({"a": np.ones(1000, "f4"), "b": np.ones(900, "f4")}, tmp_path / "model.tlpack", shard_size=5000)
+    line = [vllm.python(build), "-c", PACKED, tmp_path]
+    done = subprocess.run(line, env=vllm.environment(tmp_path), capture_output=True, text=True, timeout=600)
+    assert "loaded [('draft.a', 1000), ('draft.b', 900)]" in done.stdout, done.stderr

@@ -10,13 +10,14 @@ import torch
 
 from ..._core.checkpoint import Checkpoint
 from ..._core.types import Path
+from ..._core.weight_files import weight_files
 from ..._io.matching import format_names
 from ..._io.transforms.scaling import settings_of
 from ..._io.transforms.stored import unsupported_scheme
 from ..._native import Error
 from ..transforms import lazy
 from . import build_diffusers, build_transformers, in_memory, single_file
-from .repository import HUB_ARGUMENTS, Options, Repository, weight_files
+from .repository import HUB_ARGUMENTS, Options, Repository
 
 if TYPE_CHECKING:
     from ..streamer import Streamer

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..._core.types import Path, Rename
+from ..._core.weight_files import weight_files
 from ..._io.matching import Strictness
 from ..._io.transforms.scaling import parse_json
 from ..._native import Error, parse_hub_url, redacted
@@ -135,16 +136,6 @@ class Options(NamedTuple):
     def names(self) -> Strictness:
         """A model's own checkpoint may hold more than it needs, such as another head, as `from_pretrained` allows."""
         return Strictness(self.strict, self.strict and self.source is not None)
-
-
-def weight_files(stem: str, variant: str | None) -> tuple[str, ...]:
-    """The names that `from_pretrained` tries, in its order. Unlike Checkpoint's choice, this needs no listing."""
-    mark = f".{variant}" if variant else ""
-    names: list[str] = []
-    for start, ending in (stem, "safetensors"), ("pytorch_model" if stem == "model" else stem, "bin"):
-        single, index = f"{start}{mark}.{ending}", f"{start}.{ending}.index{mark}.json"
-        names += (single, index) if stem == "model" else (index, f"{start}.{ending}{mark}.index.json", single)
-    return tuple(dict.fromkeys(names))
 
 
 def _joined(*parts: str) -> str:

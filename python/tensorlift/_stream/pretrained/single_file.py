@@ -13,7 +13,7 @@ from ..transforms import lazy
 from . import build_diffusers
 from .repository import Options
 
-_ENDINGS = (".safetensors", ".sft", ".gguf", ".index.json", ".ckpt", ".pt", ".pth", ".bin")
+_ENDINGS = (".safetensors", ".sft", ".gguf", ".tlpack", ".index.json", ".ckpt", ".pt", ".pth", ".bin")
 
 
 class _LazyFile(dict[str, torch.Tensor]):

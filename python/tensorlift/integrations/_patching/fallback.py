@@ -93,8 +93,8 @@ def open_file(path: object) -> Reader | None:
     return readers[0] if readers else None
 
 
-def open_files(paths: Sequence[object]) -> list[Reader] | None:
-    """All of them or none."""
+def open_files(paths: Sequence[object], packed: bool = False) -> list[Reader] | None:
+    """All of them or none. Unless `packed`, a .tlpack under another name is the host's to refuse."""
 
     def patched() -> list[Reader] | None:
         names = [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
@@ -104,6 +104,7 @@ def open_files(paths: Sequence[object]) -> list[Reader] | None:
         # Absolute, so that no path is taken for a URL.
         readers = open_readers([os.path.join(os.getcwd(), name) if "://" in name else name for name in files])
         others = [reader.checkpoint.format for reader in readers if reader.checkpoint.format != "safetensors"]
+        others += [".tlpack" for reader in readers if reader.checkpoint.compressed and not packed]
         fallbacks.update(f"a {other} file" for other in others)
         return None if others else readers
 
@@ -125,7 +126,8 @@ def open_readers(paths: Sequence[str]) -> list[Reader]:
 
 def reads_for_cpu(reader: Reader) -> bool:
     """Mapping a local file costs nothing and shares the page cache; mapping a remote one fetches it fault by fault."""
-    return reader.checkpoint.remote or mapping_is_disabled() or in_self_test()
+    checkpoint = reader.checkpoint
+    return checkpoint.remote or checkpoint.compressed or mapping_is_disabled() or in_self_test()
 
 
 def is_only_mapped(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

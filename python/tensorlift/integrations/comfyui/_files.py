@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import inspect
 import logging
 import os
+import sys
 import threading
 import weakref
 from typing import Any
@@ -14,12 +16,13 @@ from ... import _native, cached_path
 from ..._internal import Checkpoint
 from ..._internal import dtypes as _dtypes
 from .._patching import fallback as _fallback
+from .._patching import packed as _packed
 from .._patching import pickles as _pickles
 from .._patching.fallback import fallbacks
 from .._patching.host import Host, bypass_safe_open
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
-EXTENSIONS = (".safetensors", ".sft", ".gguf", *PICKLES)
+EXTENSIONS = (".safetensors", ".sft", ".gguf", _packed.EXTENSION, *PICKLES)
 
 loads: collections.Counter[str] = collections.Counter()
 """How often each file has been loaded."""
@@ -39,6 +42,8 @@ _POLL_SECONDS = 0.05
 
 def install(host: Host) -> None:
     original = comfy.utils.load_torch_file
+    if folders := sys.modules.get("folder_paths"):
+        folders.supported_pt_extensions.add(_packed.EXTENSION)  # its lists of models all share this set
 
     @functools.wraps(original)
     def load_torch_file(ckpt: Any, *arguments: Any, **options: Any) -> Any:
@@ -46,6 +51,9 @@ def install(host: Host) -> None:
             return original(ckpt, *arguments, **options)
         loads[ckpt] += 1
         opened_ahead.pop(ckpt, None)
+        if _packed.is_packed(ckpt):
+            read_whole.add(ckpt)
+            return _load_packed(ckpt, inspect.signature(original).bind(ckpt, *arguments, **options).arguments)
         if _is_read_whole(ckpt):  # through safe_open or torch.load, which are patched
             read_whole.add(ckpt)
             return original(ckpt, *arguments, **options)
@@ -58,6 +66,21 @@ def install(host: Host) -> None:
         return result
 
     host.replace_everywhere(original, load_torch_file)
+
+
+def _load_packed(path: str, given: dict[str, Any]) -> Any:
+    reader = _packed.open_file(path)
+    tensors = _packed.read(reader, given.get("device") or "cpu")
+    return (tensors, reader.checkpoint.metadata()) if given.get("return_metadata") else tensors
+
+
+def is_streamable(path: str) -> bool:
+    """For a stock loader."""
+    return is_safetensors(path) or _packed.is_packed(path) or path.lower().endswith(PICKLES)
+
+
+def loaded_size(path: str) -> int:
+    return Checkpoint(path).bytes if _packed.is_packed(path) else os.path.getsize(path)
 
 
 def _is_read_whole(path: str) -> bool:

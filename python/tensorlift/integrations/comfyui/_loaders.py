@@ -19,6 +19,7 @@ import torch
 
 from ... import Error
 from ..._internal import Checkpoint
+from .._patching import packed as _packed
 from .._patching.host import Host
 from . import _features, _files, _gguf, _layouts, _lazy, _vision
 from ._patcher import StreamingPatcher
@@ -134,6 +135,8 @@ def _building(device: torch.device | None, is_text_encoder: bool = False) -> Ite
         metadata = file.metadata()
         _files.loads[ckpt] += 1
         if file.format == "pytorch":
+            if file.compressed:  # its outline comes from torch.load
+                _packed.require_state_dict(file)
             outline = inspect.unwrap(vars(comfy.utils)["load_torch_file"])(ckpt, device=torch.device("meta"))
             tensors, metadata = _lazy.fill_outline(file, outline), None
         else:
@@ -215,7 +218,7 @@ def _is_streamable(paths: Any, given: dict[str, Any]) -> bool:
     own_layers = any(given.get(name, {}).get("custom_operations") for name in ("model_options", "te_model_options"))
     special = given.get("disable_dynamic") or given.get("output_clipvision") or not given.get("output_model", True)
     readable = isinstance(paths, list | tuple) and all(isinstance(path, str) and os.path.isfile(path) for path in paths)
-    known = readable and all(_files.is_safetensors(path) or path.lower().endswith(_files.PICKLES) for path in paths)
+    known = readable and all(map(_files.is_streamable, paths))
     return known and not own_layers and not special
 
 
@@ -224,7 +227,7 @@ def _is_too_large(paths: list[str]) -> bool:
     if device.type not in ("cpu", "cuda"):
         return False
     vram = None if device.type == "cpu" else comfy.model_management.maximum_vram_for_weights(device)
-    return should_stream(sum(map(os.path.getsize, paths)), vram, _files.total_ram())
+    return should_stream(sum(map(_files.loaded_size, paths)), vram, _files.total_ram())
 
 
 def _spare_allocation_graphs(host: Host) -> None:
