@@ -17,6 +17,12 @@ enum {
     MIN_OF_ONE_DTYPE = 16 << 10, /* even with other dtypes where a cut would leave less than this */
 };
 
+/* Buffers are reused: with one from malloc for each frame, page faults took longer than encoding. */
+typedef union frame_buffer {
+    union frame_buffer *next_spare;
+    uint8_t bytes[LOSSLESS_HEADER_BYTES + LOSSLESS_FRAME_BYTES];
+} frame_buffer;
+
 typedef struct frame {
     /* The original's bytes while parts are missing; then the stored ones; NULL once those are in the temp file. */
     _Atomic(uint8_t *) bytes;
@@ -32,14 +38,38 @@ typedef struct packing_file {
     uint64_t *decoded_at;
     size_t frame_capacity, offset_capacity;
 
-    struct packing_file *payer; /* whose `held` counts: this one, or another that it retains */
-    _Atomic uint64_t held;
+    struct packing_file *payer; /* whose buffers it uses: this one, or another that it retains */
+    os_mutex spares_lock;
+    frame_buffer *spares;
+    _Atomic uint64_t held; /* the size of the buffers in use */
     uint64_t max_held;
 
     cancellable_mutex lock; /* for what follows, and the temp file */
     size_t next;            /* to append */
     uint64_t end;           /* where that goes; 0 before the first call */
 } packing_file;
+
+/* NULL if out of memory. */
+static uint8_t *take_buffer(packing_file *payer) {
+    os_lock(&payer->spares_lock);
+    frame_buffer *taken = payer->spares;
+    if (taken) payer->spares = taken->next_spare;
+    os_unlock(&payer->spares_lock);
+    if (!taken && !(taken = malloc(sizeof *taken))) return NULL;
+    payer->held += sizeof *taken;
+    return taken->bytes;
+}
+
+/* Accepts NULL. */
+static void return_buffer(packing_file *payer, void *bytes) {
+    frame_buffer *spare = bytes;
+    if (!spare) return;
+    os_lock(&payer->spares_lock);
+    spare->next_spare = payer->spares;
+    payer->spares = spare;
+    os_unlock(&payer->spares_lock);
+    payer->held -= sizeof *spare;
+}
 
 /* Cuts frames up to `end`. */
 static bool cut(packing_file *self, uint64_t end, tl_dtype dtype) {
@@ -96,11 +126,10 @@ static bool encode(packing_file *self, size_t number, const uint8_t *decoded) {
                      .seed = self->container.seed + number,
                      .frame_size = decoded_size(self, number),
                      .dtype = own->dtype};
-    job.stored_size = lossless_codec.bound(job.frame_size);
-    if (!(job.stored = malloc(job.stored_size))) return false;
+    job.stored_size = sizeof(frame_buffer);
+    if (!(job.stored = take_buffer(self->payer))) return false;
     const uint32_t size = lossless_codec.encode(&job);
-    free(atomic_exchange(&own->bytes, job.stored));
-    self->payer->held += job.frame_size;
+    return_buffer(self->payer, atomic_exchange(&own->bytes, job.stored));
     own->stored_size = size;
     return true;
 }
@@ -111,12 +140,12 @@ static bool add_part(packing_file *self, size_t number, uint32_t at, const uint8
     if (size == whole) return encode(self, number, bytes);
     uint8_t *parts = own->bytes;
     if (!parts) {
-        uint8_t *made = malloc(whole);
+        uint8_t *made = take_buffer(self->payer);
         if (!made) return false;
         if (atomic_compare_exchange_strong(&own->bytes, &parts, made))
             parts = made;
         else
-            free(made);
+            return_buffer(self->payer, made);
     }
     memcpy(parts + at, bytes, size);
     return atomic_fetch_add(&own->filled, size) + size < whole || encode(self, number, parts);
@@ -140,18 +169,17 @@ static tl_status write_at(const packing_file *self, uint64_t offset, const void 
 static tl_status write_frame(packing_file *self, size_t number, uint64_t offset, tl_error *error) {
     frame *own = &self->frames[number];
     TRY(write_at(self, offset, own->bytes, own->stored_size, error));
-    free(atomic_exchange(&own->bytes, NULL));
-    self->payer->held -= decoded_size(self, number);
+    return_buffer(self->payer, atomic_exchange(&own->bytes, NULL));
     return TL_OK;
 }
 
 static tl_status move_parked(const packing_file *self, tl_error *error) {
     const uint32_t size = self->frames[self->next].stored_size;
-    uint8_t *bytes = malloc(size);
+    uint8_t *bytes = take_buffer(self->payer);
     tl_status status =
         bytes ? temp_file_read(self->temp, parking_place(self, self->next), size, bytes, error) : OUT_OF_MEMORY(error);
     if (status == TL_OK) status = write_at(self, self->end, bytes, size, error);
-    free(bytes);
+    return_buffer(self->payer, bytes);
     return status;
 }
 
@@ -217,10 +245,12 @@ tl_status pack_finish(storage_file *file, cancel_token *cancel, tl_error *error)
 
 static void packing_close(storage_file *file) {
     packing_file *self = (packing_file *)file;
-    for (size_t i = 0; i < self->container.frame_count; i++) free(self->frames[i].bytes);
+    for (size_t i = 0; i < self->container.frame_count; i++) return_buffer(self->payer, self->frames[i].bytes);
+    for (frame_buffer *spare; (spare = self->spares); free(spare)) self->spares = spare->next_spare;
     if (self->payer != self) storage_release(&self->payer->base);
     storage_release(self->temp);
     cancellable_destroy(&self->lock);
+    os_mutex_destroy(&self->spares_lock);
     free(self->frames);
     free(self->decoded_at);
     free(self);
@@ -248,6 +278,7 @@ tl_status pack_open(storage_file *temp, const pack_plan *plan, storage_file **fi
     self->temp = storage_retain(temp);
     self->payer = plan->shares_with ? (packing_file *)storage_retain(plan->shares_with) : self;
     cancellable_init(&self->lock);
+    os_mutex_init(&self->spares_lock);
     const tl_status status = init(self, plan, error);
     if (status == TL_OK)
         *file = &self->base;
