@@ -237,3 +237,10 @@ def test_one_large_tensor_takes_bounded_memory(cli, tmp_path, sanitizers):
     assert (tmp_path / "out.safetensors").stat().st_size > 400 << 20
     (tmp_path / "out.safetensors").unlink()
     assert peak < 256 << 20
+
+
+def test_a_tlpack_loads_onto_a_gpu_as_its_original(gpu, model, tmp_path):
+    gpu("convert", model.path, tmp_path / "m.tlpack")
+    reports = [gpu.json("load", path, "--device", "cuda:0", "--digest") for path in (model.path, tmp_path / "m.tlpack")]
+    assert reports[0]["tensors"] == reports[1]["tensors"]
+    assert gpu.json("inspect", tmp_path / "m.tlpack")["original_bytes"] == model.path.stat().st_size

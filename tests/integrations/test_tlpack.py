@@ -92,6 +92,23 @@ def test_a_pipeline_loads_and_streams(package, tmp_path):
     assert_same(diffusers.DiffusionPipeline.from_pretrained(folder).unet.state_dict(), pipeline.unet.state_dict())
 
 
+def test_an_edit_that_a_model_makes_while_it_loads_is_never_lost(package, tmp_path, monkeypatch):
+    folder = packed(model := build(UNet), tmp_path)
+    monkeypatch.setattr(UNet, "_fix_state_dict_keys_on_load", lambda self, state: state["conv_in.weight"].mul_(2))
+    package.patch()
+    with torch.inference_mode(), pytest.raises(tensorlift.Error, match="disable_mmap=True"):
+        UNet.from_pretrained(folder, device_map="cpu")
+    loaded = UNet.from_pretrained(folder, device_map="cpu", disable_mmap=True)
+    assert torch.equal(loaded.conv_in.weight, model.conv_in.weight * 2)
+
+
+def test_a_single_file_of_diffusers_loads(package, tmp_path):
+    folder = packed(model := diffusers.AutoencoderKL(block_out_channels=[32]), tmp_path)
+    package.patch()
+    loaded = type(model).from_single_file(str(folder / "diffusion_pytorch_model.tlpack"), config=str(folder))
+    assert_same(loaded.state_dict(), model.state_dict())
+
+
 def test_a_quantiser_of_diffusers_sees_values(package, tmp_path, monkeypatch):
     seen = {}
 

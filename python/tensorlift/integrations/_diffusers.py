@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import Error
 from .._internal import Reader, Request
 from .._internal.torch import torch_framework as _torch
 from ._patching import fallback as _fallback
@@ -158,7 +159,7 @@ def _patch_load_state_dict(host: Host, probe: Probe, utilities: Any) -> Callable
         source = args[0] if args else kwargs.get("checkpoint_file")
         if _packed.is_packed(source):
             reader = _packed.open_file(source)
-            tensors = _load_packed(reader, signature.bind(*args, **kwargs).arguments.get("map_location", "cpu"))
+            tensors = _load_packed(reader, signature.bind(*args, **kwargs).arguments)
             return with_metadata(tensors, metadata=reader.checkpoint.metadata() or {})
         if isinstance(source, dict) and (scope := _scope.get()) and scope.quantises:
             source.update(_read_placeholders(scope, source))
@@ -172,17 +173,20 @@ class _PackedOrigin(Origin):
     """A .tlpack cannot be mapped, so its tensor is a placeholder on the meta device, and must be swapped."""
 
     def mapped(self) -> torch.Tensor:
+        if self._count_writes() != self._version:
+            raise Error(f"the model edits {self.name!r} while it loads from .tlpack. Pass disable_mmap=True.")
         return self.reader.read(Request(self.name, "cpu"), "pt")  # type: ignore[no-any-return]
 
 
-def _load_packed(reader: Reader, device: Any) -> dict[str, torch.Tensor]:
+def _load_packed(reader: Reader, given: dict[str, Any]) -> dict[str, torch.Tensor]:
     """With a device map each tensor goes straight to its place. Otherwise the file is read into RAM."""
-    scope = _scope.get()
+    scope, device = None if given.get("disable_mmap") else _scope.get(), given.get("map_location", "cpu")
     swaps = scope and scope.only_renames and scope.may_leave_cpu and not scope.quantises and device == "cpu"
     is_plain = all(_fallback.is_supported(entry) or not entry.bytes for entry in reader.checkpoint.tensors.values())
     if not (scope and swaps and is_plain and _fallback.passes(scope.probe)):
         return _packed.read(reader, device)
-    tensors = _packed.read(reader, "meta")
+    with torch.inference_mode(False):  # where writes are counted
+        tensors = _packed.read(reader, "meta")
     scope.origins.update({id(each): _PackedOrigin(each, reader, name, True) for name, each in tensors.items()})
     return tensors
 

@@ -154,7 +154,8 @@ def _patch_load(module: Any, probe: Probe, load: Callable[..., Any]) -> Callable
     @functools.wraps(load)
     def _load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        reads_metadata = hasattr(getattr(call.arguments["load_config"], "hf_quantizer", None), "set_metadata")
+        quantiser: Any = getattr(call.arguments["load_config"], "hf_quantizer", None)
+        reads_metadata = hasattr(quantiser, "set_metadata") and quantiser.pre_quantized
         if reads_metadata and any(map(_packed.is_packed, call.arguments["checkpoint_files"] or ())):
             _packed.refuse_torchao()
         with FallbackQueue(bounded=False) as unbounded, FallbackQueue(bounded=True) as bounded:

@@ -90,6 +90,14 @@ def test_the_views_of_a_pytorch_checkpoint_are_shared(group, tmp_path, small_rou
     assert loaded["a"] is loaded["tied"]
 
 
+def test_ranks_share_a_tlpack(group, tmp_path, small_rounds):
+    tensors = {"a": (torch.arange(300_000.0) % 97).bfloat16(), "b": torch.arange(7)}
+    tensorlift.save(tensors, tmp_path / "model.tlpack")
+    loaded = tensorlift.load(path_of(0, tmp_path / "model.tlpack"), group=group)
+    dist.barrier()
+    assert_same(loaded, tensors)
+
+
 def read_by_all(action):
     """By the kernel's count, which leaves out sockets."""
 
