@@ -49,7 +49,8 @@ static const char *const ATTENTION_SCALES[] = {"k_scale", "v_scale", "q_scale", 
 
 tl_scale_kind tl_scale_kind_of(const char *name) {
     static const char *const runtime[] = {
-        "input_scale", "activation_scale", "output_scale", "scale_input", "scaled_fp8", "comfy_quant", NULL};
+        "input_scale",        "activation_scale", "output_scale",      "scale_input",  "scaled_fp8",   "comfy_quant",
+        "input_global_scale", "input_zero_point", "output_zero_point", "k_zero_point", "v_zero_point", NULL};
     if (!name) return TL_SCALE_NONE;
     const char *leaf = name + leaf_start(name, strlen(name));
     const size_t length = strlen(leaf), stem = length - (ends_with(leaf, length, "_scale_ub") ? strlen("_ub") : 0);

@@ -204,14 +204,14 @@ def _persistent(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: slot.tensor for name, slot in matching.slots_of(model).items() if slot.persistent}
 
 
-def from_transformers(model: Any, state: State) -> State:
-    """Applies the renamings and converters that `from_pretrained` has for this model. Other names stay."""
+def from_transformers(model: Any, state: State, given: list[Any] | None = None) -> State:
+    """Applies renamings and converters: by default `from_pretrained`'s for this model, under which other names stay."""
     loading: Any = sys.modules.get("transformers.core_model_loading")
     if loading is None:  # before version 5, a model has its checkpoint's layout
         return state
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    steps: list[Any] = get_model_conversion_mapping(model)
+    steps: list[Any] = given or get_model_conversion_mapping(model)
     renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
     converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
     by_pattern = {pattern: step for step in converters for pattern in step.source_patterns}
@@ -221,7 +221,7 @@ def from_transformers(model: Any, state: State) -> State:
     for name in sorted(state, key=loading.dot_natural_key):
         target, pattern = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, own)
         if target not in own:
-            target, pattern = name, None
+            target, pattern = target if given else name, None
         if pattern is None:
             _claim(origins, target, name)
             continue

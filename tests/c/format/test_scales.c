@@ -75,8 +75,9 @@ static void test_weight_scales_are_told_from_runtime_scales(void **state) {
     (void)state;
     static const char *const weight[] = {"a.weight_scale", "scales.a.weight", "a.weight.absmax",  "a.SCB",
                                          "a._amax",        "a.zero_point",    "a.weight_scale_ub"};
-    static const char *const runtime[] = {"scaled_fp8", "a.comfy_quant",    "a.scale_input",
-                                          "a.k_scale",  "a.input_scale_ub", "a.up_proj_input_scale"};
+    static const char *const runtime[] = {
+        "scaled_fp8",       "a.comfy_quant",         "a.scale_input",        "a.k_scale",
+        "a.input_scale_ub", "a.up_proj_input_scale", "a.input_global_scale", "a.input_zero_point"};
     static const char *const neither[] = {"", "a.weight", "a.biases", "SCBlock.bias", "zero_conv.weight", NULL};
     for (size_t i = 0; i < COUNT_OF(weight); i++) assert_int_equal(tl_scale_kind_of(weight[i]), TL_SCALE_WEIGHT);
     for (size_t i = 0; i < COUNT_OF(runtime); i++) assert_int_equal(tl_scale_kind_of(runtime[i]), TL_SCALE_RUNTIME);

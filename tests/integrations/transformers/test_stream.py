@@ -188,8 +188,12 @@ def test_a_gguf_file_in_llama_cpps_layout(llama, tmp_path, device):
     source = write_gguf(tmp_path / "a.gguf", stored | {"rope_freqs.weight": torch.ones(32)}, architecture="llama")
     assert_alike(logits, tensorlift.stream(llama, source, device=device, dtype=torch.bfloat16), resident.to(device))
     with pytest.raises(tensorlift.Error, match="head_count of 2, and the model's num_attention_heads is 4"):
-        tensorlift.stream(llama, write_gguf(tmp_path / "c.gguf", stored, architecture="llama", heads=2), device=device)
-    with pytest.raises(tensorlift.Error, match="layout for 'mamba'"):
+        tensorlift.stream(
+            llama,
+            write_gguf(tmp_path / "c.gguf", stored, architecture="llama", metadata={"attention.head_count": 2}),
+            device=device,
+        )
+    with pytest.raises(tensorlift.Error, match="architecture 'mamba'"):
         tensorlift.stream(llama, write_gguf(tmp_path / "b.gguf", stored, architecture="mamba"), device=device)
 
 
@@ -329,8 +333,8 @@ def test_bad_names_and_arguments_say_what_to_do(llama, tmp_path):
     refused(TypeError, "not a pipeline", llama, source={"text_encoder": llama})
     shutil.copy(llama / "config.json", tmp_path)
     refused(FileNotFoundError, r"no model\.safetensors or model\.safetensors\.index\.json", tmp_path)
-    variation(llama, tmp_path, {}, quantization_config={"quant_method": "gptq"})
-    refused(tensorlift.Error, "quantised with 'gptq'", tmp_path)
+    variation(llama, tmp_path, {}, quantization_config={"quant_method": "hqq"})
+    refused(tensorlift.Error, "quantised with 'hqq'", tmp_path)
     variation(llama, tmp_path, tensors_of(llama), architectures=["Unheard"])
     refused(tensorlift.Error, "no model named 'Unheard'", tmp_path)
     (tmp_path / "config.json").write_text("{")

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 from safetensors.torch import save_file
+from support.tensors import assert_same, noise
 
 import tensorlift
-from support.tensors import assert_same, noise
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ each weight become its transform.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -217,12 +217,10 @@ class Record:
         return plans
 
 
-def state_dict(checkpoint: Checkpoint, rename: Rename, configs: Sequence[object] = ()) -> dict[str, torch.Tensor]:
+def state_dict(checkpoint: Checkpoint, rename: Rename, configs: Iterable[object] = ()) -> dict[str, torch.Tensor]:
     """The checkpoint's weights, dequantised. Quantised ones come last: loaders take the dtype of the first."""
-    names = checkpoint.of_model(rename)
-    weights = stored_weights(checkpoint, names.values(), configs)
-    offered = {new: weights[old] for new, old in names.items() if old in weights}
-    order = sorted(offered.items(), key=lambda item: (not item[1].entry.convertible, item[0]))
+    offered = stored_weights(checkpoint, checkpoint.of_model(rename), configs)
+    order = sorted(offered.items(), key=lambda item: (bool(item[1].packing) or not item[1].entry.convertible, item[0]))
     return {name: LazyTensor.of(checkpoint, each) for name, each in order}
 
 
@@ -385,7 +383,7 @@ def _replay(root: _Node) -> tuple[tuple[Source, ...], Compute]:
             result = out = data[0].new_empty(node.shape, dtype=node.dtype) if out is None else out
             parts = node.arguments[0]
             is_stack = node.operation is _ATEN.stack.default
-            places = out.unbind(dim) if is_stack else out.split([each.shape[dim] for each in parts], dim)
+            places = out.unbind(dim) if is_stack else out.split_with_sizes([each.shape[dim] for each in parts], dim)
             for part, place in zip(parts, places, strict=True):
                 value(data, part, place)
         else:
@@ -411,7 +409,7 @@ def _select(node: object, at: int) -> _Node | None:
     """`node[at]`, from that index of each stored tensor alone. None if an operation mixes the first axis in."""
     if isinstance(node, _Leaf):
         stored = node.stored.select(at)
-        return stored and replace(node, stored=stored)
+        return replace(node, stored=stored) if stored else None
     if not isinstance(node, _Call):
         return None
     operation, (first, *rest), rank = node.operation, node.arguments, len(node.shape)

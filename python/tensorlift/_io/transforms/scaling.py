@@ -4,10 +4,11 @@ Shapes can be ambiguous: 192 rows in 2 blocks are 96 + 96, or 128 + 64.
 """
 
 import contextlib
+import itertools
 import json
 import math
 import pathlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._core.checkpoint import Checkpoint
@@ -38,19 +39,19 @@ class QuantConfig(NamedTuple):
 
 def read_config(checkpoint: Checkpoint, configs: Iterable[object]) -> QuantConfig:
     """The checkpoint's own folder takes precedence over the model's `configs`."""
-    settings = next(filter(None, map(settings_of, (*_config_files(checkpoint), *configs))), {})
+    settings = next(filter(None, map(settings_of, itertools.chain(_config_files(checkpoint), configs))), {})
     return QuantConfig(settings, set(map(_block, _sizes(settings))), _markers(checkpoint))
 
 
 def settings_of(config: object) -> dict[str, Any]:
     """From a parsed file, or from a transformers or diffusers configuration."""
-    own = _fields(config)
+    own = fields(config)
     keys = ("quantization_config", "compression_config")
-    found = (part.get(key) for part in (own, _fields(own.get("text_config"))) for key in keys)
-    return _fields(next(filter(None, found), None))
+    found = (part.get(key) for part in (own, fields(own.get("text_config"))) for key in keys)
+    return fields(next(filter(None, found), None))
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def fields(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     return dict(value.to_dict() if hasattr(value, "to_dict") else getattr(value, "__dict__", {}))
@@ -65,11 +66,20 @@ def parse_json(text: str | bytes, what: str) -> Any:
 
 def _config_files(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
     folder = pathlib.Path(checkpoint.files[0]).parent
-    if (path := folder / "config.json").is_file():
-        yield _fields(parse_json(path.read_bytes(), repr(str(path))))
-    if (path := folder / "hf_quant_config.json").is_file():
-        settings = _fields(_fields(parse_json(path.read_bytes(), repr(str(path)))).get("quantization"))
-        yield {"quantization_config": {"quant_method": "modelopt"} | settings}
+
+    def parse(file: str) -> dict[str, Any] | None:
+        path = folder / file
+        return fields(parse_json(path.read_bytes(), repr(str(path)))) if path.is_file() else None
+
+    yield parse("config.json") or {}
+    yield from side_configs(parse)
+
+
+def side_configs(parse: Callable[[str], dict[str, Any] | None]) -> Iterator[dict[str, Any]]:
+    """ModelOpt, AutoGPTQ and AutoAWQ may keep their settings in a file of their own."""
+    for file, method in ("hf_quant_config", "modelopt"), ("quantize_config", "gptq"), ("quant_config", "awq"):
+        if (settings := parse(f"{file}.json")) is not None and (method != "awq" or "w_bit" in settings):
+            yield {"quantization_config": {"quant_method": method} | fields(settings.get("quantization", settings))}
 
 
 def _sizes(settings: dict[str, Any]) -> Iterator[object]:
@@ -77,8 +87,8 @@ def _sizes(settings: dict[str, Any]) -> Iterator[object]:
         yield settings["weight_block_size"]
     if settings.get("quant_algo") in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):  # ModelOpt's, which have one size
         yield [128, 128]
-    for group in _fields(settings.get("config_groups")).values():
-        weights = _fields(_fields(group).get("weights"))
+    for group in fields(settings.get("config_groups")).values():
+        weights = fields(fields(group).get("weights"))
         if (size := weights.get("block_structure")) is not None:
             yield (
                 [int(side) if side.isdecimal() else side for side in size.split("x")] if isinstance(size, str) else size
@@ -99,9 +109,9 @@ def _markers(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     names = [name for name, entry in checkpoint.tensors.items() if name.endswith(_MARKER) and entry.dtype == "U8"]
     for name, text in zip(names, read(checkpoint, [Request(name) for name in names]), strict=True):
         with contextlib.suppress(ValueError):  # the shapes must then be unambiguous
-            layers[name.removesuffix(_MARKER)] = _fields(json.loads(bytes(text.flatten().tolist())))
+            layers[name.removesuffix(_MARKER)] = fields(json.loads(bytes(text.flatten().tolist())))
     listed = parse_json((checkpoint.metadata() or {}).get("_quantization_metadata", "{}"), "_quantization_metadata")
-    return layers | {module: _fields(marker) for module, marker in _fields(_fields(listed).get("layers")).items()}
+    return layers | {module: fields(marker) for module, marker in fields(fields(listed).get("layers")).items()}
 
 
 def counts(shape: Sequence[int], scale_shape: Sequence[int]) -> tuple[int, ...] | None:

@@ -14,25 +14,27 @@ from ..._core import torch_framework as _torch
 from ..._core.checkpoint import Checkpoint
 from ..._core.read import shape_in
 from ..._native import Entry, Error
-from ..matching import scale_kind
-from . import Plan, Source, dequantize, scaling
+from ..matching import model_names, scale_kind, slots_of
+from . import Plan, Source, dequantize, packed, scaling
+from .packed import Packing, unsupported_scheme
 
 _FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 
 # A tensor name that identifies each scheme. The first match counts.
 _UNSUPPORTED = {
     "SVDQuant": r"\.wscales$",
-    "GPTQ": r"[._]g_idx$",
-    "AWQ or GPTQ": r"\.qweight$",
-    "bitsandbytes": r"\.(SCB|absmax|quant_state\.bitsandbytes__\w+)$",
-    "NVFP4": r"(weight|_proj)_(scale_2|global_scale)$",
-    "MXFP4": r"_proj_blocks$",
-    "compressed-tensors' packed integers": r"\.weight_packed$",
     "HQQ": r"\.W_q$",
     "Quanto": r"\.weight\._data(\._data)?$",
     "torchao": r"\._weight_qdata$",
     "ExLlama": r"\.(q_weight|trellis)$",
     "MLX": r"\.biases$",
+}
+_UNSTATED = "in a layout that no config.json beside it states"
+# What `packed` leaves over: parts without their weight, or of a layout that nothing states.
+_INCOMPLETE = {
+    "GPTQ in an unknown layout": r"[._]g_idx$",
+    "bitsandbytes in an unknown layout": r"\.(SCB|absmax|quant_state\.bitsandbytes__\w+)$",
+    f"NVFP4 {_UNSTATED}": r"(weight|_proj)_(scale_2|global_scale)$",
 }
 
 
@@ -50,6 +52,11 @@ class StoredWeight:
     lacks_scale: bool = False
     at: int | None = None
     """Set if this is only one of a stack of matrices."""
+    packing: Packing | None = None
+
+    @classmethod
+    def packed(cls, packing: Packing) -> "StoredWeight":
+        return cls(packing.parts["values"], packing.layout.result_shape, packing.parts["scales"], packing=packing)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -82,13 +89,14 @@ class StoredWeight:
     def rows(self, start: int, stop: int) -> "StoredWeight | None":
         """Some of its rows, if they can be dequantised without the others."""
         is_matrix = len(self.shape) == 2 and (self.first_row is not None or self.shape == self.entry.shape)
-        if not is_matrix or (self.scale and math.prod(self.scale.shape) > 1):
+        if not is_matrix or self.packing or (self.scale and math.prod(self.scale.shape) > 1):
             return None
         return dataclasses.replace(self, shape=(stop - start, self.shape[1]), first_row=(self.first_row or 0) + start)
 
     def select(self, at: int) -> "StoredWeight | None":
         """One of a stack of matrices, if it can be read without the others."""
-        if self.at is not None or len(self.shape) < 3 or self.shape != self.entry.shape:
+        is_stack = self.packing.is_stack if self.packing else len(self.shape) > 2 and self.shape == self.entry.shape
+        if self.at is not None or not is_stack:
             return None
         if self.scale and self.tile and self.tile()[0] not in (1, self.shape[0]):
             return None
@@ -96,10 +104,12 @@ class StoredWeight:
 
     def plan(self, dtype: torch.dtype) -> Plan:
         entry = self.entry
-        if self.is_blocks or (entry.dtype == "F4" and dtype != self.dtype):
+        if not self.packing and (self.is_blocks or (entry.dtype == "F4" and dtype != self.dtype)):
             dequantize.check_type(entry.name, entry.dtype)
         if (self.scale or self.is_blocks) and not (dtype.is_floating_point and dtype.itemsize > 1):
             raise Error(f"{entry.name!r} cannot be dequantised to {dtype}. Use a 16- or 32-bit float.")
+        if self.packing:
+            return self.packing.plan(dtype, self.at)
         if self.lacks_scale and dtype != self.dtype:
             raise Error(
                 f"{entry.name!r} has no scale, though the configuration states that FP8 weights have one. "
@@ -134,29 +144,60 @@ class StoredWeight:
         scale: torch.Tensor,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
         values = dequantize.from_fp8(self._own_rows(data), scale, tile, dtype)
         return values if out is None else out.copy_(values)
 
 
 def stored_weights(
-    checkpoint: Checkpoint, names: Collection[str], configs: Iterable[object], placed: Collection[str] = ()
+    checkpoint: Checkpoint, names: dict[str, str], configs: Iterable[object], placed: Collection[str] = ()
 ) -> dict[str, StoredWeight]:
-    """The weights among `names`, without their scales and markers. The model itself deals with those in `placed`."""
+    """The weights, without their scales and markers, by the names that a model has for them.
+
+    `names` gives the stored name for each offered one. The model itself deals with the stored names in `placed`.
+    """
+    config = functools.cache(functools.partial(scaling.read_config, checkpoint, configs))
+    stored = list(names.values())
+    packings: dict[str, Packing] = {}
+    dropped: set[str] = set()
     if not all(entry.convertible or entry.dtype in ("BOOL", "I64") for entry in checkpoint.tensors.values()):
-        _refuse_unsupported([name for name in names if name not in placed])
+        _refuse(_UNSUPPORTED, [name for name in stored if name not in placed])
+        packings, dropped = packed.find(checkpoint, stored, placed, config)
+        stored = [name for name in stored if name not in dropped and name not in packings]
+        _refuse(_INCOMPLETE, [name for name in stored if name not in placed])
     metadata = (checkpoint.metadata() or {}) if checkpoint.format == "gguf" else {}
     found = {}
-    for name in names:
+    for name in stored:
         entry = checkpoint.tensors[name]
         shape = StoredWeight.true_shape(entry, metadata, shape_in(_torch, entry.dtype, entry.shape) or entry.shape)
-        found[name] = StoredWeight(entry, shape, _scale(entry, checkpoint.tensors, placed))
+        found[name] = StoredWeight(entry, shape, _scale(entry, checkpoint.tensors, placed, config))
     dropped = {each.scale.name for each in found.values() if each.scale}
     has_fp8 = any(entry.dtype in _FP8 for entry in checkpoint.tensors.values())
     if has_fp8 or dropped:
-        found = _with_config(checkpoint, found, scaling.read_config(checkpoint, configs))
-    if has_fp8:
-        dropped.update(name for name in names if name not in placed and scale_kind(name) == "runtime")
-    return {name: each for name, each in found.items() if name not in dropped}
+        found = _with_config(checkpoint, found, config())
+    if has_fp8 or packings:
+        dropped.update(name for name in stored if name not in placed and scale_kind(name) == "runtime")
+    found |= {name: StoredWeight.packed(packing) for name, packing in packings.items()}
+    return _offered({new: found[old] for new, old in names.items() if old in found and old not in dropped})
+
+
+def _offered(weights: dict[str, StoredWeight]) -> dict[str, StoredWeight]:
+    """A packed weight takes the name that it had before it was packed."""
+    offered: dict[str, StoredWeight] = {}
+    for name, weight in weights.items():
+        old, new = weight.packing.ending if weight.packing else ("", "")
+        name = name.removesuffix(old) + new if name.endswith(old) else name
+        if (other := offered.setdefault(name, weight)) is not weight:
+            raise Error(f"both {other.entry.name!r} and {weight.entry.name!r} hold {name!r}. Drop one with rename=.")
+    return offered
+
+
+def for_conv1d(model: torch.nn.Module, weights: dict[str, StoredWeight]) -> dict[str, StoredWeight]:
+    """The packed weights of transformers' Conv1D layers, which GPT-2 has, turned the way that those hold them."""
+    slots = {name for name, slot in slots_of(model).items() if type(slot.module).__name__ == "Conv1D"}
+    names = model_names(model, weights, slots) if slots else {}
+    packings = {name: weights[name].packing for name, own in names.items() if own in slots}
+    return {name: StoredWeight.packed(packing.for_conv1d()) for name, packing in packings.items() if packing}
 
 
 def _with_config(
@@ -182,8 +223,8 @@ def _with_config(
 def _check_scale_is_factor(entry: Entry, scale: Entry, config: scaling.QuantConfig) -> None:
     """Refuses the cases in which the weight is not the stored values times the scale."""
     marker = config.layers.get(_module(entry.name), {})
-    if config.settings.get("transform_config") or marker.get("convrot"):
-        raise unsupported_scheme(repr(entry.name), "a rotation")
+    packed.check_settings(repr(entry.name), config.settings)
+    packed.check_marker(repr(entry.name), marker)
     if not str(marker.get("format", "float8_")).startswith("float8_"):
         raise unsupported_scheme(repr(entry.name), repr(marker["format"]))
     is_factor = marker or config.settings.get("quant_method") in ("fp8", "fbgemm_fp8")
@@ -198,21 +239,16 @@ def _module(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def unsupported_scheme(what: str, scheme: str) -> Error:
-    return Error(
-        f"{what} is quantised with {scheme}, which Tensorlift cannot dequantise. "
-        "Use an unquantised, FP8 or GGUF checkpoint of this model."
-    )
-
-
-def _refuse_unsupported(names: list[str]) -> None:
-    for scheme, pattern in _UNSUPPORTED.items():
+def _refuse(schemes: dict[str, str], names: list[str]) -> None:
+    for scheme, pattern in schemes.items():
         evidence = next(filter(re.compile(pattern).search, names), None)
         if evidence:
             raise unsupported_scheme(f"the checkpoint, which holds {evidence!r},", scheme)
 
 
-def _scale(entry: Entry, tensors: dict[str, Entry], placed: Collection[str]) -> Entry | None:
+def _scale(
+    entry: Entry, tensors: dict[str, Entry], placed: Collection[str], config: Callable[[], scaling.QuantConfig]
+) -> Entry | None:
     """Despite its name, `weight_scale_inv` is a factor like the others."""
     is_weight = entry.name.rpartition(".")[2] == "weight"
     names = [f"{entry.name}_scale", f"{entry.name}_scale_inv"] if is_weight or entry.dtype in _FP8 else []
@@ -222,11 +258,12 @@ def _scale(entry: Entry, tensors: dict[str, Entry], placed: Collection[str]) -> 
         return None
     if entry.dtype not in (*_FP8, *_dtypes.CONVERTIBLE):
         packs_fp4 = entry.dtype in ("U8", "F4") and scale.dtype in ("U8", "F8_E8M0")
-        raise unsupported_scheme(repr(entry.name), "MXFP4" if packs_fp4 else f"scaled {entry.dtype}")
+        raise unsupported_scheme(repr(entry.name), f"MXFP4 {_UNSTATED}" if packs_fp4 else f"scaled {entry.dtype}")
     # MXFP8's scales may be swizzled for the tensor cores, which their shape does not show.
-    if scale.dtype not in _dtypes.CONVERTIBLE and not (scale.dtype == "F8_E8M0" and scale.name.endswith("_inv")):
+    is_exponent = scale.dtype == "F8_E8M0" or (scale.dtype == "U8" and packed.method_of(config().settings) == "mxfp8")
+    if scale.dtype not in _dtypes.CONVERTIBLE and not (is_exponent and scale.name.endswith("_inv")):
         raise unsupported_scheme(
-            repr(entry.name), "MXFP8" if scale.dtype in ("U8", "F8_E8M0") else f"{scale.dtype} scales"
+            repr(entry.name), f"MXFP8 {_UNSTATED}" if scale.dtype in ("U8", "F8_E8M0") else f"{scale.dtype} scales"
         )
     if scaling.counts(entry.shape, scale.shape) is None:
         raise Error(

@@ -9,33 +9,37 @@ from ..._core.checkpoint import Checkpoint
 from ..._io import matching as _matching
 from ..._io.conversion import restore_axes
 from ..._io.matching import Strictness
+from ..._io.transforms.lazy import LazyTensor
+from ..._io.transforms.stored import for_conv1d
 from ..._native import Error
+from . import gguf_weights
 from .repository import Options, Repository
 
 WEIGHTS = "model"
 
-# For these, transformers undoes llama.cpp's changes with tensor operations, which can be recorded. Others need NumPy.
-_GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3", "gemma2", "gemma3", "starcoder2", "t5", "t5encoder")
-
 
 def build(repository: Repository, options: Options, checkpoint: Checkpoint, state: dict[str, Any]) -> torch.nn.Module:
+    """The `config` argument may also be a dict, as a config.json holds it."""
     import transformers
 
     if not hasattr(transformers.PreTrainedModel, "_finalize_model_loading"):
         raise Error(f"streaming by name needs transformers 5, and this is {transformers.__version__}. Upgrade it.")
     model_class, config, arguments = _configure(transformers, repository, options.model_class, dict(options.arguments))
-    if any(name.startswith(("blk.", "enc.blk.")) for name in state):
-        state = _from_llama_cpp(model_class, config, checkpoint, state)
-    if checkpoint.format == "gguf":
+    packed = {name: each.leaf.stored for name, each in state.items() if each.leaf.stored.packing}
+    if packed or checkpoint.format == "gguf":
         with torch.device("meta"):
-            state = restore_axes(state, _matching.slots_of(model_class(copy.deepcopy(config))))
+            outline = model_class(copy.deepcopy(config))
+        state = state | {name: LazyTensor.of(checkpoint, each) for name, each in for_conv1d(outline, packed).items()}
+        if not packed and any(name.startswith(("blk.", "enc.blk.")) for name in state):
+            state = gguf_weights.convert(outline, checkpoint, state)
+        state = restore_axes(state, _matching.slots_of(outline))
     names, dtype = options.names, options.dtype
     load = _checking(model_class, names).from_pretrained
     model, found = load(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **arguments)
     names.check(sorted(found["missing_keys"]), sorted(found["unexpected_keys"]))
     model.name_or_path = model.config.name_or_path = repository.name
     if model.can_generate() and arguments.get("generation_config") is None:
-        model.generation_config = _generation_config(transformers.GenerationConfig, repository)
+        model.generation_config = _generation_config(transformers.GenerationConfig, repository, config)
     return model  # type: ignore[no-any-return]
 
 
@@ -45,9 +49,11 @@ def _configure(
     """The class, its configuration, and the arguments that are not settings of that."""
     trust = {"trust_remote_code": arguments.pop("trust_remote_code", None)}
     config = copy.deepcopy(arguments.pop("config", None))
-    if not isinstance(config, transformers.PreTrainedConfig):  # None, or where to find it
+    if not isinstance(config, transformers.PreTrainedConfig):  # None, its settings, or where to find it
         own = getattr(model_class, "config_class", None)
         load, more = (own.from_pretrained, {}) if own else (transformers.AutoConfig.from_pretrained, trust)
+        if isinstance(config, dict):
+            load = (own or transformers.CONFIG_MAPPING[config["model_type"]]).from_dict
         config, unused = load(
             config or repository.name, return_unused_kwargs=True, **repository.arguments, **more, **arguments
         )
@@ -94,35 +100,9 @@ def _checking(model_class: Any, names: Strictness) -> Any:
     return type(model_class)(model_class.__name__, (model_class,), members)
 
 
-def _generation_config(kind: Any, repository: Repository) -> Any:
+def _generation_config(kind: Any, repository: Repository, config: Any) -> Any:
+    if repository.is_file:
+        return kind.from_model_config(config)
     if repository.json("generation_config.json") is not None:
         return kind.from_pretrained(repository.name, **repository.arguments)
     return kind.from_pretrained(repository.name, "config.json", _from_model_config=True, **repository.arguments)
-
-
-def _from_llama_cpp(
-    model_class: Any, config: Any, checkpoint: Checkpoint, state: dict[str, torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    """Gives a GGUF file's tensors the names and the layout that transformers has for them."""
-    from transformers import modeling_gguf_pytorch_utils
-
-    library: Any = modeling_gguf_pytorch_utils
-    metadata = checkpoint.metadata() or {}
-    architecture = metadata.get("general.architecture")
-    if architecture not in _GGUF_ARCHITECTURES:
-        raise Error(
-            f"the GGUF file has llama.cpp's layout for {architecture!r}, which cannot be streamed. "
-            f"Use safetensors, or one of these architectures: {', '.join(_GGUF_ARCHITECTURES)}."
-        )
-    for field, setting in (("head_count", "num_attention_heads"), ("head_count_kv", "num_key_value_heads")):
-        theirs, own = metadata.get(f"{architecture}.attention.{field}"), getattr(config, setting, None)
-        if isinstance(theirs, int) and own not in (None, theirs):  # which the shapes need not show
-            raise Error(
-                f"the GGUF file has a {field} of {theirs}, and the model's {setting} is {own}. "
-                "Name the model that the file was made from."
-            )
-    processor = library.TENSOR_PROCESSORS.get(architecture, library.TensorProcessor)(config.to_dict())
-    with torch.device("meta"):
-        names = library.get_gguf_hf_weights_map(model_class(config), processor, architecture.removesuffix("encoder"))
-    kept = {name: tensor for name, tensor in state.items() if name != "rope_freqs.weight"}  # the model computes these
-    return {names.get(name, name): processor.process(tensor, name).weights for name, tensor in kept.items()}

@@ -1,7 +1,9 @@
 """Streams a transformers model, a diffusers model or a diffusers pipeline, given its name, its folder or its file."""
 
 import contextlib
+import itertools
 import os
+import pathlib
 import tempfile
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,21 +14,20 @@ from ..._core.checkpoint import Checkpoint
 from ..._core.types import Path
 from ..._core.weight_files import weight_files
 from ..._io.matching import format_names
-from ..._io.transforms.scaling import settings_of
-from ..._io.transforms.stored import unsupported_scheme
-from ..._native import Error
+from ..._io.transforms.packed import check_method
+from ..._io.transforms.scaling import settings_of, side_configs
+from ..._native import Error, redacted
 from ..transforms import lazy
-from . import build_diffusers, build_transformers, in_memory, single_file
+from . import build_diffusers, build_transformers, gguf_config, in_memory, single_file
 from .repository import HUB_ARGUMENTS, Options, Repository
 
 if TYPE_CHECKING:
     from ..streamer import Streamer
 
 _PLACEMENT_ARGUMENTS = (
-    "device_map", "max_memory", "offload_folder", "quantization_config", "gguf_file", "state_dict",
+    "device_map", "max_memory", "offload_folder", "quantization_config", "state_dict",
     "tp_plan", "tp_size", "device_mesh", "distributed_config", "parallel_config",
 )  # fmt: skip
-_FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")  # their other kinds show in the tensors
 
 
 def _options(arguments: dict[str, Any], given: dict[str, Any]) -> Options:
@@ -42,6 +43,11 @@ def _options(arguments: dict[str, Any], given: dict[str, Any]) -> Options:
 def stream_pretrained(name: Path, streamer: "Streamer", arguments: dict[str, Any], **given: Any) -> Any:
     """What `from_pretrained` or `from_single_file` returns, with its weights streamed."""
     name = os.fsdecode(name)
+    if (file := arguments.pop("gguf_file", None)) is not None:
+        name = os.fspath(file) if os.path.isfile(file) else Repository.parse(name, arguments).gguf(os.fspath(file))
+    is_named = isinstance(arguments.get("config"), str | os.PathLike)
+    if single_file.is_gguf(name) and not is_named and not hasattr(arguments.get("model_class"), "from_single_file"):
+        return _gguf(name, streamer, _options(arguments, given))
     if single_file.is_file(name) and (arguments.get("model_class") or arguments.get("config")):
         if type(arguments.get("quantization_config")).__name__ == "GGUFQuantizationConfig":
             compute_dtype = arguments.pop("quantization_config").compute_dtype
@@ -60,13 +66,31 @@ def _named(repository: Repository, streamer: "Streamer", options: Options) -> An
         return _pipeline(repository, index, streamer, options)
     if config is None:
         _refuse_adapter(repository, {})
+        folder = pathlib.Path(repository.name, repository.subfolder)
+        if options.source is None and any(folder.glob("*.gguf")):
+            return _gguf(str(folder), streamer, options)
         raise FileNotFoundError(
             f"found no config.json or model_index.json in {os.path.join(repository.name, repository.subfolder)!r}. "
-            "Check the name, subfolder= and, for the hub, the connection."
+            "Check the name, subfolder= and, for the hub, the connection. Name a GGUF file with gguf_file=."
         )
     if isinstance(options.source, Mapping):
         raise TypeError(f"{repository.name!r} is one model, not a pipeline. Give it one source=.")
     return _model(repository, config, streamer, options)
+
+
+def _gguf(source: str, streamer: "Streamer", options: Options) -> torch.nn.Module:
+    """A transformers model from a file of llama.cpp's, whose metadata is the configuration."""
+    if options.source is not None:
+        raise TypeError("a GGUF file is its own source. Leave source= out.")
+    arguments = dict(options.arguments)
+    if refused := [key for key in (*HUB_ARGUMENTS, "subfolder") if arguments.pop(key, None)]:
+        raise TypeError(f"{format_names(refused)} goes with a repository. Name that, and the file as gguf_file=.")
+    with Checkpoint(source, variant=options.variant, cache=options.cache) as checkpoint, torch.inference_mode(False):
+        arguments["config"] = arguments.get("config") or gguf_config.read_config(checkpoint)
+        options = options._replace(source=source, arguments=arguments)
+        file, state = Repository(redacted(source), "", {}, is_file=True), lazy.state_dict(checkpoint, options.rename)
+        model = build_transformers.build(file, options, checkpoint, state)
+        return streamer._add(model, checkpoint, lazy.take_transforms(model, checkpoint), type(model).__name__)
 
 
 def _model(repository: Repository, config: dict[str, Any], streamer: "Streamer", options: Options) -> torch.nn.Module:
@@ -79,12 +103,14 @@ def _model(repository: Repository, config: dict[str, Any], streamer: "Streamer",
 def _lazy_model(
     repository: Repository, config: dict[str, Any], options: Options, files: contextlib.ExitStack
 ) -> tuple[torch.nn.Module, Checkpoint]:
-    _refuse_quantised(repository, config)
+    if settings := settings_of(config):
+        check_method(repr(repository.name), settings)
     builder = build_diffusers if "_class_name" in config else build_transformers
     if builder is build_transformers and options.source is None:
         _refuse_adapter(repository, config)
     checkpoint = files.enter_context(_open(repository, builder.WEIGHTS, options))
-    state = lazy.state_dict(checkpoint, options.rename, [options.arguments.get("config"), config])
+    configs = itertools.chain([options.arguments.get("config"), config], side_configs(repository.json))
+    state = lazy.state_dict(checkpoint, options.rename, configs)
     return builder.build(repository, options, checkpoint, state), checkpoint
 
 
@@ -198,13 +224,6 @@ def _origin(pipeline: Any, name: str, model: Any, hub: dict[str, Any]) -> Reposi
             if part.json("config.json") is not None:
                 return part
     return None
-
-
-def _refuse_quantised(repository: Repository, config: dict[str, Any]) -> None:
-    if settings := settings_of(config):
-        method = settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method")
-        if method not in _FP8_METHODS or settings.get("transform_config"):
-            raise unsupported_scheme(repr(repository.name), repr(method))
 
 
 def _refuse_adapter(repository: Repository, config: dict[str, Any]) -> None:

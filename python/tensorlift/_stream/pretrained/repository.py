@@ -28,6 +28,8 @@ class Repository(NamedTuple):
     """Arguments that huggingface_hub and both libraries take."""
     is_remote: bool = False
     """The weights are read from the hub itself, not from its cache on this machine."""
+    is_file: bool = False
+    """`name` is a GGUF file, which needs no other."""
 
     @classmethod
     def parse(cls, name: str, arguments: dict[str, Any]) -> "Repository":
@@ -48,7 +50,7 @@ class Repository(NamedTuple):
             return cls(name, subfolder, hub)
         if os.path.exists(name) or "://" in name:
             raise Error(
-                "a file or a URL gives only weights. Name the model first, by its folder or its name on the hub, "
+                "this file or URL gives only weights. Name the model first, by its folder or its name on the hub, "
                 "and give the weights as source=. Or give model_class= or config=, as for from_single_file."
             )
         raise FileNotFoundError(
@@ -92,14 +94,29 @@ class Repository(NamedTuple):
         if named is not None and (os.path.isabs(named) or ".." in pathlib.PurePath(named).parts):
             raise Error(f"the configuration of {self.name!r} has its weights outside its folder. Give them as source=.")
         if self.is_remote:
-            revision = urllib.parse.quote(self.hub.get("revision", "main"), safe="")
-            return "hf://" + _joined(f"{self.name}@{revision}", self.subfolder, named or "")
+            return self._url(named or "")
         for file in (named,) if named else weight_files(stem, variant):
             if path := self._file(file):
                 if file.endswith(".json") and not os.path.isdir(self.name):
                     self._download_shards(file)
                 return str(path)
         return None
+
+    def gguf(self, file: str) -> str:
+        """A source for one of its GGUF files, downloaded with the other parts if need be."""
+        if self.is_remote:
+            return self._url(file)
+        split = re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", file)
+        parts = [f"{split[1]}{number + 1:05}{split[2]}" for number in range(int(split[3]))] if split else []
+        if (path := self._file(file)) is None:
+            raise FileNotFoundError(f"found no {file!r} in {self.name!r}. Check gguf_file=.")
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            list(pool.map(self._file, parts))
+        return str(path)
+
+    def _url(self, file: str) -> str:
+        revision = urllib.parse.quote(self.hub.get("revision", "main"), safe="")
+        return "hf://" + _joined(f"{self.name}@{revision}", self.subfolder, file)
 
     def _download_shards(self, index: str) -> None:
         shards = set((self.json(index) or {}).get("weight_map", {}).values())

@@ -36,6 +36,14 @@ def is_file(name: str) -> bool:
     return os.path.isfile(name)
 
 
+def is_gguf(name: str) -> bool:
+    """Ollama's blobs have no extension."""
+    if "://" in name or not os.path.isfile(name):
+        return is_file(name) and urllib.parse.urlsplit(name).path.lower().endswith(".gguf")
+    with open(name, "rb") as file:
+        return file.read(4) == b"GGUF" or name.lower().endswith(".gguf")
+
+
 def build(checkpoint: Checkpoint, options: Options) -> Any:
     """A component that the file lacks is loaded from the configuration's folder, as diffusers does it."""
     model_class, dtype = options.model_class, build_diffusers.checked_dtype(options.dtype)

@@ -11,7 +11,7 @@ from ..._io import conversion, hooks, matching
 from ..._io.matching import Slot
 from ..._io.transforms import Compute, Plan, mode_independent
 from ..._io.transforms.lazy import LazyTensor, Record
-from ..._io.transforms.stored import StoredWeight, stored_weights
+from ..._io.transforms.stored import StoredWeight, for_conv1d, stored_weights
 from ..._native import Entry, Error
 from . import WeightTransform
 from .recorded import record_load
@@ -27,11 +27,11 @@ class Matched(NamedTuple):
 def match_transforms(model: torch.nn.Module, checkpoint: Checkpoint, rename: Rename, strict: bool) -> Matched:
     """Only hooks and overrides change the model."""
     names = checkpoint.of_model(rename, matching.slots_of(model) if checkpoint.wrapper else ())
-    weights = stored_weights(
-        checkpoint, names.values(), [getattr(model, "config", None)], matching.names_with_slots(model, names)
+    offered = stored_weights(
+        checkpoint, names, [getattr(model, "config", None)], matching.names_with_slots(model, names)
     )
     hooks.refuse_for_streaming(model)
-    offered = {new: weights[old] for new, old in names.items() if old in weights}
+    offered |= for_conv1d(model, offered)
     matched = (_by_own_loader if hooks.has_overrides(model) else _by_name)(model, checkpoint, offered, strict)
     matching.refuse_unscaled(checkpoint, (each.entry for one in matched.transforms for each in one.sources))
     return matched
