@@ -42,6 +42,10 @@ TL_API tl_status tl_streamer_create(tl_device *device, const tl_streamer_options
 /* Releases every slot, the held ones too. Accepts NULL. */
 TL_API void tl_streamer_destroy(tl_streamer *streamer);
 
+/* In tl_block.target_parts: the first axis is cut evenly among the parts; or every part needs the whole target. */
+#define TL_PARTS_CUT SIZE_MAX
+#define TL_PARTS_SHARED (SIZE_MAX - 1)
+
 /* Weights that are used together. */
 typedef struct tl_block {
     const char *name;
@@ -49,6 +53,12 @@ typedef struct tl_block {
     size_t target_count;
     uint64_t scratch; /* what the caller allocates while it holds the block, such as dequantised weights */
     uint32_t depth;   /* how many other blocks are held around it */
+
+    /* A table has parts of equal size, of which a call needs few: experts, or an embedding's rows. An expert that is a
+     * block of its own is a table of 1 part. Tables that do not fit are cached part by part, after the other blocks. */
+    size_t parts;
+    const size_t *target_parts; /* each target's part; NULL cuts them all */
+    bool is_lookup;             /* it is read with tl_streamer_read_parts, and so needs no slot */
 } tl_block;
 
 /* Adds a model, with its blocks in the likely order of their use, and reads nothing yet. The blocks are copied, and
@@ -68,6 +78,17 @@ TL_API tl_status tl_streamer_prefetch(tl_streamer *streamer, size_t block, tl_er
  * several may be held at once. Their memory must not be written, unless it is claimed. */
 TL_API tl_status tl_streamer_acquire(tl_streamer *streamer, size_t block, double seconds, tl_memory *memory,
                                      tl_error *error);
+
+/* Holds a table, as tl_streamer_acquire does, but only the given parts, which ascend, are sure to be in the slot: the
+ * rest is garbage. Only work on `stream` may read them, since cached parts are copied in its order. The call waits for
+ * storage alone. If most parts are needed, acquire the table whole: the next tables then arrive ahead of their use. */
+TL_API tl_status tl_streamer_acquire_parts(tl_streamer *streamer, size_t block, const size_t *parts, size_t count,
+                                           void *stream, const tl_interrupt *interrupt, tl_memory *memory,
+                                           tl_error *error);
+
+/* The same into the caller's memory and on its stream, one part after another. Nothing is held. */
+TL_API tl_status tl_streamer_read_parts(tl_streamer *streamer, size_t block, const size_t *parts, size_t count,
+                                        tl_memory into, const tl_interrupt *interrupt, tl_error *error);
 
 /* Ends one hold. The slot is refilled only after the work that is now on `stream` has finished; with `retire` never,
  * since the caller still points into it: it goes back to the allocator when the block leaves it. The stream
@@ -94,7 +115,18 @@ typedef enum tl_tier {
     TL_TIER_RAM = 1,
     TL_TIER_DEVICE = 2,
     TL_TIER_COMPRESSED = 3, /* on the device, and decoded for each use */
+    TL_TIER_ROUTED = 4,     /* a table, whose parts are cached one by one */
 } tl_tier;
+
+/* Where the plan keeps a block. A table that stays on the device needs no list of parts. */
+TL_API tl_status tl_streamer_tier(tl_streamer *streamer, size_t block, tl_tier *tier, tl_error *error);
+
+/* What tl_streamer_acquire_parts was asked for, by where it was found. */
+typedef struct tl_routed_report {
+    uint64_t from_device, from_ram, from_storage; /* parts */
+    uint64_t bytes;                               /* of those from RAM or storage */
+    uint64_t passes;                              /* through the tables, such as one for each token */
+} tl_routed_report;
 
 typedef struct tl_block_report {
     size_t number;
@@ -119,6 +151,7 @@ typedef struct tl_streamer_report {
     const char *const *warnings;
     size_t warning_count;
     const char *text; /* the plan and where the time went, for people; safe to print on a terminal */
+    tl_routed_report routed;
 } tl_streamer_report;
 
 /* The plan, and where the time went. Release the report with tl_free. */

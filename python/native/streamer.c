@@ -9,6 +9,7 @@ enum { EXIT_WAIT_MICROSECONDS = 1000000 };
 typedef struct streamer_object {
     PyObject base;
     tl_streamer *streamer;
+    tl_device *device;
     PyObject *engine, *allocator;
     PyObject *checkpoints;   /* by the number of the model's first block */
     call *current_call;      /* the allocator may be called during this; NULL after Python exits */
@@ -121,6 +122,7 @@ static PyObject *streamer_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
         return NULL;
     }
     self->busy = busy;
+    self->device = device;
     self->engine = Py_NewRef((PyObject *)engine);
     self->allocator = Py_NewRef(allocator);
     self->checkpoints = checkpoints;
@@ -149,12 +151,19 @@ static void streamer_dealloc(streamer_object *self) {
     free_handle(&self->base);
 }
 
-static bool block_read(PyObject *tuple, const tl_checkpoint *checkpoint, tl_block *block, targets *wanted) {
-    PyObject *list = NULL;
+_Static_assert(sizeof(size_t) == sizeof(uint64_t), "`numbers` are passed as parts");
+
+static bool block_read(PyObject *tuple, const tl_checkpoint *checkpoint, tl_block *block, targets *wanted,
+                       numbers *owners) {
+    PyObject *list = NULL, *target_parts = NULL;
+    int is_lookup = 0;
     if (!tuple ||
-        !PyArg_ParseTuple(tuple, "sO!KI", &block->name, &PyList_Type, &list, &block->scratch, &block->depth) ||
-        !targets_read(list, checkpoint, wanted))
+        !PyArg_ParseTuple(tuple, "sO!KI|nO!p", &block->name, &PyList_Type, &list, &block->scratch, &block->depth,
+                          &block->parts, &PyTuple_Type, &target_parts, &is_lookup) ||
+        !targets_read(list, checkpoint, wanted) || (target_parts && !numbers_append(owners, target_parts)))
         return false;
+    block->target_parts = owners->count == wanted->count ? (const size_t *)owners->items : NULL;
+    block->is_lookup = is_lookup;
     for (size_t i = 0; i < wanted->count; i++)
         wanted->items[i].memory = (tl_memory){.offset = (uintptr_t)wanted->items[i].memory.base};
     block->targets = wanted->items;
@@ -180,13 +189,16 @@ static PyObject *streamer_add(streamer_object *self, PyObject *args) {
     size_t count = (size_t)PyList_Size(list), first = 0;
     tl_block *blocks = allocate(count, sizeof *blocks);
     targets *wanted = blocks ? allocate(count, sizeof *wanted) : NULL;
-    bool added = wanted != NULL;
+    numbers *owners = wanted ? allocate(count, sizeof *owners) : NULL;
+    bool added = owners != NULL;
     for (size_t i = 0; added && i < count; i++)
-        added = block_read(PyList_GetItem(list, (Py_ssize_t)i), source->checkpoint, &blocks[i], &wanted[i]);
+        added = block_read(PyList_GetItem(list, (Py_ssize_t)i), source->checkpoint, &blocks[i], &wanted[i], &owners[i]);
     call add;
     added = added && enter(self, &add) &&
             leave(self, tl_streamer_add(self->streamer, name, source->checkpoint, blocks, count, &first, &add.error));
     for (size_t i = 0; wanted && i < count; i++) targets_free(&wanted[i]);
+    for (size_t i = 0; owners && i < count; i++) PyMem_Free(owners[i].items);
+    PyMem_Free(owners);
     PyMem_Free(wanted);
     PyMem_Free(blocks);
     return added ? keep_checkpoint(self, first, &source->base) : NULL;
@@ -224,6 +236,14 @@ static PyObject *streamer_evict(streamer_object *self, PyObject *number) {
 }
 
 /* A signal that came during the wait would raise as the call returns, before the caller knows that it holds a block. */
+static PyObject *address_or_release(streamer_object *self, size_t block, tl_status status, tl_memory memory) {
+    call release;
+    PyObject *address = PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(memory.base);
+    if (!address && status == TL_OK && enter(self, &release))
+        leave(self, tl_streamer_release(self->streamer, block, memory.stream, false, &release.error));
+    return address;
+}
+
 static PyObject *streamer_acquire(streamer_object *self, PyObject *number) {
     const size_t block = PyLong_AsSize_t(number);
     tl_memory memory = {0};
@@ -233,10 +253,51 @@ static PyObject *streamer_acquire(streamer_object *self, PyObject *number) {
         status = tl_streamer_acquire(self->streamer, block, WAIT_SECONDS, &memory, &acquire.error);
         if (leave(self, status == TL_PENDING ? TL_OK : status)) (void)PyErr_CheckSignals();
     }
-    PyObject *address = PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(memory.base);
-    if (!address && status == TL_OK && enter(self, &acquire))
-        leave(self, tl_streamer_release(self->streamer, block, memory.stream, false, &acquire.error));
-    return address;
+    return address_or_release(self, block, status, memory);
+}
+
+static PyObject *streamer_acquire_parts(streamer_object *self, PyObject *args) {
+    Py_ssize_t block = 0;
+    PyObject *tuple = NULL;
+    void *stream = NULL;
+    numbers parts = {0};
+    tl_memory memory = {0};
+    call acquire;
+    const tl_interrupt interrupt = call_interrupt(&acquire);
+    tl_status status = TL_PENDING;
+    if (PyArg_ParseTuple(args, "nO!O&", &block, &PyTuple_Type, &tuple, read_pointer, &stream) &&
+        numbers_append(&parts, tuple) && enter(self, &acquire)) {
+        status = tl_streamer_acquire_parts(self->streamer, (size_t)block, (const size_t *)parts.items, parts.count,
+                                           stream, &interrupt, &memory, &acquire.error);
+        if (leave(self, status)) (void)PyErr_CheckSignals();
+    }
+    PyMem_Free(parts.items);
+    return address_or_release(self, (size_t)block, status, memory);
+}
+
+static PyObject *streamer_read_parts(streamer_object *self, PyObject *args) {
+    Py_ssize_t block = 0;
+    PyObject *tuple = NULL;
+    numbers parts = {0};
+    tl_memory into = {.device = self->device};
+    call read;
+    const tl_interrupt interrupt = call_interrupt(&read);
+    const bool ok = PyArg_ParseTuple(args, "nO!O&O&", &block, &PyTuple_Type, &tuple, read_pointer, &into.base,
+                                     read_pointer, &into.stream) &&
+                    numbers_append(&parts, tuple) && enter(self, &read) &&
+                    leave(self, tl_streamer_read_parts(self->streamer, (size_t)block, (const size_t *)parts.items,
+                                                       parts.count, into, &interrupt, &read.error));
+    PyMem_Free(parts.items);
+    return none_if(ok);
+}
+
+static PyObject *streamer_stays(streamer_object *self, PyObject *number) {
+    const size_t block = PyLong_AsSize_t(number);
+    tl_tier tier = TL_TIER_STORAGE;
+    call ask;
+    const bool ok = !PyErr_Occurred() && enter(self, &ask) &&
+                    leave(self, tl_streamer_tier(self->streamer, block, &tier, &ask.error));
+    return ok ? PyBool_FromLong(tier == TL_TIER_DEVICE) : NULL;
 }
 
 static PyObject *streamer_release(streamer_object *self, PyObject *args) {
@@ -267,6 +328,7 @@ static PyObject *streamer_trim(streamer_object *self, PyObject *args) {
 static PyObject *block_at(const void *report, size_t index) {
     static const char *const tiers[] = {[TL_TIER_STORAGE] = "storage",
                                         [TL_TIER_RAM] = "ram",
+                                        [TL_TIER_ROUTED] = "routed",
                                         [TL_TIER_DEVICE] = "device",
                                         [TL_TIER_COMPRESSED] = "compressed"};
     const tl_block_report *block = ((const tl_streamer_report *)report)->blocks[index];
@@ -280,14 +342,19 @@ static PyObject *budget_from(tl_budget budget) {
     return Py_BuildValue("{sK sK}", "vram", budget.vram, "ram", budget.ram);
 }
 
+static PyObject *routed_from(tl_routed_report routed) {
+    return Py_BuildValue("{sK sK sK sK sK}", "from_device", routed.from_device, "from_ram", routed.from_ram,
+                         "from_storage", routed.from_storage, "bytes", routed.bytes, "passes", routed.passes);
+}
+
 static PyObject *report_from(const tl_streamer_report *report) {
-    return Py_BuildValue("{sN sN sK sN sK sK sK sK sd sd sN sN}", "budget", budget_from(report->budget), "used",
+    return Py_BuildValue("{sN sN sK sN sK sK sK sK sd sd sN sN sN}", "budget", budget_from(report->budget), "used",
                          budget_from(report->used), "least_vram", report->least_vram, "blocks",
                          list_from(report, report->block_count, block_at), "bytes_from_ram", report->bytes_from_ram,
                          "bytes_from_storage", report->bytes_from_storage, "bytes_unused", report->bytes_unused,
                          "surprises", report->surprises, "seconds", report->seconds, "waited_seconds",
                          report->waited_seconds, "warnings", strings_from(report->warnings, report->warning_count),
-                         "text", string_from(report->text));
+                         "text", string_from(report->text), "routed", routed_from(report->routed));
 }
 
 static PyObject *streamer_describe(streamer_object *self, PyObject *Py_UNUSED(args)) {
@@ -307,6 +374,9 @@ static PyMethodDef methods[] = {
     {"evict", (PyCFunction)streamer_evict, METH_O, NULL},
     {"prefetch", (PyCFunction)streamer_prefetch, METH_O, NULL},
     {"acquire", (PyCFunction)streamer_acquire, METH_O, NULL},
+    {"acquire_parts", (PyCFunction)streamer_acquire_parts, METH_VARARGS, NULL},
+    {"read_parts", (PyCFunction)streamer_read_parts, METH_VARARGS, NULL},
+    {"stays", (PyCFunction)streamer_stays, METH_O, NULL},
     {"release", (PyCFunction)streamer_release, METH_VARARGS, NULL},
     {"resize", (PyCFunction)streamer_resize, METH_VARARGS, NULL},
     {"trim", (PyCFunction)streamer_trim, METH_VARARGS, NULL},

@@ -28,7 +28,8 @@ _Place: TypeAlias = int | Callable[[int, bytearray], None] | None
 _Target: TypeAlias = tuple[int, tuple[int, ...] | None, int, int, int, int, _Place]
 
 # Name; targets, whose addresses count from the start of the slot; scratch bytes; depth.
-_Block: TypeAlias = tuple[str, list[_Target], int, int]
+# Name, targets, scratch and depth; then the count of parts, each target's part, and whether it is a lookup.
+_Block: TypeAlias = tuple[str, list[_Target], int, int, int, tuple[int, ...], bool]
 
 class _Allocator(Protocol):
     def allocate(self, size: int, /) -> tuple[int, int] | None:
@@ -103,6 +104,10 @@ class Streamer:
     def evict(self, block: int, /) -> None: ...
     def acquire(self, block: int, /) -> int:
         """The address of its slot."""
+    def acquire_parts(self, block: int, parts: tuple[int, ...], stream: int, /) -> int: ...
+    def read_parts(self, block: int, parts: tuple[int, ...], address: int, stream: int, /) -> None: ...
+    def stays(self, block: int, /) -> bool:
+        """Whether the plan keeps it on the device."""
     def release(self, block: int, stream: int, retire: bool, /) -> None: ...
     def resize(self, vram: int, ram: int, /) -> None: ...
     def trim(self, vram: int, ram: int, /) -> None: ...

@@ -69,6 +69,13 @@ static tl_status cpu_download(device_buffer *staging, const device_copy *copies,
     return TL_OK;
 }
 
+static tl_status cpu_copy_on_stream(tl_device *device, void *stream, const stream_copy *copies, size_t count,
+                                    tl_error *error) {
+    (void)device, (void)stream, (void)error;
+    for (size_t i = 0; i < count; i++) memcpy(copies[i].to, copies[i].from, copies[i].size);
+    return TL_OK;
+}
+
 static tl_status cpu_wait(device_buffer *staging, tl_error *error) {
     (void)staging, (void)error;
     return TL_OK;
@@ -85,5 +92,6 @@ const device_ops cpu_ops = {
     .buffer_destroy = cpu_buffer_destroy,
     .upload = cpu_upload,
     .download = cpu_download,
+    .copy_on_stream = cpu_copy_on_stream,
     .wait = cpu_wait,
 };

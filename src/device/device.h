@@ -69,6 +69,14 @@ typedef struct device_copy {
     uint64_t offset;
 } device_copy;
 
+/* A copy that is ordered with the work on a caller's stream. Its host end, if any, is pinned. */
+typedef struct stream_copy {
+    enum copy_kind { COPY_TO_DEVICE, COPY_TO_HOST, COPY_WITHIN_DEVICE } kind;
+    uint8_t *to;
+    const uint8_t *from;
+    size_t size;
+} stream_copy;
+
 typedef struct device_fence device_fence;
 
 /* What a thread had current before it entered a device. Only the back end reads it. */
@@ -119,6 +127,14 @@ struct device_ops {
     /* Optional: the same with the bytes of `pinned`, another staging buffer, which many threads may use so at once. */
     tl_status (*copy_pinned)(device_buffer *staging, const device_buffer *pinned, bool upload,
                              const device_copy *copies, size_t count, tl_error *error);
+
+    /* Optional, where `base` is an address: queues copies behind the work on a caller's stream, and does not wait.
+     * After a failure, some may still be queued. */
+    tl_status (*copy_on_stream)(tl_device *device, void *stream, const stream_copy *copies, size_t count,
+                                tl_error *error);
+
+    /* Comes with that, if there are streams. Even after a failure, the stream's work has stopped. */
+    tl_status (*stream_wait)(tl_device *device, void *stream, tl_error *error);
 
     /* Blocks until the staging buffer's last batch has finished, or has failed and stopped. */
     tl_status (*wait)(device_buffer *staging, tl_error *error);

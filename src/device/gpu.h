@@ -133,6 +133,8 @@ tl_status gpu_upload(device_buffer *staging, const device_copy *copies, size_t c
 tl_status gpu_download(device_buffer *staging, const device_copy *copies, size_t count, tl_error *error);
 tl_status gpu_copy_pinned(device_buffer *staging, const device_buffer *pinned, bool upload, const device_copy *copies,
                           size_t count, tl_error *error);
+tl_status gpu_copy_on_stream(tl_device *device, void *stream, const stream_copy *copies, size_t count, tl_error *error);
+tl_status gpu_stream_wait(tl_device *device, void *stream, tl_error *error);
 /* Even after a failure, the work on `stream`, where the event was recorded, has stopped. */
 gpu_result gpu_wait_for_event(const gpu_driver *driver, gpu_event event, gpu_stream stream);
 tl_status gpu_wait(device_buffer *staging, tl_error *error);
@@ -142,4 +144,5 @@ tl_status gpu_buffer_read(device_buffer *staging, size_t at, size_t size, void *
     .close = gpu_close, .allocate = gpu_allocate, .release = gpu_release, .memory_free = gpu_memory_free,              \
     .buffer_create = gpu_buffer_create, .buffer_destroy = gpu_buffer_destroy, .upload = gpu_upload,                    \
     .download = gpu_download, .copy_pinned = gpu_copy_pinned, .wait = gpu_wait, .fence_create = gpu_fence_create,      \
-    .fence_poll = gpu_fence_poll, .fence_destroy = gpu_fence_destroy
+    .fence_poll = gpu_fence_poll, .fence_destroy = gpu_fence_destroy, .copy_on_stream = gpu_copy_on_stream,            \
+    .stream_wait = gpu_stream_wait

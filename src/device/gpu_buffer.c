@@ -245,6 +245,36 @@ tl_status gpu_download(device_buffer *staging, const device_copy *copies, size_t
     return gpu_copy_pinned(staging, staging, false, copies, count, error);
 }
 
+/* One by one, since a batch may not go on the default stream, which is PyTorch's. */
+tl_status gpu_copy_on_stream(tl_device *device, void *stream, const stream_copy *copies, size_t count,
+                             tl_error *error) {
+    const gpu_device *self = (gpu_device *)device;
+    context_guard guard;
+    TRY(gpu_enter(device, &guard, error));
+    gpu_result result = GPU_SUCCESS;
+    for (const stream_copy *next = copies; next < copies + count && result == GPU_SUCCESS; next++) {
+        void *from = (void *)next->from;
+        if (next->kind == COPY_TO_DEVICE)
+            result = self->driver->call.copy_to_device(next->to, from, next->size, stream);
+        else if (next->kind == COPY_TO_HOST)
+            result = self->driver->call.copy_to_host(next->to, from, next->size, stream);
+        else
+            result = self->driver->call.copy_on_device(next->to, from, next->size, stream);
+    }
+    gpu_leave(&guard);
+    return gpu_status(self, result, "queue a copy on", error);
+}
+
+tl_status gpu_stream_wait(tl_device *device, void *stream, tl_error *error) {
+    const gpu_device *self = (gpu_device *)device;
+    context_guard guard;
+    TRY(gpu_enter(device, &guard, error));
+    const gpu_result result = self->driver->call.stream_wait(stream);
+    if (result != GPU_SUCCESS) (void)self->driver->call.stream_wait(stream);
+    gpu_leave(&guard);
+    return gpu_status(self, result, "finish a copy on", error);
+}
+
 /* The driver's own wait either spins, on a CPU core that a reader could use, or needs an interrupt for every copy,
  * which costs 4% of PCIe bandwidth. */
 gpu_result gpu_wait_for_event(const gpu_driver *driver, gpu_event event, gpu_stream stream) {

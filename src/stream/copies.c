@@ -6,6 +6,7 @@
 #include "device/fence_set.h"
 #include "device/gpu_codec.h"
 #include "engine/engine.h"
+#include "stream/pools.h"
 
 /* Less than this is not worth a kernel's time. GGUF's types stay below it. */
 static const double MIN_RATIO = 1.1;
@@ -94,19 +95,29 @@ void copy_drop(residency *self, stream_block *block) {
     pinned_release(ram);
 }
 
+static int ram_priority(const stream_block *block) {
+    return block->model->active + (block->plan.tier == TL_TIER_RAM);
+}
+
 /* Idle models' copies go first, then unplanned ones. Ties go to the last, which may not even be pinned yet. */
-static stream_block *ram_to_evict(const residency *self, bool even_planned) {
+static stream_block *ram_to_evict(const residency *self) {
     stream_block *best = NULL;
-    int lowest = even_planned ? 2 : 1;
+    int lowest = 1;
     EACH_BLOCK (next, self) {
-        const int priority = next->model->active + (next->plan.tier == TL_TIER_RAM);
+        const int priority = ram_priority(next);
         if (next->copy.ram && priority <= lowest) best = next, lowest = priority;
     }
     return best;
 }
 
-void copies_trim_ram(residency *self, uint64_t keep) {
-    for (stream_block *next; self->used.ram > keep && (next = ram_to_evict(self, true));) copy_drop(self, next);
+/* In the same order, but with one scan for each class. */
+void copies_evict_ram(residency *self, uint64_t keep, bool even_planned) {
+    for (int priority = 0; priority <= 1 + even_planned && self->used.ram > keep; priority++) {
+        while (self->used.ram > keep && pools_free_slab(self, IN_RAM, priority == 2)) continue;
+        for (stream_model *model = self->models; model; model = model->next)
+            for (stream_block *next = model->blocks + model->count; self->used.ram > keep && next-- > model->blocks;)
+                if (next->copy.ram && ram_priority(next) == priority) copy_drop(self, next);
+    }
 }
 
 /* RAM of nearly the right size is reused without pinning again, as between a model's experts. */
@@ -116,7 +127,8 @@ void copy_reserve(residency *self, stream_block *block) {
     if (copy->ram || copy->on_device.size || !size) return;
     copy->form = block->plan.packed ? COPY_PACKED : COPY_PLAIN;
     while (!copy->ram && self->used.ram + size > self->budget.ram) {
-        stream_block *victim = ram_to_evict(self, false);
+        if (pools_free_slab(self, IN_RAM, false)) continue;
+        stream_block *victim = ram_to_evict(self);
         if (!victim) return;
         if (victim->copy.ram->size - size <= size / 64)
             copy->ram = take_ram(self, victim);
@@ -210,7 +222,7 @@ void copies_collect_warnings(residency *self) {
 }
 
 uint64_t copies_pinned_bytes(const residency *self) {
-    uint64_t bytes = 0;
+    uint64_t bytes = pools_pinned_bytes(self);
     EACH_BLOCK (next, self) bytes += is_pinned(next->copy.ram) ? next->copy.ram->size : 0;
     return bytes;
 }

@@ -22,6 +22,6 @@ void copy_drop(residency *self, stream_block *block);
 /* Of its compressed form: measured, or else guessed from the model's other blocks. 0 if that would save too little. */
 uint64_t copy_packed_bytes(const stream_block *block);
 
-void copies_trim_ram(residency *self, uint64_t keep);
+void copies_evict_ram(residency *self, uint64_t keep, bool even_planned); /* cached parts included */
 uint64_t copies_pinned_bytes(const residency *self);
 void copies_collect_warnings(residency *self);

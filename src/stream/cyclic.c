@@ -12,11 +12,10 @@
 #include "os/system.h"
 #include "os/thread.h"
 #include "stream/copies.h"
+#include "stream/tables.h"
 
 /* After this many passes with no other model between them, the other models count as idle. */
 enum { LONG_RUN = 3 };
-
-enum { MAX_LOOKAHEAD = 256 }; /* uses */
 
 /* Blocks that stay on the device are fetched no further ahead than this, so that streamed ones never queue for long. */
 static const uint64_t MIN_HORIZON = GIB;
@@ -152,7 +151,7 @@ static uint64_t plan_compression(cyclic_policy *self, uint64_t min_budget) {
     for (stream_model *next = res->models; next; next = next->next) {
         if (!next->active) continue;
         decodes |= next->compression == COMPRESSION_ON || has_frames(next);
-        hidden += (double)next->bytes * pace_hidden_share(&cyclic_of(next)->pace);
+        hidden += (double)next->cyclic_bytes * pace_hidden_share(&cyclic_of(next)->pace);
     }
     const bool has_room = res->device->ops == &cuda_ops && res->budget.vram >= min_budget + GPU_CODEC_SCRATCH;
     res->codec_scratch = decodes && has_room ? GPU_CODEC_SCRATCH : 0;
@@ -162,7 +161,7 @@ static uint64_t plan_compression(cyclic_policy *self, uint64_t min_budget) {
 /* By default RAM is pinned only from a model's second pass on: a text encoder often runs once. And a model that may be
  * compressed must be timed first. */
 static void reserve_copies(cyclic_policy *self) {
-    copies_trim_ram(self->residency, self->residency->budget.ram);
+    copies_evict_ram(self->residency, self->residency->budget.ram, true);
     EACH_BLOCK (next, self->residency) {
         const cyclic_model *model = cyclic_of(next->model);
         const bool early = self->requested.ram && model->started && !is_worth_compressing(self->residency, next->model);
@@ -171,38 +170,76 @@ static void reserve_copies(cyclic_policy *self) {
     }
 }
 
+/* Nothing is routed if the models fit, and only lookups if that makes them fit. */
+static void choose_routed(residency *res, uint64_t scratch) {
+    uint64_t bytes = scratch, lookups = 0;
+    for (const stream_model *next = res->models; next; next = next->next) bytes += next->active ? next->bytes : 0;
+    EACH_POOL (next, res) lookups += next->model->active && next->is_lookup && pool_is_sparse(next) ? next->bytes : 0;
+    EACH_POOL (next, res)
+        next->routed = next->model->active && res->device->ops->copy_on_stream && pool_is_sparse(next) &&
+                       bytes - (next->is_lookup ? 0 : lookups) > res->budget.vram;
+}
+
+static bool is_cyclic(const stream_block *block) {
+    return block->model->active && !(block->table && block->table->pool->routed);
+}
+
+static size_t list_items(residency *res, bool with_routed, plan_item *items) {
+    size_t count = 0;
+    EACH_BLOCK (next, res)
+        if (with_routed ? next->model->active : is_cyclic(next)) items[count++] = next->plan;
+    return count;
+}
+
+static void apply_tiers(residency *res, const plan_item *items) {
+    res->reread_bytes = res->streamed_bytes = 0;
+    EACH_BLOCK (next, res) {
+        next->plan.packed = is_cyclic(next) && items->packed;
+        next->plan.tier = is_cyclic(next) ? items++->tier : next->model->active ? TL_TIER_ROUTED : TL_TIER_STORAGE;
+        if (next->plan.tier == TL_TIER_ROUTED) copy_drop(res, next);
+        if (is_cyclic(next) && next->plan.tier != TL_TIER_DEVICE) res->streamed_bytes += next->plan.bytes;
+        if (is_cyclic(next) && next->plan.tier == TL_TIER_STORAGE) res->reread_bytes += next->stored_bytes;
+    }
+}
+
+/* Also sets each model's `cyclic_bytes`. */
+static uint64_t table_slot_bytes(residency *res) {
+    uint64_t largest = 0;
+    for (stream_model *next = res->models; next; next = next->next) next->cyclic_bytes = next->bytes;
+    EACH_POOL (next, res) {
+        if (next->routed) next->model->cyclic_bytes -= next->bytes;
+        if (next->routed && !next->is_lookup) largest = larger(largest, next->largest_table);
+    }
+    return largest;
+}
+
 tl_status cyclic_update_plan(cyclic_policy *self, tl_error *error) {
     residency *res = self->residency;
     if (!res->replan) return TL_OK;
     update_budgets(self);
     plan_item *items = malloc(self->block_count * sizeof *items + 1);
     if (!items) return OUT_OF_MEMORY(error);
-    size_t count = 0;
     EACH_BLOCK (next, res)
         if (next->copy.frames.work) copy_finish(res, next);
     EACH_BLOCK (next, res) {
         next->plan.was_resident = next->slot == &next->own;
         next->plan.packed_bytes =
             next->model->compression == COMPRESSION_ON && !next->claimed ? copy_packed_bytes(next) : 0;
-        if (next->model->active) items[count++] = next->plan;
     }
 
     /* Models that alternate may each fit alone, while their largest blocks and scratch do not fit together. */
-    const plan_needs needs = plan_measure(items, count);
+    const plan_needs needs = plan_measure(items, list_items(res, true, items));
+    choose_routed(res, needs.scratch);
+    const size_t count = list_items(res, false, items);
+    const plan_tables tables = {table_slot_bytes(res), needs.scratch - plan_measure(items, count).scratch};
     const uint64_t hidden = plan_compression(self, needs.min_budget);
     res->scratch = smaller(needs.scratch, res->budget.vram);
-    const tl_budget budget = {larger(res->budget.vram - res->codec_scratch, needs.scratch), res->budget.ram};
-    const plan_slots slots = plan_tiers(items, count, budget, res->codec_scratch ? hidden : UINT64_MAX);
-    count = 0;
-    res->reread_bytes = res->streamed_bytes = 0;
-    EACH_BLOCK (next, res) {
-        next->plan.packed = next->model->active && items[count].packed;
-        next->plan.tier = next->model->active ? items[count++].tier : TL_TIER_STORAGE;
-        if (next->model->active && next->plan.tier != TL_TIER_DEVICE) res->streamed_bytes += next->plan.bytes;
-        if (next->model->active && next->plan.tier == TL_TIER_STORAGE) res->reread_bytes += next->stored_bytes;
-    }
+    tl_budget left = {larger(res->budget.vram - res->codec_scratch, needs.scratch), res->budget.ram};
+    const plan_slots slots = plan_beside_tables(items, count, tables, &left, res->codec_scratch ? hidden : UINT64_MAX);
+    apply_tiers(res, items);
     free(items);
 
+    pools_set_budget(res, left);
     residency_set_slots(res, slots);
     reserve_copies(self);
     res->replan = false;
@@ -213,7 +250,8 @@ tl_status cyclic_add_model(cyclic_policy *self, stream_model *model, tl_error *e
     residency *res = self->residency;
     TRY(cyclic_check_budget(self, self->requested, model, error));
     if (!array_reserve((void *)&self->blocks, &self->block_capacity, self->block_count + model->count,
-                       sizeof(stream_block *)))
+                       sizeof(stream_block *)) ||
+        !residency_reserve_victims(res, self->block_count + model->count))
         return OUT_OF_MEMORY(error);
     for (size_t i = 0; i < model->count; i++) {
         model->blocks[i].number = self->block_count;
@@ -237,6 +275,9 @@ void cyclic_remove_model(cyclic_policy *self, stream_model *model) {
         copy_drop(res, &model->blocks[i]);
         self->blocks[model->blocks[i].number] = NULL;
     }
+    for (part_pool *next = model->pools; next; next = next->next) pool_empty(res, next);
+    (void)residency_reserve_victims(res, 0);
+    self->predicted_count = 0;
     stream_model **link = &res->models;
     while (*link != model) link = &(*link)->next;
     *link = model->next;
@@ -282,6 +323,7 @@ void cyclic_forget_evicted(cyclic_policy *self) {
 static void mark_rare_blocks(residency *res, cyclic_model *model) {
     for (stream_block *next = model->base.blocks; next < model->base.blocks + model->base.count; next++) {
         const bool rare = next->last_use <= model->reviewed_at;
+        if (next->plan.tier == TL_TIER_ROUTED) continue;
         res->replan |= next->plan.rare != rare;
         next->plan.rare = rare;
     }
@@ -305,7 +347,7 @@ static void time_latest_use(cyclic_policy *self, cyclic_model *model) {
     const stream_block *latest = self->latest;
     if (!latest || latest->model != &model->base) return;
     pace_add(&model->pace, latest->plan.bytes, os_now() - self->latest_began, latest->waited - self->latest_waited);
-    if (model->base.compression != COMPRESSION_OFF || !pace_is_starved(&model->pace, model->base.bytes) ||
+    if (model->base.compression != COMPRESSION_OFF || !pace_is_starved(&model->pace, model->base.cyclic_bytes) ||
         !is_worth_compressing(res, &model->base))
         return;
     gpu_kernels_prepare(res->device, &lossless_codec, CODEC_ENCODE);
@@ -319,7 +361,8 @@ static void review_pace(cyclic_policy *self, cyclic_model *model) {
     const bool compresses = model->base.compression == COMPRESSION_ON;
     if (compresses && !self->link_rate && tl_measure_link(res->device, 0, NULL, &self->link_rate, NULL) != TL_OK)
         self->link_rate = 1; /* as if nothing were hidden: the GPU is full, and has been waiting */
-    const double ram_share = 0.9 * (double)res->budget.ram / (double)model->base.bytes; /* blocks fill it unevenly */
+    /* Blocks fill the RAM unevenly. */
+    const double ram_share = 0.9 * (double)res->budget.ram / (double)(model->base.cyclic_bytes + 1);
     res->replan |= pace_end_pass(&model->pace, compresses ? self->link_rate : 0, res->reread_bytes ? ram_share : 1);
 }
 
@@ -341,7 +384,7 @@ static void end_pass(cyclic_policy *self, cyclic_model *model) {
 void cyclic_record_use(cyclic_policy *self, stream_block *block) {
     cyclic_model *model = cyclic_of(block->model);
     switch_to(self, model);
-    if (block->last_use > model->pass_began && model->pass_bytes >= model->base.bytes / 4)
+    if (block->last_use > model->pass_began && model->pass_bytes >= model->base.cyclic_bytes / 4)
         end_pass(self, model);
     else
         time_latest_use(self, model);
@@ -364,13 +407,14 @@ static size_t predict(cyclic_policy *self, const stream_block *from, size_t firs
     const residency *res = self->residency;
     uint64_t horizon = MIN_HORIZON, bytes = 0;
     for (size_t i = 0; i < res->slot_plan.count; i++) horizon += res->slot_plan.sizes[i];
-    EACH_BLOCK (next, res) next->next_use = 0;
+    while (self->predicted_count) self->predicted[--self->predicted_count]->next_use = 0;
 
     const bool by_history = first && self->order.match;
     size_t count = 0;
     for (size_t ahead = first; ahead < MAX_LOOKAHEAD && (bytes < horizon || count < 2); ahead++) {
         stream_block *next = block_ahead(self, from, by_history, ahead);
-        if (!next || next->next_use) continue;
+        if (!next || next->next_use || next->plan.tier == TL_TIER_ROUTED) continue;
+        self->predicted[self->predicted_count++] = next;
         next->next_use = res->clock + 1 + ahead;
         if (next->slot == &next->own && !next->unused) continue;
         upcoming[count++] = next;
@@ -389,6 +433,11 @@ static tl_status plan_and_fetch(cyclic_policy *self, stream_block *from, size_t 
     for (size_t i = 0; i < count && !res->replan; i++)
         if (!upcoming[i]->slot) residency_prefetch(res, upcoming[i]);
     return TL_OK;
+}
+
+tl_status cyclic_enter(cyclic_policy *self, stream_model *model, tl_error *error) {
+    switch_to(self, cyclic_of(model));
+    return cyclic_update_plan(self, error);
 }
 
 tl_status cyclic_prefetch(cyclic_policy *self, stream_block *block, tl_error *error) {

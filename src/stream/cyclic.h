@@ -6,6 +6,8 @@
 #include "stream/pace.h"
 #include "stream/residency.h"
 
+enum { MAX_LOOKAHEAD = 256 }; /* uses */
+
 /* Every model under this policy is one of these. A pass is one run through its blocks. */
 typedef struct cyclic_model {
     stream_model base;
@@ -36,6 +38,8 @@ typedef struct cyclic_policy {
     stream_block **blocks;              /* by number, as `order` knows them; NULL once removed */
     size_t block_count, block_capacity;
     order order;
+    stream_block *predicted[MAX_LOOKAHEAD]; /* those that have a `next_use` */
+    size_t predicted_count;
 } cyclic_policy;
 
 /* Fails unless `model` can run within `requested`. */
@@ -47,6 +51,9 @@ tl_status cyclic_update_plan(cyclic_policy *self, tl_error *error); /* if reside
 
 /* A model that the caller has trimmed off the device no longer counts as alternating with the others. */
 void cyclic_forget_evicted(cyclic_policy *self);
+
+/* Updates the plan for a use that is no part of the cycle. */
+tl_status cyclic_enter(cyclic_policy *self, stream_model *model, tl_error *error);
 
 void cyclic_record_use(cyclic_policy *self, stream_block *block);
 

@@ -202,6 +202,38 @@ plan_slots plan_tiers(plan_item *items, size_t count, tl_budget budget, uint64_t
     return slots;
 }
 
+static void deduct(uint64_t *budget, uint64_t bytes) {
+    *budget -= smaller(*budget, bytes);
+}
+
+/* One slot serves decoding. More let a long prompt's transfers overlap its compute, at the caches' expense. */
+static size_t count_table_slots(uint64_t size, uint64_t spare) {
+    size_t count = spare >= 2 * size ? 2 : 1;
+    while (count < MAX_TABLE_SLOTS && count * size <= smaller(spare / 8, MAX_QUEUE_BYTES)) count++;
+    return count;
+}
+
+plan_slots plan_beside_tables(plan_item *items, size_t count, plan_tables tables, tl_budget *budget,
+                              uint64_t hidden_bytes) {
+    const plan_needs needs = plan_measure(items, count);
+    deduct(&budget->vram, tables.scratch);
+    const uint64_t reserved = smaller(tables.slot_bytes, budget->vram - smaller(budget->vram, needs.min_budget));
+    budget->vram = larger(budget->vram - reserved, needs.scratch);
+    plan_slots slots = plan_tiers(items, count, *budget, hidden_bytes);
+
+    deduct(&budget->vram, needs.scratch + sum(slots.sizes, slots.count));
+    for (const plan_item *next = items; next < items + count; next++) {
+        if (next->tier == TL_TIER_STORAGE) continue;
+        const bool packed = next->packed && next->tier != TL_TIER_DEVICE;
+        deduct(next->tier == TL_TIER_RAM ? &budget->ram : &budget->vram, packed ? next->packed_bytes : next->bytes);
+    }
+    if (!reserved || reserved < tables.slot_bytes) return slots; /* each table then evicts what is in its way */
+    slots.table_size = reserved;
+    slots.table_count = count_table_slots(reserved, budget->vram);
+    deduct(&budget->vram, (slots.table_count - 1) * reserved);
+    return slots;
+}
+
 static uint64_t margin(uint64_t total) {
     return total / 8;
 }

@@ -3,7 +3,7 @@
 
 #include <tensorlift/stream.h>
 
-enum { MAX_SLOTS = 16, MAX_DEPTH = 16 };
+enum { MAX_SLOTS = 16, MAX_TABLE_SLOTS = 8, MAX_DEPTH = 16 };
 
 typedef struct plan_item {
     uint64_t bytes, scratch;
@@ -28,11 +28,22 @@ plan_needs plan_measure(const plan_item *items, size_t count);
 typedef struct plan_slots {
     uint64_t sizes[MAX_SLOTS];
     size_t count;
+    uint64_t table_size; /* routed tables have slots of their own */
+    size_t table_count;
 } plan_slots;
 
 /* Sets each item's tier. The items come in the order of their use, and `budget.vram` is at least their `min_budget`.
  * Decoding takes the GPU's time, so only as much is compressed as brings a pass's transfers down to `hidden_bytes`. */
 plan_slots plan_tiers(plan_item *items, size_t count, tl_budget budget, uint64_t hidden_bytes);
+
+/* The same for items beside routed tables, which need `tables.scratch` and a slot of `tables.slot_bytes`. The items
+ * come first, and *budget is left with what the tables' caches may take. */
+typedef struct plan_tables {
+    uint64_t slot_bytes, scratch;
+} plan_tables;
+
+plan_slots plan_beside_tables(plan_item *items, size_t count, plan_tables tables, tl_budget *budget,
+                              uint64_t hidden_bytes);
 
 /* The default budgets. `available` is the free memory plus what the streamer holds.
  *

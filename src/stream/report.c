@@ -9,7 +9,7 @@
 #include "stream/copies.h"
 #include "stream/streamer.h"
 
-enum { TIERS = TL_TIER_COMPRESSED + 1, WAITS_SHOWN = 3, MAX_MAP_BLOCKS = 200 };
+enum { TIERS = TL_TIER_ROUTED + 1, WAITS_SHOWN = 3, MAX_MAP_BLOCKS = 200 };
 
 /* Idling for less than this fraction of the time is not worth advice. */
 static const double NOTABLE_IDLE = 0.05;
@@ -25,7 +25,8 @@ static escaped escape(const char *text) {
 }
 
 static tl_tier current_tier(const stream_block *block) {
-    if (block->slot == &block->own && !block->fetch) return TL_TIER_DEVICE;
+    if (block->slot == &block->own && !block->fetch && !block->partial) return TL_TIER_DEVICE;
+    if (block->plan.tier == TL_TIER_ROUTED) return TL_TIER_ROUTED;
     return !block->copy.ready ? TL_TIER_STORAGE : block->copy.ram ? TL_TIER_RAM : TL_TIER_COMPRESSED;
 }
 
@@ -44,24 +45,26 @@ static void print_model(builder *out, const residency *self, const stream_model 
     builder_print(out, "; %s stay on %s (#)", tl_size_format(bytes[TL_TIER_DEVICE]).text, self->device->label);
     if (bytes[TL_TIER_COMPRESSED])
         builder_print(out, ", %s stay there compressed (=)", tl_size_format(bytes[TL_TIER_COMPRESSED]).text);
+    if (bytes[TL_TIER_ROUTED])
+        builder_print(out, ", %s are fetched by expert or row (r)", tl_size_format(bytes[TL_TIER_ROUTED]).text);
     if (!self->unified) builder_print(out, ", %s stream from pinned RAM (+)", tl_size_format(bytes[TL_TIER_RAM]).text);
     if (in_ram < bytes[TL_TIER_RAM]) builder_print(out, " compressed to %s", tl_size_format(in_ram).text);
     builder_print(
         out, ", %s stream from storage (.)\n  blocks, first to last: ", tl_size_format(bytes[TL_TIER_STORAGE]).text);
     for (size_t i = 0; i < smaller(model->count, MAX_MAP_BLOCKS); i++)
-        builder_add(out, &".+#="[model->blocks[i].plan.tier], 1);
+        builder_add(out, &".+#=r"[model->blocks[i].plan.tier], 1);
     builder_print(out, "%s\n", model->count > MAX_MAP_BLOCKS ? " and so on" : "");
 }
 
 static void print_plan(builder *out, const residency *self) {
-    uint64_t slot_bytes = 0;
+    uint64_t slot_bytes = self->slot_plan.table_count * self->slot_plan.table_size;
     for (size_t i = 0; i < self->slot_plan.count; i++) slot_bytes += self->slot_plan.sizes[i];
     builder_print(out, "Budget: %s on %s", tl_size_format(self->budget.vram).text, self->device->label);
     if (!self->unified) builder_print(out, ", and %s of pinned RAM", tl_size_format(self->budget.ram).text);
     builder_print(out, "\n");
     if (slot_bytes)
         builder_print(out, "  %s of the device budget is reusable buffers for streamed blocks (%zu)\n",
-                      tl_size_format(slot_bytes).text, self->slot_plan.count);
+                      tl_size_format(slot_bytes).text, self->slot_plan.count + self->slot_plan.table_count);
     if (self->scratch)
         builder_print(out, "  %s of the device budget is for dequantised weights\n",
                       tl_size_format(self->scratch).text);
@@ -86,13 +89,25 @@ static void print_longest_waits(builder *out, const residency *self) {
 }
 
 static void print_advice(builder *out, const residency *self) {
-    if (!self->slot_plan.count)
+    if (self->routed.from_storage && !self->unified)
+        builder_print(out, "To wait less, raise ram= or vram=, so that more experts are cached.\n");
+    else if (!self->slot_plan.count && !self->slot_plan.table_count && !self->routed.passes)
         builder_print(out, "Every weight in use fits on the device, so only the first step waits.\n");
     else if (self->reread_bytes && !self->unified)
         builder_print(out,
                       "To wait less, raise ram= or vram=, so that fewer weights come from storage at each step.\n");
     else
         builder_print(out, "To wait less, raise %s=, or use FP8 or GGUF weights.\n", self->budget_name);
+}
+
+static void print_routed(builder *out, const residency *self) {
+    const tl_routed_report *routed = &self->routed;
+    const double percent = (double)(routed->from_device + routed->from_ram + routed->from_storage) / 100;
+    if (percent <= 0) return;
+    builder_print(out, "Experts: %.1f%% were cached on %s", (double)routed->from_device / percent, self->device->label);
+    if (!self->unified) builder_print(out, ", %.1f%% in pinned RAM", (double)routed->from_ram / percent);
+    builder_print(out, ", and %.1f%% came from storage; %s moved a pass (a token)\n",
+                  (double)routed->from_storage / percent, tl_size_format(routed->bytes / routed->passes).text);
 }
 
 static void print_time(builder *out, const tl_streamer *self) {
@@ -105,6 +120,7 @@ static void print_time(builder *out, const tl_streamer *self) {
                   tl_size_format((uint64_t)((double)moved / seconds)).text);
     if (res->bytes_unused)
         builder_print(out, "  %s of that was prefetched but not used\n", tl_size_format(res->bytes_unused).text);
+    print_routed(out, res);
     builder_print(out, "%s was idle for %.3f s (%.0f%% of the time), waiting for weights", res->device->label,
                   self->idle_seconds, fmin(100, 100 * self->idle_seconds / seconds));
     print_longest_waits(out, res);
@@ -141,6 +157,7 @@ static void pack(packer *out, const void *from) {
                                  .bytes_from_storage = res->bytes_from_storage,
                                  .bytes_unused = res->bytes_unused,
                                  .surprises = res->misses,
+                                 .routed = res->routed,
                                  .seconds = self->latest_use - self->first_use,
                                  .waited_seconds = self->idle_seconds,
                                  .warning_count = res->warnings.count,

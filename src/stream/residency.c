@@ -3,8 +3,12 @@
 #include <stdlib.h>
 
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "engine/engine.h"
 #include "stream/copies.h"
+#include "stream/tables.h"
+
+enum { ALL_SLOTS = MAX_SLOTS + MAX_TABLE_SLOTS };
 
 stream_block *block_after(const residency *self, stream_block *block) {
     if (block && block + 1 < block->model->blocks + block->model->count) return block + 1;
@@ -36,13 +40,15 @@ static tl_status load_from_storage(const residency *self, stream_block *block, t
 
 /* The engine's fence on the slot's stream is what keeps the refill behind the last reader. */
 static tl_status start_fetch(residency *self, stream_block *block, tl_priority priority, tl_error *error) {
-    const tl_status status =
-        block->copy.ready ? copy_fetch(self, block, priority, error) : load_from_storage(self, block, priority, error);
+    const bool routed = block->plan.tier == TL_TIER_ROUTED;
+    const tl_status status = routed              ? table_start_fetch(self, block, priority, error)
+                             : block->copy.ready ? copy_fetch(self, block, priority, error)
+                                                 : load_from_storage(self, block, priority, error);
     if (status != TL_OK) {
         residency_evict(self, block);
         return status;
     }
-    if (!block->copy.ready) self->bytes_from_storage += block->plan.bytes;
+    if (!block->copy.ready && !routed) self->bytes_from_storage += block->plan.bytes;
     if (block->copy.ready && block->copy.ram) self->bytes_from_ram += block->plan.bytes;
     block->unused = true;
     return TL_OK;
@@ -76,6 +82,7 @@ static bool allocate_slot(residency *self, stream_slot *slot, uint64_t size) {
 
 void residency_free(residency *self, stream_slot *slot) {
     if (!slot->size) return;
+    (void)pools_finish_copies(self, NULL);
     if (self->allocator.allocate)
         self->allocator.release(self->allocator.context, slot->memory);
     else
@@ -90,7 +97,7 @@ void residency_evict(residency *self, stream_block *block) {
     block->fetch = NULL;
     copy_finish(self, block);
     if (block->unused) self->bytes_unused += block->plan.bytes;
-    block->unused = block->claimed = false;
+    block->unused = block->claimed = block->partial = false;
     block->slot->block = NULL;
     block->slot = NULL;
     residency_free(self, &block->own);
@@ -110,7 +117,7 @@ void slot_retire(stream_slot *slot) {
 }
 
 bool residency_claim(residency *self, stream_block *block) {
-    if (!block->claimed && block->plan.tier != TL_TIER_DEVICE) return false;
+    if (!block->claimed && (block->plan.tier != TL_TIER_DEVICE || block->partial)) return false;
     copy_finish(self, block);
     slot_retire(block->slot);
     return block->claimed = true;
@@ -136,7 +143,7 @@ static eviction_cost least_cost(const stream_block *block) {
 }
 
 static bool free_shared_slot(residency *self) {
-    for (size_t i = MAX_SLOTS; i-- > 0;) {
+    for (size_t i = ALL_SLOTS; i-- > 0;) {
         stream_slot *slot = &self->slots[i];
         if (!slot->size || (slot->block && slot->block->holds)) continue;
         if (slot->block) residency_evict(self, slot->block);
@@ -146,15 +153,43 @@ static bool free_shared_slot(residency *self) {
     return false;
 }
 
+bool residency_reserve_victims(residency *self, size_t block_count) {
+    self->victim_count = self->next_victim = 0;
+    return ARRAY_RESERVE(self->victims, self->victim_capacity, block_count);
+}
+
 /* Ties go to the most recently used block: in a cycle it is needed last, so LRU would miss every time. */
-static bool evict_one(residency *self, eviction_cost max_cost) {
-    stream_block *best = NULL;
-    EACH_BLOCK (next, self) {
-        if (least_cost(next) > max_cost) continue;
-        if (!best || least_cost(next) < least_cost(best) ||
-            (least_cost(next) == least_cost(best) && next->last_use > best->last_use))
-            best = next;
+static int compare_victims(const void *left, const void *right) {
+    const struct victim *a = left, *b = right;
+    if (a->cost != b->cost) return a->cost - b->cost;
+    if (a->block->last_use != b->block->last_use) return a->block->last_use > b->block->last_use ? -1 : 1;
+    return a->block->number < b->block->number ? -1 : 1;
+}
+
+static void list_victims(residency *self, eviction_cost max_cost) {
+    self->victim_count = self->next_victim = 0;
+    EACH_BLOCK (next, self)
+        if (least_cost(next) <= max_cost)
+            self->victims[self->victim_count++] = (struct victim){next, (int)least_cost(next)};
+    if (self->victim_count) qsort(self->victims, self->victim_count, sizeof *self->victims, compare_victims);
+}
+
+/* Passes over blocks that have gone, or are held. */
+static stream_block *listed_victim(residency *self, eviction_cost max_cost) {
+    for (; self->next_victim < self->victim_count; self->next_victim++) {
+        const struct victim *next = &self->victims[self->next_victim];
+        if ((int)least_cost(next->block) <= next->cost) return next->cost <= (int)max_cost ? next->block : NULL;
     }
+    return NULL;
+}
+
+/* Cached parts go before the blocks that the plan keeps. */
+static bool evict_one(residency *self, eviction_cost max_cost) {
+    if (pools_free_slab(self, IN_DEVICE, false)) return true;
+    if (!listed_victim(self, max_cost)) list_victims(self, max_cost);
+    stream_block *best = listed_victim(self, max_cost);
+    const bool only_planned = max_cost == SHARED && (!best || least_cost(best) == RESIDENT);
+    if (only_planned && pools_free_slab(self, IN_DEVICE, true)) return true;
     if (best) (least_cost(best) == cost_of(best) ? residency_evict : copy_drop)(self, best);
     return best || (max_cost == SHARED && free_shared_slot(self));
 }
@@ -177,8 +212,23 @@ static bool is_reusable(const residency *self, const stream_slot *slot, const st
     return demanded || (occupant->unused ? until_needed == UINT64_MAX : until_needed > uses_until(self, wanted));
 }
 
+/* The first that is free, so that decoding allocates only one. A demand may also take another table's prefetch. */
+static bool assign_table_slot(residency *self, stream_block *block, bool demanded) {
+    if (block->plan.bytes > self->slot_plan.table_size) return false;
+    stream_slot *best = NULL;
+    for (size_t i = self->slot_plan.table_count; i-- > 0;) {
+        stream_slot *slot = &self->slots[MAX_SLOTS + i];
+        if (!slot->block || (!slot->block->holds && (!slot->block->unused || (demanded && !best)))) best = slot;
+    }
+    if (!best || (!best->size && !residency_allocate(self, best, self->slot_plan.table_size))) return false;
+    if (best->block) residency_evict(self, best->block);
+    assign(block, best);
+    return true;
+}
+
 /* The smallest that fits, which leaves the large ones to large blocks; then the one that is needed last. */
 static bool assign_shared(residency *self, stream_block *block, bool demanded) {
+    if (block->plan.tier == TL_TIER_ROUTED) return assign_table_slot(self, block, demanded);
     const uint64_t *sizes = self->slot_plan.sizes;
     size_t best = MAX_SLOTS;
     for (size_t i = 0; i < self->slot_plan.count && sizes[i] >= block->plan.bytes; i++) {
@@ -209,7 +259,7 @@ void residency_prefetch(residency *self, stream_block *block) {
         (void)start_fetch(self, block, TL_PRIORITY_NORMAL, NULL); /* a failure recurs when the block is demanded */
 }
 
-static tl_status assign_any(residency *self, stream_block *block, tl_error *error) {
+tl_status residency_assign(residency *self, stream_block *block, tl_error *error) {
     const uint64_t oom_limit = self->oom_limit;
     self->alloc_error.code = TL_OK;
     if (block->plan.tier == TL_TIER_DEVICE && assign_own(self, block, OFF_PLAN)) return TL_OK;
@@ -236,7 +286,7 @@ static tl_status assign_any(residency *self, stream_block *block, tl_error *erro
 
 tl_status residency_demand(residency *self, stream_block *block, tl_error *error) {
     self->misses++;
-    TRY(assign_any(self, block, error));
+    TRY(residency_assign(self, block, error));
     return start_fetch(self, block, TL_PRIORITY_URGENT, error);
 }
 
@@ -250,16 +300,23 @@ void residency_end_fetch(residency *self, stream_block *block, tl_status status)
 }
 
 void residency_trim_device(residency *self, uint64_t keep) {
+    self->victim_count = self->next_victim = 0;
     while (self->used.vram > keep && evict_one(self, SHARED)) continue;
+}
+
+static uint64_t planned_size(const plan_slots *plan, size_t slot) {
+    if (slot < MAX_SLOTS) return slot < plan->count ? plan->sizes[slot] : 0;
+    return slot - MAX_SLOTS < plan->table_count ? plan->table_size : 0;
 }
 
 void residency_set_slots(residency *self, plan_slots plan) {
     self->slot_plan = plan;
-    for (size_t i = 0; i < MAX_SLOTS; i++) {
+    self->victim_count = self->next_victim = 0;
+    for (size_t i = 0; i < ALL_SLOTS; i++) {
         stream_slot *slot = &self->slots[i];
         const stream_block *occupant = slot->block;
         const bool promoted = occupant && occupant->plan.tier == TL_TIER_DEVICE && occupant->plan.bytes == slot->size;
-        if (i < plan.count && slot->size == plan.sizes[i] && !promoted) continue;
+        if (slot->size == planned_size(&plan, i) && !promoted) continue;
         if (occupant && (occupant->holds || occupant->plan.bytes == slot->size))
             slot_retire(slot);
         else if (occupant)

@@ -11,6 +11,8 @@
 
 typedef struct stream_block stream_block;
 typedef struct stream_model stream_model;
+typedef struct stream_table stream_table;
+typedef struct part_pool part_pool;
 
 /* Device memory for one block: either that block's own, or one of the slots that streamed blocks share. */
 typedef struct stream_slot {
@@ -39,6 +41,7 @@ struct stream_block {
     tl_target *targets;
     size_t target_count;
     uint64_t stored_bytes;
+    stream_table *table; /* if it has parts */
 
     /* Hints. Times are on residency.clock, and a `next_use` in the past means that none is predicted. */
     plan_item plan;
@@ -49,6 +52,7 @@ struct stream_block {
     tl_transfer *fetch; /* into the slot; one for each block, so that a wrong prefetch can be cancelled alone */
     bool unused;        /* since it was fetched */
     bool claimed;       /* the caller may have changed the slot, so it is never copied to RAM */
+    bool partial;       /* it is held, and only some of its parts are in the slot */
     unsigned holds;
 
     block_copy copy;
@@ -66,6 +70,8 @@ struct stream_model {
     stream_block *blocks;
     size_t count;
     uint64_t bytes, stored_bytes, min_budget;
+    uint64_t cyclic_bytes; /* a hint: of the blocks that are not routed */
+    part_pool *pools;
     bool active; /* a hint: the plan includes it, so other models' blocks are evicted first */
 
     enum { COMPRESSION_OFF, COMPRESSION_ON, COMPRESSION_REFUSED } compression; /* the second is a hint */
@@ -91,7 +97,19 @@ typedef struct residency {
     stream_model *models;
     tl_budget used;
     plan_slots slot_plan;
-    stream_slot slots[MAX_SLOTS];
+    stream_slot slots[MAX_SLOTS + MAX_TABLE_SLOTS]; /* the last are for routed tables */
+
+    /* Blocks to evict, in order: one scan serves many evictions. It has room for every block. */
+    struct victim {
+        stream_block *block;
+        int cost;
+    } * victims;
+    size_t victim_count, victim_capacity, next_victim;
+
+    /* Every copy to or from a cached part is ordered on one stream. */
+    void *parts_stream;
+    bool parts_queued; /* since that stream was last waited for */
+    tl_routed_report routed;
 
     /* A failed allocation sets these, for the policy to act on. */
     bool replan;
@@ -114,9 +132,11 @@ stream_block *block_after(const residency *self, stream_block *block);
  */
 void residency_prefetch(residency *self, stream_block *block);
 tl_status residency_demand(residency *self, stream_block *block, tl_error *error);
+tl_status residency_assign(residency *self, stream_block *block, tl_error *error); /* a slot, left unfilled */
 void residency_end_fetch(residency *self, stream_block *block, tl_status status); /* as the block is about to be used */
 
-void residency_evict(residency *self, stream_block *block); /* from the device; cancels its fetch */
+void residency_evict(residency *self, stream_block *block);          /* from the device; cancels its fetch */
+bool residency_reserve_victims(residency *self, size_t block_count); /* whenever blocks come or go */
 void residency_set_slots(residency *self, plan_slots plan);
 void residency_trim_device(residency *self, uint64_t keep);
 void slot_retire(stream_slot *slot); /* a shared slot becomes its block's own, and so is never refilled */

@@ -12,11 +12,12 @@
 #include "os/thread.h"
 #include "stream/copies.h"
 #include "stream/streamer.h"
+#include "stream/tables.h"
 
 /* No memory is this large, so sums of a million such blocks cannot overflow. */
 static const uint64_t MAX_BLOCK_BYTES = UINT64_C(1) << 42;
 
-static const double MIN_IDLE_POLL = 50e-6, MAX_IDLE_POLL = 1e-3;
+static const double MIN_IDLE_POLL = 50e-6, MAX_IDLE_POLL = 1e-3, INTERRUPT_SECONDS = 0.05;
 
 static tl_status find_block(tl_streamer *self, size_t number, stream_block **block, tl_error *error) {
     TRY(engine_check(self->engine, error));
@@ -55,7 +56,7 @@ static void free_model(stream_model *model) {
 
 static void remove_model(tl_streamer *self, stream_model *model) {
     cyclic_remove_model(&self->policy, model);
-    self->pending = NULL;
+    self->latest_table = self->pending = NULL;
     free_model(model);
 }
 
@@ -64,6 +65,7 @@ void tl_streamer_destroy(tl_streamer *streamer) {
     while (streamer->residency.models) remove_model(streamer, streamer->residency.models);
     residency_trim_device(&streamer->residency, 0);
     text_list_release(&streamer->residency.warnings);
+    free(streamer->residency.victims);
     free((void *)streamer->policy.blocks);
     free(streamer);
 }
@@ -101,7 +103,8 @@ static tl_status copy_block(stream_model *model, const tl_block *given, stream_b
     if (!block->name || !block->targets) return OUT_OF_MEMORY(error);
     for (size_t i = 0; i < given->target_count; i++)
         TRY(copy_target(block, &given->targets[i], &block->targets[i], error));
-    model->bytes += block->plan.bytes;
+    if (given->parts) TRY(table_create(block, given, error));
+    model->cyclic_bytes = model->bytes += block->plan.bytes;
     model->stored_bytes += block->stored_bytes;
     return TL_OK;
 }
@@ -116,6 +119,8 @@ static tl_status fill_model(stream_model *model, const char *name, const tl_bloc
         items[i] = model->blocks[i].plan;
     }
     model->min_budget = plan_measure(items, model->count).min_budget;
+    for (part_pool *next = model->pools; next; next = next->next)
+        if (!pool_allocate(next)) return OUT_OF_MEMORY(error);
     return TL_OK;
 }
 
@@ -166,7 +171,7 @@ tl_status tl_streamer_resize(tl_streamer *streamer, tl_budget budget, tl_error *
 tl_status tl_streamer_trim(tl_streamer *streamer, tl_budget keep, tl_error *error) {
     TRY(engine_check(streamer->engine, error));
     residency_trim_device(&streamer->residency, streamer->residency.unified ? smaller(keep.vram, keep.ram) : keep.vram);
-    copies_trim_ram(&streamer->residency, keep.ram);
+    copies_evict_ram(&streamer->residency, keep.ram, true);
     cyclic_forget_evicted(&streamer->policy);
     streamer->residency.replan = true;
     return TL_OK;
@@ -204,27 +209,117 @@ static tl_status wait_for_fetch(tl_streamer *self, stream_block *block, double s
     return status;
 }
 
+static void begin_use(tl_streamer *self) {
+    if (!self->first_use) self->first_use = os_now();
+}
+
+/* Counts a use of a table, which may change whether it is routed. */
+static tl_status enter_table(tl_streamer *self, stream_block *block, bool whole, tl_error *error) {
+    part_pool *pool = block->table->pool;
+    const bool was_sparse = pool_is_sparse(pool);
+    pool->whole_uses += whole && block->plan.tier != TL_TIER_DEVICE;
+    pool->sparse_uses += !whole;
+    self->residency.replan |= pool_is_sparse(pool) != was_sparse;
+    TRY(cyclic_enter(&self->policy, block->model, error));
+    /* By default RAM is pinned only from the second pass on, as for other blocks. */
+    if (pool->routed && (self->policy.requested.ram || pool->whole_uses + pool->sparse_uses > pool->table_count))
+        pool_pin(&self->residency, pool);
+    return TL_OK;
+}
+
+static tl_status hold(tl_streamer *self, stream_block *block, double seconds, tl_memory *memory, tl_error *error) {
+    residency *res = &self->residency;
+    const bool is_new = self->pending != block, routed = block->plan.tier == TL_TIER_ROUTED;
+    block->holds++;
+    block->uses += routed && is_new;
+    if (is_new && !routed) cyclic_record_use(&self->policy, block);
+    tl_status status = routed ? table_demand(res, block, error) : cyclic_acquire(&self->policy, block, error);
+    if (status == TL_OK) status = wait_for_fetch(self, block, seconds, error);
+    self->pending = status == TL_PENDING ? block : NULL;
+    self->latest_use = os_now();
+    if (status != TL_OK) {
+        block->holds--;
+        return status;
+    }
+    (block->plan.tier == TL_TIER_ROUTED ? table_fill_free_cells : copy_advance)(res, block);
+    *memory = block->slot->memory;
+    return TL_OK;
+}
+
 tl_status tl_streamer_acquire(tl_streamer *streamer, size_t number, double seconds, tl_memory *memory,
                               tl_error *error) {
     stream_block *block;
     TRY(find_block(streamer, number, &block, error));
-    if (block->holds++) {
+    if (block->holds) {
+        if (block->partial) TRY(table_complete(&streamer->residency, block, error));
+        block->holds++;
         *memory = block->slot->memory;
         return TL_OK;
     }
-    if (!streamer->residency.clock) streamer->first_use = os_now();
-    if (streamer->pending != block) cyclic_record_use(&streamer->policy, block);
-    tl_status status = cyclic_acquire(&streamer->policy, block, error);
-    if (status == TL_OK) status = wait_for_fetch(streamer, block, seconds, error);
-    streamer->pending = status == TL_PENDING ? block : NULL;
-    if (status == TL_OK) {
-        copy_advance(&streamer->residency, block);
-        *memory = block->slot->memory;
-    } else {
-        block->holds--;
-    }
-    streamer->latest_use = os_now();
+    begin_use(streamer);
+    if (block->table && streamer->pending != block) TRY(enter_table(streamer, block, true, error));
+    return hold(streamer, block, seconds, memory, error);
+}
+
+static tl_status find_table(tl_streamer *self, size_t number, const part_list *parts, stream_block **block,
+                            tl_error *error) {
+    TRY(find_block(self, number, block, error));
+    TRY(table_check_parts(*block, parts, error));
+    begin_use(self);
+    return enter_table(self, *block, false, error);
+}
+
+static tl_status time_parts(tl_streamer *self, stream_block *block, double waited_before, tl_status status) {
+    block->uses++;
+    self->idle_seconds += block->waited - waited_before;
+    self->latest_use = os_now();
     return status;
+}
+
+/* For a table that the plan moves or keeps whole. */
+static tl_status hold_whole(tl_streamer *self, stream_block *block, const tl_interrupt *interrupt, tl_memory *memory,
+                            tl_error *error) {
+    if (block->holds) return tl_streamer_acquire(self, block->number, TL_FOREVER, memory, error);
+    tl_status status;
+    while ((status = hold(self, block, INTERRUPT_SECONDS, memory, error)) == TL_PENDING)
+        if (interrupt && interrupt->check && interrupt->check(interrupt->context))
+            return FAIL(error, TL_ERROR_CANCELLED, "the wait for \"%s\" was interrupted", block->name);
+    return status;
+}
+
+tl_status tl_streamer_acquire_parts(tl_streamer *streamer, size_t number, const size_t *parts, size_t count,
+                                    void *stream, const tl_interrupt *interrupt, tl_memory *memory, tl_error *error) {
+    const part_list list = {parts, count, interrupt};
+    stream_block *block;
+    TRY(find_table(streamer, number, &list, &block, error));
+    if (block->plan.tier != TL_TIER_ROUTED) return hold_whole(streamer, block, interrupt, memory, error);
+
+    streamer->residency.routed.passes += !streamer->latest_table || number <= streamer->latest_table->number;
+    streamer->latest_table = block;
+    streamer->pending = NULL;
+    const double waited = block->waited;
+    TRY(time_parts(streamer, block, waited, table_hold_parts(&streamer->residency, block, &list, stream, error)));
+    *memory = block->slot->memory;
+    return TL_OK;
+}
+
+tl_status tl_streamer_read_parts(tl_streamer *streamer, size_t number, const size_t *parts, size_t count,
+                                 tl_memory into, const tl_interrupt *interrupt, tl_error *error) {
+    const part_list list = {parts, count, interrupt};
+    stream_block *block;
+    TRY(find_table(streamer, number, &list, &block, error));
+    if (count && (into.device != streamer->residency.device || !into.base))
+        return FAIL(error, TL_ERROR_ARGUMENT, "parts of \"%s\" need memory on the streamer's device", block->name);
+    const double waited = block->waited;
+    return time_parts(streamer, block, waited, table_read_parts(&streamer->residency, block, &list, into, error));
+}
+
+tl_status tl_streamer_tier(tl_streamer *streamer, size_t number, tl_tier *tier, tl_error *error) {
+    stream_block *block;
+    TRY(find_block(streamer, number, &block, error));
+    TRY(cyclic_update_plan(&streamer->policy, error));
+    *tier = block->plan.tier;
+    return TL_OK;
 }
 
 tl_status tl_streamer_claim(tl_streamer *streamer, size_t number, bool *claimed, tl_error *error) {
@@ -258,5 +353,9 @@ tl_status tl_streamer_release(tl_streamer *streamer, size_t number, void *stream
     if (--block->holds) return TL_OK;
 
     streamer->latest_use = os_now();
+    if (block->partial)
+        residency_evict(&streamer->residency, block);
+    else if (block->plan.tier == TL_TIER_ROUTED)
+        table_prefetch_after(&streamer->residency, block);
     return cyclic_release(&streamer->policy, error);
 }

@@ -33,6 +33,12 @@ module_call_code = torch.nn.Module._wrapped_call_impl.__code__
 compiler_callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    every = torch.nn.modules.module
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or every._global_forward_hooks or every._global_forward_pre_hooks)
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     own = vars(module)
     is_wrapped = "_orig_mod" in own["_modules"] or bool(own.get("_compiled_call_impl"))

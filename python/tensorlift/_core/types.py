@@ -79,10 +79,22 @@ class BlockReport(TypedDict):
     name: str
     bytes: int
     planned: str
-    """Where it should stay between its uses: "device", "ram" or "storage"."""
+    """Where it should stay between its uses: "device", "compressed", "ram", "storage" or "routed"."""
     current: str
     uses: int
     waited_seconds: float
+
+
+class RoutedReport(TypedDict):
+    """The experts that routers chose, by where they were found."""
+
+    from_device: int
+    from_ram: int
+    from_storage: int
+    bytes: int
+    """Of those from RAM or storage."""
+    passes: int
+    """One for each token that is decoded."""
 
 
 class StreamStats(TypedDict):
@@ -98,3 +110,4 @@ class StreamStats(TypedDict):
     waited_seconds: float
     warnings: list[str]
     text: str
+    routed: RoutedReport

@@ -2,16 +2,18 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .._core import dtypes as _dtypes
 from .._core.torch_private import make_subclass, storage_id
+from .._io.transforms import Source
 from .partition import Group
+from .routing import Probes
 from .runtime import Lease, Runtime
-from .slots import SlotMemory
+from .slots import SlotMemory, current_stream, is_capturing
 from .transforms import aligned
 from .writes import TrackedTensor, WriteDetector
 
@@ -48,6 +50,11 @@ class Weight(NamedTuple):
     """Whether it required gradients before it was streamed."""
     attributes: dict[str, Any]
     """The original parameter's Python attributes."""
+    parts: Sequence[tuple[list[View], Callable[..., torch.Tensor] | None]] = ()
+    """In a table of experts, if it is computed: each part's `views` and `compute`."""
+    whole: View | None = None
+    """What those make up."""
+    decode_rows: Callable[..., torch.Tensor] | None = None
 
     def tables(self) -> Iterator[tuple[dict[str, Any], str, bool]]:
         """`places`, with each module replaced by its dict of parameters or buffers."""
@@ -56,29 +63,77 @@ class Weight(NamedTuple):
                 yield module._parameters if is_parameter else module._buffers, attribute, is_parameter
 
 
+def _view(dtype: torch.dtype, shape: tuple[int, ...], offset: int) -> View:
+    """Contiguous, at an offset in bytes."""
+    strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return View(dtype, shape, strides, offset // dtype.itemsize)
+
+
+class _Layout:
+    """Places stored tensors in a slot."""
+
+    def __init__(self) -> None:
+        self.targets: list[_Target] = []
+        self.sources: list[Source] = []
+        self._views: dict[Source, View] = {}
+        self._end = 0
+
+    def _append(self, source: Source) -> None:
+        code, size = _dtypes.describe(source.dtype or source.entry.dtype).code, source.size()
+        self.targets.append((source.entry.number, None, code, size, 1, 0, self._end))
+        self.sources.append(source)
+        self._end += size
+
+    def place(self, source: Source) -> View:
+        """Several weights may be cut from one stored tensor, which is transferred only once."""
+        if source.at is not None:
+            whole = self.place(source._replace(at=None))
+            return _view(*source.layout(), whole.offset * whole.dtype.itemsize + source.at * source.size())
+        if source not in self._views:
+            self._end = aligned(self._end)
+            self._views[source] = _view(*source.layout(), self._end)
+            self._append(source)
+        return self._views[source]
+
+    def join(self, sources: Sequence[Source], like: torch.Tensor) -> View:
+        start = self._end = aligned(self._end)
+        for source in sources:
+            self._append(source)
+        return _view(like.dtype, tuple(like.shape), start)
+
+
 def lay_out(group: Group) -> tuple[list[Weight], "_Block"]:
     """The group's weights, and the block's description for the native streamer."""
-    weights, offset = [], 0
-    targets: list[_Target] = []
-    views = {}
-    # Several weights may be cut from one stored tensor, which is transferred only once.
-    for source in dict.fromkeys(each for transform in group.transforms for each in transform.sources):
-        (dtype, shape), size = source.layout(), source.size()
-        code = _dtypes.describe(source.dtype or source.entry.dtype).code
-        targets.append((source.entry.number, None, code, size, 1, 0, offset))
-        views[source] = View(dtype, shape, torch.empty(shape, device="meta").stride(), offset // dtype.itemsize)
-        offset += aligned(size)
-    for transform in group.transforms:
-        first, own = transform.slots[0], [views[each] for each in transform.sources]
+    weights, layout, scratch, table = [], _Layout(), 0, group.table
+    for index, transform in enumerate(group.transforms):
+        first, compute = transform.slots[0], transform.compute
+        if transform.is_joined:
+            views, compute = [layout.join(transform.sources, first.tensor)], None
+        else:
+            views = [layout.place(each) for each in transform.sources]
+            scratch += transform.scratch_bytes()
         places = {(slot.module, slot.attribute): slot.is_parameter for slot in transform.slots}
         referred = [(weakref.ref(module), attribute, kind) for (module, attribute), kind in places.items()]
-        weights.append(
-            Weight(first.name, own, transform.compute, referred, first.tensor.requires_grad, dict(vars(first.tensor)))
-        )
-    return weights, (group.name, targets, sum(each.scratch_bytes() for each in group.transforms), group.depth)
+        weight = Weight(first.name, views, compute, referred, first.tensor.requires_grad, dict(vars(first.tensor)))
+        if table and (plans := table.plans[index]):
+            parts = [([layout.place(each) for each in sources], compute) for sources, compute in plans]
+            weight = weight._replace(parts=parts, whole=_view(first.tensor.dtype, tuple(first.tensor.shape), 0))
+        elif table and table.is_lookup:
+            weight = weight._replace(decode_rows=transform.decode_rows)
+        weights.append(weight)
+    owners = tuple(table.owners[each] for each in layout.sources) if table else ()
+    count = table.parts if table else int(group.member is not None)
+    return weights, (group.name, layout.targets, scratch, group.depth, count, owners, bool(table and table.is_lookup))
 
 
 class Block:
+    parts = 0
+    """If it is a table: of merged experts, or of an embedding's rows."""
+    is_lookup = False
+    probes: Probes
+    is_sparse: Callable[[], bool] | None = None
+    """If it is in a list of experts: notes a call, and says whether few of the others will be called."""
+
     def __init__(self, runtime: Runtime, number: int, name: str, weights: list[Weight], membership: object) -> None:
         self.runtime, self.weights = runtime, weights
         self.lease = Lease(runtime, number, name, max(view.end() for weight in weights for view in weight.views))
@@ -86,6 +141,8 @@ class Block:
 
     def materialise(self, index: int, slot: SlotMemory) -> torch.Tensor:
         weight = self.weights[index]
+        if weight.whole and self.lease.parts is not None:
+            return self._compute_parts(weight, weight.whole, self.lease.parts, slot)
         sources = [view.of(slot.bytes) for view in weight.views]
         if weight.compute is None:
             return sources[0]
@@ -93,6 +150,34 @@ class Block:
         if type(values) is torch.Tensor and storage_id(values.untyped_storage()) != slot.key:
             self.lease.add_detector(WriteDetector(values))
         return values
+
+    def _compute_parts(self, weight: Weight, whole: View, parts: Sequence[int], slot: SlotMemory) -> torch.Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            values = torch.empty(whole.shape, dtype=whole.dtype, device=self.runtime.device)
+            for part in parts:
+                views, compute = weight.parts[part]
+                sources = [view.of(slot.bytes) for view in views]
+                compute(*sources, out=values[part]) if compute else values[part].copy_(sources[0])
+        self.lease.add_detector(WriteDetector(values))
+        return values
+
+    def look_up(self, indexes: torch.Tensor) -> torch.Tensor | None:
+        """An embedding's rows. None if they are better taken from the whole table, or if an index is wrong."""
+        native, device = self.runtime.native, self.runtime.device
+        if self.lease.removed or is_capturing(device) or not indexes.numel():
+            return None
+        weight = self.weights[0]
+        if native.stays(self.lease.number):
+            return None
+        unique, places = torch.unique(indexes.cpu(), return_inverse=True)
+        numbers, stored = tuple(unique.tolist()), weight.views[0]
+        if numbers[0] < 0 or numbers[-1] >= self.parts:
+            return None
+        rows = torch.empty(len(numbers), *stored.shape[1:], dtype=stored.dtype, device=device)
+        native.read_parts(self.lease.number, numbers, rows.data_ptr(), current_stream(device))
+        if weight.decode_rows:
+            rows = weight.decode_rows(rows)
+        return torch.embedding(rows, places.to(device))
 
     def wrap(self, index: int, tensor: torch.Tensor, as_parameter: bool, compiled: bool = False) -> torch.Tensor:
         """Compiled code gets a plain tensor: it counts writes through `.data` itself, and a subclass recompiles it."""

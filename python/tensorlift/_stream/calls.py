@@ -13,12 +13,13 @@ import torch
 
 from .._core import torch_private as _private
 from .._native import Error
+from . import routing
 from .block import Block, View
 from .edits import Values
 from .overrides import Override, remove_overrides
 from .placeholder import Placeholder, clear_autocast_cache, eager
 from .runtime import Runtime
-from .slots import current_stream
+from .slots import current_stream, is_capturing
 from .writes import TrackedTensor
 
 _COMPILED = "_compiled_call_impl"
@@ -75,7 +76,7 @@ class _SavedTensorHooks:
 
     def __init__(self) -> None:
         self._weights: dict[int, tuple[Values, tuple[int, int], bool]] = {}
-        self._alive: list[torch.Tensor] = []  # so that no other tensor gets the same key
+        self._alive: dict[int, torch.Tensor] = {}  # so that no other tensor gets the same key
         self._hooked = False
 
     def begin(self) -> None:
@@ -90,7 +91,11 @@ class _SavedTensorHooks:
         key, slot = _storage_key(tensor), values.block.lease.slot
         if key and slot and not values.is_resident:
             self._weights[key] = values, values.revision, key == slot.key
-            self._alive.append(tensor)
+            self._alive[key] = tensor
+
+    def forget(self, block: Block) -> None:
+        for key in [key for key, (values, *_) in self._weights.items() if values.block is block]:
+            del self._weights[key], self._alive[key]
 
     def end(self) -> None:
         if self._hooked:
@@ -106,6 +111,16 @@ class _SavedTensorHooks:
         return _SavedWeight(*source, View(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())))
 
 
+def _is_as_stored(block: Block, module: torch.nn.Module) -> bool:
+    """Whether each of a table's weights is still the module's, and comes from the checkpoint."""
+    for weight in block.weights:
+        ((_, attribute, is_parameter),) = weight.places
+        found = (module._parameters if is_parameter else module._buffers).get(attribute)
+        if type(found) is not Placeholder or found.streamed.block is not block or found.streamed.edited is not None:
+            return False
+    return True
+
+
 class _Call:
     """The blocks that one call holds, and the placeholders that it has swapped out."""
 
@@ -116,17 +131,59 @@ class _Call:
         self._hooks: _SavedTensorHooks | None = None
 
     @eager
-    def begin(self, module: torch.nn.Module, under_compile: object) -> None:
+    def begin(self, module: torch.nn.Module, under_compile: object, args: Any, kwargs: Any) -> None:
         compiled = bool(under_compile) or _private.is_compiled(module)
         self._runtime.enter()
         if _needs_hooks():
             self._hooks = _SavedTensorHooks()
             self._hooks.begin()
         for block in self._blocks:
-            self._install(block, compiled)
+            if block.is_sparse:
+                self._install(block, compiled, (0,) if block.is_sparse() else None)
+            elif compiled or not block.parts:
+                self._install(block, compiled)
+            elif block.is_lookup:  # else its placeholder fetches the rows
+                if self._runtime.native.stays(block.lease.number):
+                    self._install(block, compiled)
+            elif not self._install_chosen(block, module, args, kwargs):
+                self._install(block, compiled)
 
-    def _install(self, block: Block, compiled: bool) -> None:
-        slot = block.lease.acquire(self)
+    def _install_chosen(self, block: Block, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
+        """Gives the module only the experts that the call needs, if that is known to be enough."""
+        lease = block.lease
+        stays = not lease.removed and self._runtime.native.stays(lease.number)
+        if (stays and not any(each.whole for each in block.weights)) or lease.slot or not _is_as_stored(block, module):
+            return False
+        choice = routing.find_choice(module, (*args, *kwargs.values()), block.parts)
+        if not choice or block.probes.has_failed(kind := (choice[1], *kwargs)) or is_capturing(self._runtime.device):
+            return False
+        if not (chosen := routing.chosen_parts(choice[0], block.parts)):
+            return False
+        if block.probes.is_due(kind):
+            block.probes.record(kind, passed := self._probe(block, module, args, kwargs, chosen))
+            if not passed:
+                return False
+        self._install(block, False, chosen)
+        return True
+
+    def _probe(
+        self, block: Block, module: torch.nn.Module, args: Any, kwargs: Any, chosen: tuple[int, ...]
+    ) -> bool | None:
+        lease, before = block.lease, len(self._swapped)
+        weights = self._install(block, False, chosen)
+        lease.poisoned = not all(each.whole for each in block.weights)  # computed ones do not lie in the slot
+        passed = routing.ignores_others(module, args, kwargs, weights, chosen)
+        is_partial = lease.parts is not None  # else the module has read a weight in some other way
+        weights.clear()
+        self._restore(before)
+        if self._hooks:
+            self._hooks.forget(block)
+        self._runtime.stop_retaining()
+        lease.release(self, current_stream(self._runtime.device))
+        return is_partial and passed
+
+    def _install(self, block: Block, compiled: bool, parts: tuple[int, ...] | None = None) -> list[torch.Tensor]:
+        slot = block.lease.acquire(self, parts)
         made: dict[Values, torch.Tensor] = {}
         for weight in block.weights:
             for table, attribute, is_parameter in weight.tables():
@@ -143,14 +200,15 @@ class _Call:
                 self._swapped.append((table, attribute, found, given, made[values]))
                 table[attribute] = given
         block.lease.skip_unseen_slot()
+        return list(made.values())
 
-    def _restore(self) -> None:
-        for table, attribute, placeholder, given, values in self._swapped:
+    def _restore(self, first: int = 0) -> None:
+        for table, attribute, placeholder, given, values in self._swapped[first:]:
             if table.get(attribute) is given:  # else the module has replaced it, as some do with a cached table
                 if given is not values and not given.is_set_to(values):  # its .data was assigned
                     placeholder.streamed.block.lease.written = True
                 table[attribute] = placeholder
-        self._swapped.clear()
+        del self._swapped[first:]
 
     @eager
     def end(self) -> None:
@@ -197,7 +255,7 @@ class _StreamedCall(Override):
         with _lock_of(runtime):  # Runtime.locked inlined: torch.compile would trace its frames
             outer = runtime.depth
             try:
-                held.begin(module, _private.compiler_callback())
+                held.begin(module, _private.compiler_callback(), args, kwargs)
                 return inner(*args, **kwargs)
             finally:
                 try:
@@ -245,6 +303,7 @@ def attach(module: torch.nn.Module, block: Block) -> None:
     _Compile.install(module)
     call = _StreamedCall.install(module)
     call.blocks.append(block)
+    call.blocks.sort(key=lambda each: bool(each.parts))  # a table's probe runs the module, which needs the others
     call.take_compiled()
 
 

@@ -1,5 +1,6 @@
 """Turns a model into a streamed one, and back."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -20,7 +21,9 @@ from .edits import Values
 from .overrides import Override
 from .partition import Group, Partition
 from .placeholder import Placeholder, convert
+from .routing import Probes, Visits
 from .runtime import Runtime
+from .tables import find_tables
 from .transforms import WeightTransform
 
 # Biases, norms and running statistics stay resident: they add up to little, and some buffers change.
@@ -167,8 +170,9 @@ class StreamedModel:
     def _register(
         self, model: torch.nn.Module, checkpoint: Checkpoint, transforms: list[WeightTransform], name: str
     ) -> list[Group]:
+        tables = find_tables(transforms)
         for budget in (self._runtime.native.describe()["budget"]["vram"], 0):  # 0 gives the smallest blocks
-            groups = Partition(model, transforms, budget).groups()
+            groups = Partition(model, transforms, tables, budget).groups()
             layouts = [lay_out(group) for group in groups]
             try:
                 first = self._runtime.add(self._membership, name, checkpoint.handle, [each for _, each in layouts])
@@ -176,8 +180,13 @@ class StreamedModel:
             except ValueError:
                 if not budget:
                     raise
+        probes, visits = Probes(), collections.defaultdict[type, Visits](Visits)
         for number, (group, (weights, _)) in enumerate(zip(groups, layouts, strict=True), first):
-            self.blocks.append(Block(self._runtime, number, group.name, weights, self._membership))
+            self.blocks.append(block := Block(self._runtime, number, group.name, weights, self._membership))
+            if group.table:
+                block.parts, block.is_lookup, block.probes = group.table.parts, group.table.is_lookup, probes
+            elif group.member:
+                block.is_sparse = functools.partial(visits[type(group.owners[0])].is_sparse, *group.member)
         return groups
 
     def _unregister(self) -> None:

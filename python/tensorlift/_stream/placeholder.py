@@ -9,6 +9,7 @@ import torch
 
 from .._core.torch_private import (
     DisableTorchFunction,
+    has_storage,
     make_wrapper_subclass,
     schema_of,
     tensor_data,
@@ -181,6 +182,8 @@ class Placeholder(torch.Tensor):
         ):
             with DisableTorchFunction():
                 return function(*args, **kwargs)
+        if function is torch.nn.functional.embedding and (rows := _look_up(*args, **kwargs)) is not None:
+            return rows
         if name in ("grad", "backward"):
             _first(args, kwargs)._refuse_gradient()
         self = args[0] if args and isinstance(args[0], Placeholder) else None
@@ -227,6 +230,17 @@ class Placeholder(torch.Tensor):
 
 def _first(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Placeholder:
     return next(each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Placeholder))
+
+
+@eager
+def _look_up(indexes: Any, weight: Any, *, max_norm: float | None = None, **for_gradients: Any) -> torch.Tensor | None:
+    """`embedding` with only the rows in use, where that is possible."""
+    if not isinstance(weight, Placeholder) or type(indexes) is not torch.Tensor or max_norm is not None:
+        return None
+    values, block = weight.streamed, weight.streamed.block
+    is_stored = block.is_lookup and values.edited is None and not values.scratch_bytes()
+    is_plain = indexes.dtype in (torch.int64, torch.int32) and indexes.device == weight.device and has_storage(indexes)
+    return block.runtime.locked(lambda: block.look_up(indexes)) if is_stored and is_plain else None
 
 
 class _Address:

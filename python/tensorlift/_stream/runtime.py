@@ -150,8 +150,12 @@ class Lease:
         self._compares_bytes = False
         self.written = False
         """Stays set until the changed bytes are gone, even across Ctrl-C."""
+        self.parts: tuple[int, ...] | None = None
+        """While only these parts of a table are sure to be in the slot."""
+        self.poisoned = False
+        """A probe has overwritten the others, so the slot must not be used again."""
 
-    def acquire(self, holder: object) -> SlotMemory:
+    def acquire(self, holder: object, parts: tuple[int, ...] | None = None) -> SlotMemory:
         if self.removed:
             raise Error(f"{self._name!r} has no weights, since its model was removed from the streamer. Add it again.")
         if is_capturing(self._runtime.device):
@@ -163,10 +167,20 @@ class Lease:
         if first:
             self._check_for_writes()
             self._refuse_writes()
-        self._holders.update(zip([holder], map(self._runtime.native.acquire, [self.number]), strict=True))
+        native = self._runtime.native
+        if self.poisoned and first:
+            native.evict(self.number)
+            self.poisoned = False
+        if parts is None:
+            addresses = map(native.acquire, [self.number])
+        else:
+            self.parts = parts
+            addresses = map(native.acquire_parts, [self.number], [parts], [current_stream(self._runtime.device)])
+        self._holders.update(zip([holder], addresses, strict=True))
+        self.parts = parts
         self.slot = self._runtime.allocator.slots[self._holders[holder]]
         if first:
-            self._compares_bytes = self._uses.is_due()
+            self._compares_bytes = parts is None and self._uses.is_due()
             self.slot.detector.restart()
             self.slot.detector.size = self._size
             if self.slot.detector not in self._detectors:  # no view of it has been kept
@@ -228,7 +242,7 @@ class Lease:
             self._detectors = [detector for detector in self._detectors if detector is not slot.detector]
         del self._holders[holder]
         if last:
-            self.slot = None
+            self.slot = self.parts = None
         native.release(self.number, stream, retire)
         if last:
             self._refuse_writes()
@@ -239,7 +253,8 @@ class Lease:
             self._check_for_writes()
         elif self.slot:
             self.add_detector(self.slot.detector)
-        if self.slot and not (self.written and self._runtime.retained is self):
+        is_whole = self.parts is None and not self.poisoned
+        if self.slot and is_whole and not (self.written and self._runtime.retained is self):
             return self.slot
         self._runtime.stop_retaining()
         self._runtime.start_retaining(self)

@@ -1,0 +1,221 @@
+"""Experts and embedding rows are fetched as they are chosen, and the others never reach the result."""
+
+import pytest
+import torch
+from support.toy import moved, report
+from torch import nn
+
+import tensorlift
+
+WIDTH, EXPERTS, PICKS, LAYERS = 64, 16, 2, 4
+EXPERT = 2 * WIDTH * WIDTH * 4  # in bytes
+TABLE = EXPERTS * EXPERT
+
+
+class Merged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH) / 8) for _ in range(2))
+        self.bias = nn.Parameter(torch.randn(EXPERTS, WIDTH))
+        self.is_dense = False
+
+    def forward(self, x, chosen, weights):
+        if self.is_dense:
+            every = torch.zeros(len(x), EXPERTS, device=x.device).scatter(1, chosen, weights)
+            return ((torch.tanh(x @ self.up) @ self.down + self.bias[:, None]) * every.T[..., None]).sum(0)
+        hidden = torch.tanh(torch.einsum("ti,tkio->tko", x, self.up[chosen]))
+        outputs = torch.einsum("tki,tkio->tko", hidden, self.down[chosen]) + self.bias[chosen]
+        return (outputs * weights[..., None]).sum(1)
+
+
+class Listed(nn.ModuleList):
+    def __init__(self):
+        linear = lambda: nn.Linear(WIDTH, WIDTH, bias=False)  # noqa: E731
+        super().__init__(nn.Sequential(linear(), nn.Tanh(), linear()) for _ in range(EXPERTS))
+
+
+class Layer(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.router, self.experts = nn.Linear(WIDTH, EXPERTS), experts()
+
+    def forward(self, x):
+        weights, chosen = self.router(x).softmax(-1).topk(PICKS)
+        if not isinstance(self.experts, Listed):
+            return x + self.experts(x, chosen, weights)
+        result = x.clone()
+        for number in chosen.unique().tolist():
+            tokens, places = torch.where(chosen == number)
+            result[tokens] += self.experts[number](x[tokens]) * weights[tokens, places, None]
+        return result
+
+
+@pytest.fixture
+def mixture(pair):
+    def make(experts=Merged, vram=2 * TABLE):
+        torch.manual_seed(0)
+        return pair(lambda: nn.Sequential(*(Layer(experts) for _ in range(LAYERS))), vram=vram)
+
+    return make
+
+
+def step(resident, model, tokens=1):
+    """The bytes that it moved."""
+    x, before = torch.randn(tokens, WIDTH).to(next(resident.parameters())), moved(model)
+    assert torch.equal(model(x), resident(x))
+    return moved(model) - before
+
+
+@pytest.mark.parametrize("experts", [Merged, Listed])
+def test_a_token_moves_only_its_experts_within_the_budget(mixture, experts):
+    resident, model = mixture(experts)
+    steps = [step(resident, model) for _ in range(12)]
+    assert max(steps[3:]) <= LAYERS * PICKS * EXPERT
+    assert step(resident, model, tokens=3) <= 3 * LAYERS * PICKS * EXPERT
+    step(resident, model, tokens=200)
+    step(resident, model)
+    assert report(model)["used"]["vram"] <= 2 * TABLE
+    assert all(
+        each["planned"] == ("routed" if each["bytes"] >= EXPERT else "device") for each in report(model)["blocks"]
+    )
+
+
+@pytest.mark.parametrize("experts", [Merged, Listed])
+def test_experts_that_are_chosen_again_stay_cached_through_a_long_prompt(mixture, device, experts):
+    _, model = mixture(experts, vram=5 * TABLE // 2)
+    x = torch.randn(1, WIDTH, device=device)
+    for tokens in (x, x, x, torch.randn(200, WIDTH, device=device), x):
+        model(tokens)
+    before = report(model)["routed"]
+    model(x)
+    assert report(model)["routed"] == before | {
+        "from_device": before["from_device"] + LAYERS * PICKS,
+        "passes": before["passes"] + 1,
+    }
+    assert "% were cached on" in str(tensorlift.Streamer.of(model))
+
+
+class Swallows(Merged):
+    """Every expert counts, but a NaN would not show."""
+
+    def forward(self, x, chosen, weights):
+        return super().forward(x, chosen, weights) + self.up.nan_to_num(0).clamp(-1, 1).sum(0)[0]
+
+
+class Neighbours(Merged):
+    def forward(self, x, chosen, weights):
+        return super().forward(x, (chosen + 1) % EXPERTS, weights)
+
+
+class Counts(Merged):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("load", torch.zeros(EXPERTS))
+
+    def forward(self, x, chosen, weights):
+        self.calls += 1
+        self.load[chosen] += 1
+        return super().forward(x, chosen, weights) * self.calls + self.load.sum() + torch.rand((), device=x.device)
+
+
+@pytest.mark.parametrize("experts", [Swallows, Neighbours])
+def test_a_module_that_reads_other_experts_gets_them_all(mixture, experts):
+    resident, model = mixture(experts)
+    for _ in range(6):
+        step(resident, model)
+
+
+def test_a_change_to_multiplying_every_expert_by_zero_is_noticed(mixture):
+    resident, model = mixture()
+    for is_dense in (False, True, False):
+        for layer in (*resident, *model):
+            layer.experts.is_dense = is_dense
+        assert ([step(resident, model) for _ in range(4)][-1] > TABLE) == is_dense
+
+
+def test_probing_leaves_no_trace(mixture, device):
+    resident, model = mixture(Counts)
+    x, results = torch.randn(1, WIDTH, device=device), []
+    for each in (resident, model):
+        torch.manual_seed(1)
+        results.append(torch.cat([each(x), each(x)]))
+    assert torch.equal(*results)
+    assert report(model)["routed"]["passes"]
+
+
+def test_a_hook_may_change_the_choice_or_read_the_weights(mixture):
+    resident, model = mixture()
+    step(resident, model)
+    for each in (resident, model):
+        each[1].experts.register_forward_pre_hook(lambda _, args: (args[0], (args[1] + 1) % EXPERTS, args[2]))
+        each[2].experts.register_forward_hook(lambda module, _, result: result + module.up.sum())
+    step(resident, model)
+
+
+def test_a_weight_that_is_read_through_another_reference_is_whole(mixture):
+    resident, model = mixture()
+    for _ in range(2):
+        step(resident, model)
+    for each in (resident, model):
+        experts = each[3].experts
+        inner, up = experts.forward, experts.up
+        experts.forward = lambda *args, inner=inner, up=up: inner(*args) + up.sum()
+    for _ in range(3):
+        step(resident, model)
+
+
+def test_edits_and_casts_apply_to_routed_experts(mixture):
+    resident, model = mixture(vram=3 * TABLE)
+    step(resident, model)
+    for each in (resident, model):
+        each[0].experts.up.mul_(2)
+    step(resident, model)
+    resident.bfloat16(), model.bfloat16()
+    for _ in range(3):
+        step(resident, model)
+
+
+@pytest.mark.parametrize("experts", [Merged, Listed])
+def test_gradients_pass_through_routed_experts(mixture, device, experts):
+    resident, model = mixture(experts)
+    for _ in range(3):
+        step(resident, model)
+    x = torch.randn(2, WIDTH, device=device, requires_grad=True)
+    with torch.enable_grad():
+        assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (resident, model)))
+
+
+def test_experts_that_fit_stay_whole_until_the_budget_shrinks(mixture):
+    resident, model = mixture(vram=5 * TABLE)
+    assert [step(resident, model) for _ in range(20)][-1] == 0
+    assert {each["planned"] for each in report(model)["blocks"]} == {"device"}
+    tensorlift.Streamer.of(model).resize(vram=2 * TABLE)
+    assert 0 < [step(resident, model) for _ in range(4)][-1] <= LAYERS * PICKS * EXPERT
+
+
+def test_the_least_budget_is_one_table_and_its_biases(mixture):
+    resident, model = mixture(vram=TABLE + 2 * EXPERTS * WIDTH * 4)
+    for tokens in (1, 200, 1, 1):
+        step(resident, model, tokens)
+
+
+class Scaled(nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(tokens) * 3
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, Scaled])
+def test_a_large_embedding_moves_only_the_rows_in_use(pair, device, kind):
+    rows, width = 8192, 256
+    build = lambda: nn.Sequential(kind(rows, width, padding_idx=3), nn.Linear(width, rows // 2))  # noqa: E731
+    resident, model = pair(build, vram=rows * width * 4)
+    model(torch.tensor([0], device=device))
+    for tokens in (torch.tensor(7), torch.tensor([[rows - 1, 3, 3], [7, 0, 9]]).int(), torch.randint(rows, (2, 400))):
+        before = moved(model)
+        assert torch.equal(model(tokens.to(device)), resident(tokens.to(device)))
+        assert 0 < moved(model) - before <= len(tokens.unique()) * width * 4
+    assert torch.equal(model[0].weight.sum(0), resident[0].weight.sum(0))
+    if torch.device(device).type == "cpu":
+        with pytest.raises(IndexError):
+            model(torch.tensor([rows]))
