@@ -186,7 +186,7 @@ static tl_status run(ring *self, tl_error *error) {
     for (size_t i = 0; i < self->output->count; i++)
         self->queue[i] = (queued_tensor){i, writer_place(self->output->writer, i)};
     if (!remote) qsort(self->queue, self->output->count, sizeof *self->queue, by_place);
-    const uint64_t size = engine_settings(job->engine)->staging / (remote ? 1 : 4);
+    const uint64_t size = engine_settings(job->engine)->staging / (remote ? 1 : 2);
     self->slot_size = larger(round_down(size / SLOTS, CUT_ALIGNMENT), 2 * (uint64_t)CUT_ALIGNMENT);
 
     tl_device *cpu;

@@ -8,11 +8,14 @@ static const double FADING_BYTES = 2 * (double)GIB;
 /* The driver registers and unregisters under one lock, which on an H100 passes about this much. */
 static const double MAX_MAPPED_RATE = 30e9;
 
-/* Until a release has been timed, it counts as this share of the time that its windows took. */
-static const double RELEASE_SHARE = 0.4;
+/* Until a release has been timed. Unlike registering, it takes as long for small pages as for huge folios. */
+static const double RELEASE_RATE = 115e9;
 
-/* The first window overlaps nothing, and a driver's first registrations are slow. */
-enum { TRIAL_WINDOWS = 6 };
+/* The first windows overlap nothing, so they are not counted. */
+enum { WARM_UP_WINDOWS = 2, TRIAL_WINDOWS = 8 };
+
+/* Workers also submit and wait, so they stage less than their reads' CPU time suggests. */
+static const double STAGING_EFFICIENCY = 0.85;
 
 static const char *const COPYING_WINS = "the CPU cores copy it faster than the driver registers it";
 
@@ -46,14 +49,15 @@ void zero_copy_observe_staged(zero_copy_trial *self, uint64_t bytes, double cpu_
 void zero_copy_observe_window(zero_copy_trial *self, uint64_t bytes, double seconds, unsigned cores) {
     if (self->pause) return;
     add_sample(&self->mapped, bytes, seconds);
-    if (++self->windows < TRIAL_WINDOWS) return;
-    const double copying = seconds_a_byte(&self->mapped);
-    const double releasing = self->releasing.bytes > 0 ? seconds_a_byte(&self->releasing) : RELEASE_SHARE * copying;
-    if (copying + releasing <= seconds_a_byte(&self->staged) / cores) return;
+    if (++self->windows == WARM_UP_WINDOWS) self->mapped = (rate_meter){0};
+    if (self->windows < TRIAL_WINDOWS) return;
+    const double releasing = self->releasing.bytes > 0 ? seconds_a_byte(&self->releasing) : 1 / RELEASE_RATE;
+    if (seconds_a_byte(&self->mapped) + releasing <= seconds_a_byte(&self->staged) / (STAGING_EFFICIENCY * cores))
+        return;
 
     /* The next file may lie in larger folios, so it is tried again, ever more rarely. */
     *self = (zero_copy_trial){.staged = self->staged, .losses = self->losses + 1};
-    zero_copy_pause(self, GIB << smaller(2 * (uint64_t)self->losses, 16), COPYING_WINS);
+    zero_copy_pause(self, GIB << smaller(3 * (uint64_t)self->losses - 3, 18), COPYING_WINS);
 }
 
 void zero_copy_observe_release(zero_copy_trial *self, uint64_t bytes, double seconds) {

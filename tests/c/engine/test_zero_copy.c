@@ -172,8 +172,9 @@ static void test_the_faster_path_takes_nearly_all_bytes(void **state) {
     assert_int_equal(windows_chosen(2, 5, 45), 99);
     assert_int_equal(windows_chosen(4, 5, 45), 99);
     assert_int_equal(windows_chosen(16, 4, 45), 0);
-    assert_in_range(windows_chosen(5, 5, 25), 1, 12); /* small pages */
-    assert_in_range(windows_chosen(2, 5, 12), 1, 12); /* PCIe 3 */
+    assert_int_equal(windows_chosen(2, 5, 16), 99); /* small pages */
+    assert_in_range(windows_chosen(5, 5, 16), 1, 16);
+    assert_in_range(windows_chosen(4, 5, 12), 1, 16); /* PCIe 3 */
 }
 
 int main(void) {
