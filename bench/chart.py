@@ -6,11 +6,9 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-PANELS = {"cached": "From the page cache", "tmpfs": "From tmpfs", "cold": "From a cold disk"}
-CEILINGS = {"link": "PCIe", "direct reads": "the disk"}
+PANELS = {f"cached, {cores}": f"{cores} CPU cores" for cores in (2, 4, 16)}
 LOADERS = {
-    "tensorlift, later": "Tensorlift, later loads",
-    "tensorlift, direct": "Tensorlift, direct",
+    "tensorlift, .tlpack": "Tensorlift, compressed",
     "tensorlift": "Tensorlift",
     "instanttensor": "InstantTensor",
     "runai-model-streamer": "Run:ai Model Streamer",
@@ -20,17 +18,17 @@ LOADERS = {
 
 
 def draw(axes: plt.Axes, rows: list[dict]) -> None:
-    ceiling = next(row for row in rows if row["subject"] in CEILINGS)
+    pcie = rows[0]["median"] / rows[0]["share"]
     bars = sorted((row for row in rows if row["subject"] in LOADERS), key=lambda row: row["median"])
     for place, row in enumerate(bars):
         colour = "#1f6feb" if row["subject"].startswith("tensorlift") else "#9aa4af"
         axes.barh(place, row["median"], color=colour, height=0.7)
         axes.plot([min(row["values"]), max(row["values"])], [place, place], color="black", linewidth=1)
-        axes.text(max(*row["values"], ceiling["median"]) * 1.02, place, f"{row['median']:.3g}", va="center")
-    axes.axvline(ceiling["median"], color="black", linestyle=":", linewidth=1)
+        axes.text(max(row["values"]) + pcie / 50, place, f"{row['median']:.3g}", va="center")
+    axes.axvline(pcie, color="black", linestyle=":", linewidth=1)
     axes.set_yticks(range(len(bars)), [LOADERS[row["subject"]] for row in bars])
-    axes.set_xlim(0, ceiling["median"] * 1.2)
-    axes.set_xlabel(f"GB/s; dotted: {CEILINGS[ceiling['subject']]}, {ceiling['median']:.3g}")
+    axes.set_xlim(0, pcie * 1.2)
+    axes.set_xlabel(f"GB/s; dotted: PCIe, {pcie:.3g}")
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -40,12 +38,15 @@ def main() -> None:
     parser.add_argument("--title", required=True)
     parser.add_argument("--output", type=Path, default=Path(__file__).parent.parent / "docs" / "load.svg")
     options = parser.parse_args()
-    rows = [row for path in options.results for row in json.loads(path.read_text())]
+    cases: dict[str, list[dict]] = {}
+    for path in options.results:  # a later file's case replaces an earlier one's
+        rows = json.loads(path.read_text())
+        cases |= {case: [row for row in rows if row["case"] == case] for case in {row["case"] for row in rows}}
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "load", "font.size": 9})
     figure, panels = plt.subplots(1, len(PANELS), figsize=(12, 2.9), layout="constrained")
     for axes, (case, title) in zip(panels, PANELS.items(), strict=True):
-        draw(axes, [row for row in rows if row["case"] == case])
+        draw(axes, cases[case])
         axes.set_title(title, loc="left")
     figure.suptitle(options.title, x=0.005, ha="left", fontweight="bold")
     figure.savefig(options.output, metadata={"Date": None})
