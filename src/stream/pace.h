@@ -9,6 +9,7 @@ typedef struct pace {
     unsigned uses;
     double bytes, seconds, idle_seconds; /* of this pass */
     bool known;
+    unsigned starved_passes; /* in a row, since the share last changed */
     double hidden_share;
 } pace;
 

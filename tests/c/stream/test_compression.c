@@ -150,6 +150,8 @@ static void test_the_hidden_share_falls_only_when_the_gpu_waits(void **state) {
     assert_in_range(100 * hidden_after(&self, 0.45, 0.55), 40, 50);
     assert_in_range(100 * hidden_after(&self, 3, 0), 40, 50);
     assert_in_range(100 * hidden_after(&self, 0.1, 0.9), 5, 10);
+    for (int i = 0; i < 9; i++) hidden_after(&self, 0.1, 0.9);
+    assert_true(pace_hidden_share(&self) == 0);
 }
 
 int main(void) {
