@@ -67,10 +67,11 @@ def cached(tmp_path):
             before, outputs = cache.restored_tokens, []
             for generate, own in ((model.generate, {}), (cache.generate, {"salt": salt})):
                 torch.manual_seed(0)
-                outputs.append(generate(input_ids=tokens, **WANTED, **arguments, **own))
+                outputs.append(generate(input_ids=tokens, **WANTED | arguments, **own))
             cache.flush()
             assert torch.equal(outputs[1].sequences, outputs[0].sequences)
             torch.testing.assert_close(outputs[1].logits, outputs[0].logits, atol=1e-3, rtol=1e-3)
+            restored.sequences = outputs[0].sequences
             return cache.restored_tokens - before
 
         restored.cache = cache
@@ -109,6 +110,117 @@ def test_beams_and_samples_share_one_prompt(cached, arguments):
     assert restored(prompt(30)) == 24
 
 
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"layer_types": ["linear_attention", "full_attention"]}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+RECURRENT = {
+    "qwen3_5_text": DELTA,
+    "qwen3_next": DELTA | EXPERTS,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "mamba": {"time_step_min": 0.1, "time_step_max": 0.5},  # so that its state matters
+}
+
+
+def recurrent(kind, **changes):
+    return tiny(kind, **RECURRENT.get(kind, {}) | changes)
+
+
+@pytest.mark.parametrize("kind", ["llama", *RECURRENT])
+def test_next_turn_restores_the_last_answer(cached, device, kind):
+    restored, tokens = cached(recurrent(kind).to(device)), prompt(20, device=device)
+    counts = []
+    for turn in range(3):
+        counts.append(restored(tokens, max_new_tokens=30, suppress_tokens=[0], do_sample=True))
+        tokens = torch.cat([restored.sequences, prompt(5, turn, device)], 1)
+    assert counts == [0, 48, 80]
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_last_token_of_an_answer_was_never_computed_and_so_is_not_stored(cached, kind):
+    restored = cached(recurrent(kind))
+    restored(prompt(20), suppress_tokens=[0])
+    assert restored(torch.cat([restored.sequences, prompt(5)], 1)) == 16
+
+
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_recurrent_state_is_restored_at_a_chunk_boundary(cached, device, kind):
+    restored, tokens = cached(recurrent(kind).to(device)), prompt(40, device=device)
+    assert restored(tokens[:, :3]) == 0
+    assert restored(tokens[:, :27]) == 0
+    assert restored(tokens[:, :27]) == 24
+    assert restored(torch.cat([tokens[:, :20], prompt(20, 1, device)], 1)) == 16
+    assert restored(tokens) == 24
+    assert restored(tokens) == 32  # the state after all 40 would leave no token to give logits
+    assert restored(prompt(41, device=device), num_beams=3) == 40
+    assert restored(prompt(56, device=device), do_sample=True, num_return_sequences=2) == 40
+    assert restored(prompt(57, device=device)) == 56
+
+
+def test_long_prompt_keeps_few_states_and_gains_one_where_others_branch_off(cached):
+    restored, text = cached(recurrent("lfm2")), prompt(805)
+    restored(text, max_new_tokens=1)
+    assert restored.cache.store.stats()["puts"]["results"]["ok"] == 100 + 8
+    assert [restored(torch.cat([text[:, :170], prompt(30, seed)], 1)) for seed in (1, 2)] == [128, 168]
+    assert [restored(torch.cat([text[:, :345], prompt(900, seed)], 1)) for seed in (1, 2)] == [256, 344]
+
+
+def test_model_that_continues_only_token_by_token_recomputes_before_a_long_rest(cached):
+    restored = cached(recurrent("mamba"))
+    assert [restored(prompt(length)) for length in (20, 120, 140)] == [0, 0, 120]
+
+
+def test_model_whose_single_steps_differ_from_its_prefill_keeps_only_what_a_prefill_computed(cached):
+    restored = cached(recurrent("mamba2", time_step_limit=(0.005, 1.0)))
+    restored(prompt(17), max_new_tokens=30, suppress_tokens=[0])
+    assert [restored(restored.sequences), restored(prompt(17)), restored(prompt(18))] == [8, 8, 16]
+
+
+def test_recurrent_models_and_dtypes_share_nothing(cached):
+    models = [recurrent("lfm2"), recurrent("lfm2"), recurrent("lfm2", seed=1), recurrent("lfm2").double()]
+    assert [cached(model)(prompt(20)) for model in models] == [0, 16, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "mamba2"])
+def test_rounding_does_not_make_a_model_continue_token_by_token(tmp_path, kind):
+    model = recurrent(kind).bfloat16()
+    with PrefixCache(model, tmp_path, chunk_tokens=8) as cache:
+        for length in (20, 120):
+            cache.generate(prompt(length), max_new_tokens=1)
+            cache.flush()
+        assert cache.restored_tokens == 16
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "mamba"])
+def test_any_damaged_entry_of_a_recurrent_model_falls_back_to_an_earlier_state(cached, tmp_path, kind):
+    restored = cached(recurrent(kind))
+    restored(prompt(9))
+    first = set(entries(tmp_path))
+    restored(prompt(17))
+    second = set(entries(tmp_path)) - first
+    assert len(second) == (1 if kind == "mamba" else 2)
+    for entry in second:
+        flip_last_byte(entry)
+        assert [restored(prompt(17)), restored(prompt(17))] == [8, 16]
+
+
+def test_qwen_with_vision_caches_text_whatever_images_came_before(cached):
+    text = SIZES | DELTA | {"head_dim": 32}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision, image_token_id=IMAGE)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    restored, tokens = cached(model), prompt(20)
+    assert [restored(tokens, mm_token_type_ids=torch.zeros_like(tokens)) for _ in range(2)] == [0, 16]
+    expected = model.generate(tokens, **WANTED).logits
+    seeing = torch.cat([tokens, torch.full((1, 16), IMAGE), tokens], 1)
+    image = {"pixel_values": torch.randn(64, 1536), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+    with pytest.warns(UserWarning, match="image_grid_thw"):
+        assert restored(seeing, mm_token_type_ids=(seeing == IMAGE).int(), **image) == 0
+    torch.testing.assert_close(restored.cache.generate(tokens, **WANTED).logits, expected, atol=1e-3, rtol=1e-3)
+    assert restored.cache.restored_tokens == 32
+
+
 @pytest.mark.hub
 def test_gpt2_continues_in_a_new_process_from_what_another_stored(cached, python, tmp_path):
     text = "A cache keeps what was costly to compute, so that the next reader need not compute it again. " * 14
@@ -140,6 +252,11 @@ SMALL |= {
     "vocab_size_per_layer_input": 128,
 }
 SMALL |= dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 16)
+SMALL |= {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+SMALL |= {"attn_layer_period": 2, "attn_layer_offset": 1, "attn_layer_indices": [1]}
+MIXED = {"layer_types": ["linear_attention", "full_attention"] * 2}
+HYBRIDS = {"granitemoehybrid": MIXED, "kimi_linear": MIXED, "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2}}
+HYBRIDS["zamba2"] = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "chunk_size": 8}
 
 
 def shrunk(kind):
@@ -147,7 +264,7 @@ def shrunk(kind):
     try:
         usual = transformers.AutoConfig.for_model(kind)
         sizes = {name: value for name, value in SMALL.items() if name in vars(usual) or name in usual.attribute_map}
-        config = transformers.AutoConfig.for_model(kind, **sizes)
+        config = transformers.AutoConfig.for_model(kind, **sizes | HYBRIDS.get(kind, {}))
         with torch.device("meta"):
             if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > 2e7:
                 return None
@@ -173,7 +290,9 @@ def test_every_causal_model_of_transformers_is_refused_or_gives_the_same_logits(
             if "cannot have a prefix cache" not in str(error):
                 raise
             continue
-        restored(prompt(40), use_cache=True)
+        restored(prompt(40), use_cache=True, max_new_tokens=10, min_new_tokens=10, suppress_tokens=[0, 1])
+        turn = torch.cat([restored.sequences, prompt(5)], 1)
+        assert restored(turn, use_cache=True, attention_mask=torch.ones_like(turn)) >= 40
         assert restored(torch.cat([prompt(40)[:, :20], prompt(15, 1)], 1), use_cache=True) >= 16  # some are one model
         restored.cache.close()
         served += 1
@@ -436,8 +555,9 @@ def test_call_that_cannot_be_served_runs_without_the_cache_and_says_so(cached, a
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: tiny("mamba"), "recurrent or hybrid"),
-        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "recurrent or hybrid"),
+        (lambda: tiny("recurrent_gemma", num_hidden_layers=3), "outside its cache"),
+        (lambda: recurrent("mamba2", time_step_limit=(0.5, 1.0)), "time_step_limit"),
+        (lambda: tiny("rwkv"), "way of its own"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "length"),
         (lambda: tiny("gemma3_text", use_bidirectional_attention=True), "later ones"),
         (lambda: tiny("bert"), "later ones"),

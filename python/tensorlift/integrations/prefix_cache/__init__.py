@@ -1,40 +1,39 @@
 """A prefix cache for transformers' `generate`."""
 
 import contextlib
+import itertools
+import math
 import time
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache
 
 from ..._internal import Path, warn
 from ..._internal.kv import KVJob, KVPages, KVStore, LoadPolicy, chunk_keys, digest
 from ._identity import Identity, UnreadableWeightsError
+from ._layout import Layout, Pairs
 from ._model import (
     CACHE_ARGUMENT,
     IMAGE_INPUTS,
-    LayerShape,
     Request,
     UnsupportedError,
     check_model,
+    forget_image_positions,
     parse_request,
-    probe_shapes,
-    tensors_of,
 )
+from ._recording import Recorder, can_continue, prefill, state_key
 
 __all__ = ["PrefixCache"]
 
 _CHUNK_TOKENS = (256, 128, 64, 32, 16)
 _CHUNK_BYTES = 32 << 20
 
-_Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # each layer's keys and values: batch, heads, tokens, width
-_Shapes = list[tuple[LayerShape, LayerShape]]
-
 
 class PrefixCache:
-    """Keeps the attention state of prompts in a `KVStore`, so that any process computes a shared start only once.
+    """Keeps the state of prompts and answers in a `KVStore`, so that any process computes a shared start only once.
 
     Args:
         model: A decoder of transformers 5, with or without PEFT adapters. One that cannot be cached is refused.
@@ -69,7 +68,7 @@ class PrefixCache:
             ) from error
         except UnsupportedError:  # such as hooks, which may be gone by the first call
             identity = None
-        self._probed = identity, probe_shapes(model)
+        self._probed = identity, Layout(model)
         self._policy = LoadPolicy(warn, skip=skip_if_slower)
         self._puts: list[KVJob] = []
         self._warned: set[str] = set()
@@ -93,7 +92,7 @@ class PrefixCache:
             job.wait()
 
     def generate(self, inputs: torch.Tensor | None = None, *, salt: str | bytes | None = None, **arguments: Any) -> Any:
-        """The model's `generate`. The prompt's new state is stored in the background afterwards.
+        """The model's `generate`. The new state of the prompt and the answer is stored in the background afterwards.
 
         Only calls with the same `salt` share entries. A call that the cache cannot serve, such as a batch, runs without
         it, and the first of its kind is a warning.
@@ -106,39 +105,56 @@ class PrefixCache:
         try:
             request = parse_request(self._model, given)
             identity = self._identity.compute()
+            layout = self._layout(identity)
+            if request.media and layout.state:
+                raise UnsupportedError("images in a recurrent model")
         except UnsupportedError as reason:
             if str(reason) not in self._warned:
                 self._warned.add(str(reason))
                 warn(f"generate runs without the prefix cache, which does not serve {reason}.")
             return self._model.generate(**arguments)
-        return self._generate(request, identity, salt, arguments)
+        return self._generate(request, identity, layout, salt, arguments)
 
-    def _generate(self, request: Request, identity: bytes, salt: str | bytes | None, arguments: dict[str, Any]) -> Any:
+    def _generate(
+        self, request: Request, identity: bytes, layout: Layout, salt: str | bytes | None, arguments: dict[str, Any]
+    ) -> Any:
         self._puts = [job for job in self._puts if not job.done()]
-        shapes = self._layer_shapes(identity)
-        chunk = self._chunk or _choose_chunk_tokens(shapes)
-        model = digest(identity, repr([shape[:3] for each in shapes for shape in each]))
-        keys = chunk_keys(request.tokens, chunk, root=model, salt=salt, media=request.media)
-        cache, stored = self._restore(request, keys, chunk, shapes)
+        chunk = max(self._chunk or _choose_chunk_tokens(layout), layout.min_pass)
+        root, began = digest(identity, layout.describe()), time.perf_counter()
+        keys = chunk_keys(request.tokens, chunk, root=root, salt=salt, media=request.media)
+        cache, restored, stored = self._restore(request, layout, keys, chunk)
+        loaded = time.perf_counter()
 
-        restored = cache.get_seq_length()
         self.restored_tokens += restored
         if any(image.start < restored for image in request.media):
             arguments = {name: value for name, value in arguments.items() if name not in IMAGE_INPUTS}
         if arguments.get("attention_mask") is None:  # its length tells generate that the prompt is whole
             arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])
-        timer = _PrefillTimer()
-        processors = transformers.LogitsProcessorList([*(arguments.get("logits_processor") or ()), timer])
+        forget_image_positions(self._model)
+        recorder = Recorder(layout, cache, chunk, request)
+        held = prefill(recorder, arguments["input_ids"], restored, stored) if layout.state else restored
+        if held and request.copies > 1:
+            cache.reorder_cache(torch.zeros(request.copies, dtype=torch.long))  # type: ignore[arg-type]
+        processors = transformers.LogitsProcessorList([recorder, *(arguments.get("logits_processor") or ())])
         output = self._model.generate(**arguments | {"logits_processor": processors, CACHE_ARGUMENT: cache})
 
-        if len(request.tokens) - restored >= chunk:
-            self._policy.record_prefill(len(request.tokens) - restored, timer.seconds)
-        if stored < len(keys) and self._has_identity(identity):
-            pairs = _slice_tokens(tensors_of(cache), stored * chunk, len(keys) * chunk)
+        if restored:  # single steps are part of what a hit costs
+            self._policy.record_load(restored, (recorder.first_token_at if layout.stepwise else loaded) - began)
+        if len(request.tokens) - restored >= chunk and not (restored and layout.stepwise):
+            self._policy.record_prefill(len(request.tokens) - restored, recorder.first_token_at - loaded)
+        keys = chunk_keys(recorder.tokens(), chunk, root=root, salt=salt, media=request.media, known=keys)
+        new_pairs = layout.tokens and stored < len(keys)
+        if not (new_pairs or recorder.states) or not self._has_identity(identity):
+            return output
+        if new_pairs:
+            pairs = _slice_tokens(layout.pairs_of(cache), stored * chunk, len(keys) * chunk)
             if not isinstance(output, torch.Tensor):  # the caller gets the cache, and may change it during the put
                 pairs = [(each[0].clone(), each[1].clone()) for each in pairs]
             parent = keys[stored - 1] if stored else None
             self._puts.append(self.store.put(keys[stored:], _blocks(pairs, chunk), parent=parent))
+        for count, state in recorder.states.items():  # each alone, so that eviction takes it before its chunk
+            parent = keys[count - 1] if layout.tokens else None
+            self._puts.append(self.store.put([state_key(keys[count - 1])], [_state_block(state)], parent=parent))
         return output
 
     def _has_identity(self, identity: bytes) -> bool:
@@ -147,44 +163,35 @@ class PrefixCache:
             return self._identity.compute() == identity
         return False
 
-    def _layer_shapes(self, identity: bytes) -> _Shapes:
+    def _layout(self, identity: bytes) -> Layout:
         if identity != self._probed[0]:
             check_model(self._model)
-            self._probed = identity, probe_shapes(self._model)
+            self._probed = identity, Layout(self._model)
         return self._probed[1]
 
     def _restore(
-        self,
-        request: Request,
-        keys: list[bytes],
-        chunk: int,
-        shapes: _Shapes,
-    ) -> tuple[DynamicCache, int]:
-        """The cache to start from, and how many of the keys need no put.
-
-        Its layers keep every token, also where attention has a window: the mask applies that.
-        """
-        cache, began = DynamicCache(), time.perf_counter()
-        found = self.store.longest_prefix(keys)
-        if not _usable_tokens(request, found * chunk) or not self._policy.should_load():
-            return cache, found
-        pairs = [(_empty(each[0], found * chunk), _empty(each[1], found * chunk)) for each in shapes]
-        found = [*self.store.get(keys[:found], _blocks(pairs, chunk)).wait(), False].index(False)
-        self._policy.record_load(found * chunk, time.perf_counter() - began)
-        if usable := _usable_tokens(request, found * chunk):
-            cache.layers.extend(_layer(*each, request.copies) for each in _slice_tokens(pairs, 0, usable))
-        return cache, found
-
-
-class _PrefillTimer(transformers.LogitsProcessor):
-    def __init__(self) -> None:
-        self._began, self.seconds = time.perf_counter(), 0.0
-
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
-        if not self.seconds:
-            scores[0, 0].item()  # waits for the device
-            self.seconds = time.perf_counter() - self._began
-        return scores
+        self, request: Request, layout: Layout, keys: list[bytes], chunk: int
+    ) -> tuple[DynamicCache, int, int]:
+        """The cache to start from, its tokens, and how many chunks of keys and values need no put."""
+        stored = self.store.longest_prefix(keys) if layout.tokens else len(keys)
+        counts = [stored] if _usable_tokens(request, stored * chunk) else []  # of chunks that may be restored, rising
+        if layout.state:
+            counts = [count for count in range(1, stored + 1) if can_continue(layout, request, count * chunk, chunk)]
+            found = self.store.lookup([state_key(keys[count - 1]) for count in counts])
+            counts = list(itertools.compress(counts, found))
+        if not counts or not self._policy.should_load():
+            return layout.new_cache(), 0, stored
+        pairs, state = layout.empty_pairs(counts[-1] * chunk), layout.empty_state()
+        if pairs and not all(hits := self.store.get(keys[: counts[-1]], _blocks(pairs, chunk)).wait()):
+            stored = hits.index(False)
+            counts = [count for count in counts if count <= stored] if state else [stored]
+        for count in reversed(counts):
+            usable = _usable_tokens(request, count * chunk)
+            if usable and (
+                not state or all(self.store.get([state_key(keys[count - 1])], [_state_block(state)]).wait())
+            ):
+                return layout.cache_of(_slice_tokens(pairs, 0, usable), state), usable, stored
+        return layout.new_cache(), 0, stored
 
 
 def _usable_tokens(request: Request, tokens: int) -> int:
@@ -193,20 +200,18 @@ def _usable_tokens(request: Request, tokens: int) -> int:
     return min([tokens, *(image.start for image in request.media if tokens < image.start + image.length)])
 
 
-def _choose_chunk_tokens(shapes: _Shapes) -> int:
-    token_bytes = sum(shape.heads * shape.width * shape.dtype.itemsize for each in shapes for shape in each)
-    return next((tokens for tokens in _CHUNK_TOKENS if tokens * token_bytes <= _CHUNK_BYTES), _CHUNK_TOKENS[-1])
+def _choose_chunk_tokens(layout: Layout) -> int:
+    """Single steps are slow, so a model that needs them gets the shortest chunks."""
+    token_bytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for each in layout.tokens for spec in each)
+    fitting = (tokens for tokens in _CHUNK_TOKENS if tokens * token_bytes <= _CHUNK_BYTES and not layout.stepwise)
+    return next(fitting, _CHUNK_TOKENS[-1])
 
 
-def _empty(shape: LayerShape, tokens: int) -> torch.Tensor:
-    return torch.empty((1, shape.heads, tokens, shape.width), dtype=shape.dtype, device=shape.device)
-
-
-def _slice_tokens(pairs: _Pairs, start: int, stop: int) -> _Pairs:
+def _slice_tokens(pairs: Pairs, start: int, stop: int) -> Pairs:
     return [(keys[:1, :, start:stop], values[:1, :, start:stop]) for keys, values in pairs]
 
 
-def _blocks(pairs: _Pairs, chunk: int) -> list[Any]:
+def _blocks(pairs: Pairs, chunk: int) -> list[Any]:
     def paged(tensor: torch.Tensor) -> torch.Tensor:
         _, heads, tokens, width = tensor.shape
         if tensor.stride()[2:] != (width, 1):  # never one that a get fills
@@ -217,9 +222,5 @@ def _blocks(pairs: _Pairs, chunk: int) -> list[Any]:
     return [pages[page] for page in range(len(pages))]
 
 
-def _layer(keys: torch.Tensor, values: torch.Tensor, copies: int) -> DynamicLayer:
-    """Sets the tensors directly, since `update` would copy them."""
-    layer = DynamicLayer()  # type: ignore[no-untyped-call]
-    layer.lazy_initialization(keys, values)
-    layer.keys, layer.values = keys.expand(copies, -1, -1, -1), values.expand(copies, -1, -1, -1)
-    return layer
+def _state_block(state: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.view(-1) for tensor in state if tensor.numel()]

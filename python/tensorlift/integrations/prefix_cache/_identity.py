@@ -27,6 +27,7 @@ _IRRELEVANT = frozenset(
         *("_is_hf_initialized", "_output_capturing_hooks_installed", "_weight_conversions", "_is_param"),
         *("_compiled_call", "_last_compile_config", "dynamo_ctx"),
         "_hf_hook",
+        "rope_deltas",  # see forget_image_positions
     ]
 )
 # Where the frameworks compute attention state, so that a patched function there changes it.

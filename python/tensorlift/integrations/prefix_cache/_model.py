@@ -1,4 +1,4 @@
-"""Which transformers models and which calls of `generate` can be cached, and the shape of their state."""
+"""Which transformers models and which calls of `generate` can be cached."""
 
 import inspect
 import json
@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from transformers import GenerationConfig
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..._internal.kv import Media, digest, fingerprint_tensors
 
 # These put an image's features in the place of its tokens, and keep no state of it outside the attention cache.
-_MULTIMODAL = ("gemma3", "llava", "llava_next", "mistral3")
+# Qwen's images come with arguments that the cache does not serve.
+_MULTIMODAL = ("gemma3", "llava", "llava_next", "mistral3", "qwen3_5", "qwen3_5_moe")
 # Moshi leaves its window to the cache's layers, and ProphetNet continues a cache by one token at most.
 _NONSTANDARD_CACHE = ("moshi", "prophetnet")
-_PROBE_TOKENS = 3
 
 # transformers has renamed the argument.
 CACHE_ARGUMENT = (
@@ -32,7 +31,7 @@ _HARMLESS = frozenset(
     ["generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer"]
 )
 _SETTINGS = vars(GenerationConfig())  # type: ignore[no-untyped-call]
-_KNOWN = {"input_ids", "attention_mask", "token_type_ids", *IMAGE_INPUTS, *_HARMLESS, *_SETTINGS}
+_KNOWN = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", *IMAGE_INPUTS, *_HARMLESS, *_SETTINGS}
 
 # These settings change the prompt, prefill it in their own way, or need an output for each of its tokens.
 _UNSUPPORTED = (
@@ -48,24 +47,15 @@ _UNSUPPORTED = (
 )
 
 
-class LayerShape(NamedTuple):
-    """Of one layer's keys, or of its values."""
-
-    heads: int
-    width: int
-    dtype: torch.dtype
-    device: torch.device
-
-
 def check_model(model: Any) -> None:
     """Refuses a model in which a token's state is not a function of the tokens up to it."""
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
         raise TypeError(f"a {type(model).__name__} cannot generate. Give a transformers model, such as a causal LM.")
     if reason := _unsupported_reason(model):
-        raise _refusal(model, reason)
+        raise refusal(model, reason)
 
 
-def _refusal(model: Any, reason: str) -> ValueError:
+def refusal(model: Any, reason: str) -> ValueError:
     return ValueError(f"{type(model).__name__} cannot have a prefix cache: {reason}. Call its own generate().")
 
 
@@ -76,10 +66,7 @@ def _unsupported_reason(model: Any) -> str | None:
         return "its prompt goes through an encoder"
     if text is not config and config.model_type not in _MULTIMODAL:
         return f"the multimodal models known to be safe are {', '.join(_MULTIMODAL)}"
-    kinds = {type(layer) for layer in DynamicCache(config=text).layers} - {DynamicLayer, DynamicSlidingWindowLayer}
-    if kinds or getattr(model, "_is_stateful", False):
-        return "it is recurrent or hybrid, or keeps more than each token's keys and values"
-    if config.model_type in _NONSTANDARD_CACHE:
+    if config.model_type in _NONSTANDARD_CACHE or not model._supports_default_dynamic_cache():
         return "it uses its cache in a way of its own"
     encodes = any(getattr(module, "is_decoder", None) is False for module in model.modules())  # as in BERT's family
     if encodes or getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
@@ -90,31 +77,6 @@ def _unsupported_reason(model: Any) -> str | None:
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
             return "an adapter adds tokens to the prompt, or depends on later ones"
     return None
-
-
-def probe_shapes(model: Any) -> list[tuple[LayerShape, LayerShape]]:
-    """Runs the model on a few tokens, since no configuration states the shape of each layer's keys and values."""
-    cache = DynamicCache()
-    device = "cpu" if model.device.type == "meta" else model.device  # an offloaded model moves its inputs itself
-    tokens = torch.zeros((1, _PROBE_TOKENS), dtype=torch.long, device=device)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=True, **{CACHE_ARGUMENT: cache})
-    pairs = tensors_of(cache)
-    held = [tensor for each in pairs for tensor in each]
-    if not held or any(each is None or each.ndim != 4 or each.shape[2] != _PROBE_TOKENS for each in held):
-        raise _refusal(model, "not every layer keeps keys and values for each token")
-    devices = {tensor.device for tensor in held}
-    if len(devices) > 1 or devices.pop().type not in ("cpu", "cuda"):
-        raise _refusal(model, "its attention does not all run on the CPU, or on one CUDA or ROCm device")
-    return [(_shape_of(keys), _shape_of(values)) for keys, values in pairs]
-
-
-def tensors_of(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    return [(layer.keys, layer.values) for layer in cache.layers]
-
-
-def _shape_of(tensor: torch.Tensor) -> LayerShape:
-    return LayerShape(tensor.shape[1], tensor.shape[3], tensor.dtype, tensor.device)
 
 
 class UnsupportedError(Exception):
@@ -160,6 +122,8 @@ def _tokens(model: Any, arguments: Mapping[str, Any], pad: Any, ends: Any) -> li
     # Gemma's processor sends zeros with plain text. In other models a type of 0 is not the same as none.
     if types is not None and (model.config.model_type != "gemma3" or types.any()):
         raise UnsupportedError("token_type_ids")
+    if (kinds := arguments.get("mm_token_type_ids")) is not None and kinds.any():
+        raise UnsupportedError("mm_token_type_ids")
     return tokens
 
 
@@ -173,3 +137,13 @@ def _media(model: Any, arguments: Mapping[str, Any], tokens: list[int]) -> list[
         raise UnsupportedError("images that are not tensors, or have no tokens in the prompt")
     start, end = tokens.index(mark), len(tokens) - tokens[::-1].index(mark)
     return [Media(start, end - start, digest(*inputs, *fingerprint_tensors(list(inputs.values()))))]
+
+
+def forget_image_positions(model: Any) -> None:
+    """Qwen notes how far the last prompt's images moved its positions, and applies that to any cache that has tokens.
+
+    Its own `generate` starts from an empty cache, and so overwrites the note too.
+    """
+    for module in model.modules():
+        if "rope_deltas" in vars(module):
+            module.rope_deltas = None
