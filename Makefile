@@ -11,7 +11,7 @@ configure = cmake -S . -B $(BUILD) $(if $(wildcard $(BUILD)/CMakeCache.txt),,$(i
 with_python = -DTENSORLIFT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 c_files = $(shell find $(1) -name '*.[ch]' 2>/dev/null | sort)
 
-.PHONY: all install demo test test-full test-c test-sanitized lint venv vllm ucm clean
+.PHONY: all install demo test test-full test-c test-sanitized lint venv vllm sglang ucm clean
 .NOTPARALLEL:
 
 all:
@@ -40,6 +40,10 @@ $(BUILD)/pythons/%:
 test-full: vllm
 vllm:
 	tools/install-vllm $(BUILD)/vllm
+
+test-full: sglang
+sglang: vllm
+	-tools/install-sglang $(BUILD)/sglang $(BUILD)/vllm
 
 test test-full: ucm
 ucm: venv

@@ -4,6 +4,7 @@
 NOT_RUN = {
     r"\bmake\b|\bpytest\b|\bbench/|\bbuild/tests/": "it builds, tests or measures the checkout itself",
     r"\bpip\b|\bapt-get\b": "it installs packages; test_wheel.py installs a wheel and a git URL",
+    r"sglang serve": "SGLang serves only on a GPU; tests/integrations/sglang runs its cache with these settings",
     r"\bsudo\b": "it changes the machine, as root",
 }
 
