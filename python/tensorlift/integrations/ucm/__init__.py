@@ -6,7 +6,6 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from ..._internal.kv import (
     at_addresses,
     caller_with,
     digest,
+    fingerprint_cache,
     fingerprint_files,
     parse_settings,
 )
@@ -194,8 +194,7 @@ class _ServedModel:
     """
 
     def __init__(self, settings: _Settings, is_worker: bool) -> None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorlift-fingerprints")
-        weights = None if settings.weights is None else fingerprint_files(settings.weights, cache)
+        weights = None if settings.weights is None else fingerprint_files(settings.weights, fingerprint_cache())
         self.namespace = digest("ucm 1", settings.namespace, weights)
         self.tag = b""  # what only a worker knows, and so is checked at each load and not part of the namespace
         self._watchers = contextlib.ExitStack()
@@ -234,7 +233,9 @@ class _ServedModel:
             self.tag = digest(weights, outside, identity.as_text(identity.engine_facts(config)))
             self._watchers.enter_context(identity.watch_worker(model, self._invalidate))
         else:
-            config.kv_transfer_config.kv_load_failure_policy = "recompute"  # by default a miss would fail its request
+            # By default a failed load fails its request. UCM cannot recompute a cache of several groups.
+            if len(getattr(getattr(connector, "_kv_cache_config", None), "kv_cache_groups", ())) <= 1:
+                config.kv_transfer_config.kv_load_failure_policy = "recompute"
             identity.watch_scheduler()  # for good: UCM never closes a store
 
     def _invalidate(self) -> None:
