@@ -1,5 +1,6 @@
 """Which of a checkpoint's tensors fills which of a model's. It changes nothing."""
 
+import collections
 import itertools
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -171,18 +172,24 @@ def refuse_unscaled(checkpoint: Checkpoint, entries: Iterable[Entry], exempt: Co
     """Refuses an entry of under 16 bits whose apparent scale would go unused, unless its name is in `exempt`."""
     used = {entry.name: entry for entry in entries}
     unused = [name for name in checkpoint.tensors if name not in used and scale_kind(name) == "weight"]
-    for name, entry in used.items():
+    narrow: dict[str, Entry] = {}  # by what a scale's name would hold: the module's name, or at the top its own
+    for name, entry in used.items() if unused else ():
         layout = _dtypes.describe(entry.dtype)
         if layout.block_bytes < 2 * layout.block_elements and entry.dtype != "BOOL" and name not in exempt:
-            module = re.escape(name.rpartition(".")[0])
-            pattern = rf"(^|\.){module}[._]" if module else rf"^[^.]*$|(^|\.){re.escape(name)}[._]"
-            scales = [each for each in unused if re.search(pattern, each)]
-            if scales:
-                raise Error(
-                    f"{name!r} is {entry.dtype}, and would be wrong without {format_names(scales)}, which Tensorlift "
-                    "cannot apply. Use an unquantised checkpoint, or build the model with the layers that it was made "
-                    "for."
-                )
+            narrow.setdefault(name.rpartition(".")[0] or name, entry)
+    at_top = next((entry for entry in narrow.values() if "." not in entry.name), None)
+    lengths, scales = set(map(len, narrow)), collections.defaultdict[str, dict[str, None]](dict)
+    for scale in unused:
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", scale))]
+        stems = (scale[at : at + n] for at in starts for n in lengths if scale.startswith((".", "_"), at + n))
+        for owner in filter(None, [*map(narrow.get, stems), None if "." in scale else at_top]):
+            scales[owner.name][scale] = None
+    for name in filter(scales.__contains__, used):
+        raise Error(
+            f"{name!r} is {used[name].dtype}, and would be wrong without {format_names(list(scales[name]))}, which "
+            "Tensorlift cannot apply. Use an unquantised checkpoint, or build the model with the layers that it was "
+            "made for."
+        )
 
 
 def is_boxed_scalar(entry: Entry, tensor: torch.Tensor) -> bool:
