@@ -55,6 +55,8 @@ class Weight(NamedTuple):
     whole: View | None = None
     """What those make up."""
     decode_rows: Callable[..., torch.Tensor] | None = None
+    is_fixed: bool = False
+    computed_bytes: int = 0
 
     def tables(self) -> Iterator[tuple[dict[str, Any], str, bool]]:
         """`places`, with each module replaced by its dict of parameters or buffers."""
@@ -120,7 +122,7 @@ def lay_out(group: Group) -> tuple[list[Weight], "_Block"]:
             weight = weight._replace(parts=parts, whole=_view(first.tensor.dtype, tuple(first.tensor.shape), 0))
         elif table and table.is_lookup:
             weight = weight._replace(decode_rows=transform.decode_rows)
-        weights.append(weight)
+        weights.append(weight._replace(is_fixed=transform.is_fixed, computed_bytes=transform.scratch_bytes()))
     owners = tuple(table.owners[each] for each in layout.sources) if table else ()
     count = table.parts if table else int(group.member is not None)
     return weights, (group.name, layout.targets, scratch, group.depth, count, owners, bool(table and table.is_lookup))
@@ -138,6 +140,18 @@ class Block:
         self.runtime, self.weights = runtime, weights
         self.lease = Lease(runtime, number, name, max(view.end() for weight in weights for view in weight.views))
         self.membership = membership  # keeps its model in the streamer
+
+    def is_free_whole(self) -> bool:
+        """Whether all of a table costs no more than some parts: it stays on the device, and is converted only once."""
+        native, converted, model = self.runtime.native, self.runtime.converted, id(self.membership)
+        if self.lease.removed or not native.stays(self.lease.number):
+            return False
+        size = sum(
+            weight.computed_bytes
+            for at, weight in enumerate(self.weights)
+            if weight.compute and not converted.has(model, (self.lease.number, at))
+        )
+        return not size or converted.make_room(native, model, size)
 
     def materialise(self, index: int, slot: SlotMemory) -> torch.Tensor:
         weight = self.weights[index]
@@ -167,7 +181,7 @@ class Block:
         if self.lease.removed or is_capturing(device) or not indexes.numel():
             return None
         weight = self.weights[0]
-        if native.stays(self.lease.number):
+        if self.is_free_whole():
             return None
         unique, places = torch.unique(indexes.cpu(), return_inverse=True)
         numbers, stored = tuple(unique.tolist()), weight.views[0]

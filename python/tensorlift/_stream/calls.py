@@ -143,7 +143,7 @@ class _Call:
             elif compiled or not block.parts:
                 self._install(block, compiled)
             elif block.is_lookup:  # else its placeholder fetches the rows
-                if self._runtime.native.stays(block.lease.number):
+                if block.is_free_whole():
                     self._install(block, compiled)
             elif not self._install_chosen(block, module, args, kwargs):
                 self._install(block, compiled)
@@ -151,8 +151,7 @@ class _Call:
     def _install_chosen(self, block: Block, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Gives the module only the experts that the call needs, if that is known to be enough."""
         lease = block.lease
-        stays = not lease.removed and self._runtime.native.stays(lease.number)
-        if (stays and not any(each.whole for each in block.weights)) or lease.slot or not _is_as_stored(block, module):
+        if block.is_free_whole() or lease.slot or not _is_as_stored(block, module):
             return False
         choice = routing.find_choice(module, (*args, *kwargs.values()), block.parts)
         if not choice or block.probes.has_failed(kind := (choice[1], *kwargs)) or is_capturing(self._runtime.device):

@@ -1,4 +1,4 @@
-"""Edits to streamed weights. A cast or a change of layout is replayed at each use; any other edit keeps its values.
+"""Edits to streamed weights. A cast or a change of layout is replayed as needed; any other edit keeps its values.
 
 A view lies wherever its weight was when it was taken. Each edit is copied there, and a write there is copied back.
 """
@@ -12,6 +12,8 @@ import torch
 
 from .._core.torch_private import version_of
 from .._native import Error, format_size
+from .converted import ConvertedWeights, Kept
+from .slots import current_stream
 from .writes import WriteDetector, _detector_of, bytes_of
 
 if TYPE_CHECKING:
@@ -64,6 +66,24 @@ class Values:
         return self.like.nbytes if len(self.dtypes) > 1 or not self.like.is_contiguous() else 0
 
     def get(self, slot: "SlotMemory") -> torch.Tensor:
+        block = self.block
+        weight, lease, runtime = block.weights[self.place], block.lease, block.runtime
+        if not (weight.compute or self.dtypes) or not weight.is_fixed or self.edited is not None:
+            return self._compute(slot)
+        if weight.whole and lease.parts is not None:  # only some of its experts
+            return self._compute(slot)
+        converted, place, stream = runtime.converted, (lease.number, self.place), current_stream(runtime.device)
+        converted.follow_budget(runtime.native)
+        if kept := converted.find(id(block.membership), place, self, stream):
+            lease.add_detector(kept.detector)
+            return kept.tensor
+        tensor = self._compute(slot)
+        if lease.is_in_call() and (detector := _detector_of(tensor)) and detector is not slot.detector:
+            lease.kept.add(place)
+            converted.offer(runtime.native, id(block.membership), place, Kept(tensor, detector, self._key, stream))
+        return tensor
+
+    def _compute(self, slot: "SlotMemory") -> torch.Tensor:
         source = self.block.materialise(self.place, slot) if self.edited is None else self.edited
         if self.edited is None and not (self.dtypes and self.scratch_bytes()):
             weight = self.block.weights[self.place]
@@ -180,7 +200,8 @@ class Values:
 class Budget:
     """The budgets that were asked for. The native streamer gets what edits leave of them."""
 
-    def __init__(self, device: torch.device, vram: int, ram: int) -> None:
+    def __init__(self, device: torch.device, vram: int, ram: int, converted: ConvertedWeights) -> None:
+        self._converted, converted.follows_free_memory = converted, not (vram or ram)
         self._on_cpu = device.type == "cpu"
         self._asked = vram, ram  # 0 for a default, which follows free memory and so needs no deduction
         self._edits: weakref.WeakSet[Values] = weakref.WeakSet()
@@ -211,6 +232,8 @@ class Budget:
             if resident + scratch:
                 raise ValueError(f"{error} Edited weights need {format_size(resident + scratch)} more.") from None
             raise
+        self._converted.clear()
+        self._converted.follows_free_memory = not any(asked)
         self._asked, self._deducts = asked, bool(resident + in_ram + scratch)
 
     def admit(self, native: "Streamer", edits: Sequence[Values], replaced: Sequence[Values] = ()) -> bool:
@@ -237,6 +260,7 @@ class Budget:
 
     def release(self, native: "Streamer") -> None:
         """After a model has left: its edits no longer count."""
+        self._converted.clear()
         if self._deducts:
             self._edits = weakref.WeakSet(each for each in self._edits if not each.block.lease.removed)
             self.resize(native)

@@ -18,6 +18,7 @@ from .. import _native
 from .._core import engine as _engine
 from .._core import torch_framework as _torch
 from .._native import Error
+from .converted import ConvertedWeights, Place
 from .edits import Budget
 from .slots import Allocator, SlotMemory, current_stream, is_capturing
 from .writes import Backoff, WriteDetector
@@ -33,8 +34,9 @@ class Runtime:
             raise ValueError(f"cannot stream to {device}. Choose the CPU, or a CUDA or ROCm device.")
         engine = _engine.engine()
         self.device = device
-        self.allocator = Allocator(device)
-        self.budget = Budget(device, vram, ram)
+        self.converted = ConvertedWeights(device)
+        self.allocator = Allocator(device, self.converted)
+        self.budget = Budget(device, vram, ram, self.converted)
         self._lock = threading.RLock()
         self.retained: Lease | None = None
         """A block fetched outside its module's call, kept in case the next operation needs it too."""
@@ -102,6 +104,7 @@ class Runtime:
 
     def add(self, owner: object, name: str, checkpoint: _native.Checkpoint, blocks: "list[_native._Block]") -> int:
         """Adds a model for as long as its owner lives, and returns the number of its first block."""
+        self.converted.clear()
         alive = weakref.ref(owner, lambda _: self._remove_dropped())
         self._models.update(zip(map(self.native.add, [name], [checkpoint], [blocks]), [alive], strict=True))
         return next(reversed(self._models))
@@ -134,6 +137,7 @@ class Runtime:
         if self._native:
             self._native.trim(0, 0)
         self._native = None
+        self.converted.clear()
         self.allocator.flush()
 
 
@@ -148,6 +152,8 @@ class Lease:
         self._detectors: list[WriteDetector] = []  # for its slot, its computed weights, and escaped views
         self._uses, self._pointers = Backoff(), Backoff()
         self._compares_bytes = False
+        self.kept: set[Place] = set()
+        """Its weights whose converted values the runtime may have."""
         self.written = False
         """Stays set until the changed bytes are gone, even across Ctrl-C."""
         self.parts: tuple[int, ...] | None = None
@@ -205,6 +211,7 @@ class Lease:
 
     def give_to_views(self, values: "weakref.ref[Any]") -> list[WriteDetector]:
         """The memory in which views of a weight may still lie. The block leaves it, so that it can be written."""
+        self._runtime.converted.drop(self.kept)
         unviewed = self.slot.detector if self.slot and not self.slot.has_views() else None
         if not any(values in each.lent and each.is_alive() and each is not unviewed for each in self._detectors):
             return []
@@ -222,6 +229,7 @@ class Lease:
 
     def _refuse_writes(self) -> None:
         if self.written:
+            self._runtime.converted.drop(self.kept)
             self._runtime.native.trim(0, 0)  # a copy in RAM may have been taken from the changed slot
             self.written = False
             raise Error(

@@ -3,6 +3,7 @@
 import torch
 
 from .._core.torch_private import storage_id, storage_use_count
+from .converted import ConvertedWeights
 from .writes import WriteDetector
 
 
@@ -30,18 +31,22 @@ def is_capturing(device: torch.device) -> bool:
 
 
 class Allocator:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, converted: ConvertedWeights) -> None:
+        self.device, self._converted = device, converted
         self.slots: dict[int, SlotMemory] = {}
         self._cached = True  # PyTorch may be caching unused memory, which would be mistaken for activations
+        self._converted_bytes = 0
 
     def allocate(self, size: int) -> tuple[int, int] | None:
         try:
             slot = SlotMemory(size, self.device)
         except RuntimeError as error:
-            if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate" in str(error):
+            if not isinstance(error, torch.cuda.OutOfMemoryError) and "allocate" not in str(error):
+                raise
+            if not self._converted.bytes:
                 return None
-            raise
+            self._converted.clear()
+            return self.allocate(size)
         self.slots[slot.bytes.data_ptr()] = slot
         return slot.bytes.data_ptr(), slot.stream
 
@@ -56,14 +61,18 @@ class Allocator:
 
     def flush(self) -> None:
         """Returns released slots to the driver, so that other programs can use the memory."""
+        self._cached |= self._converted.bytes < self._converted_bytes
+        self._converted_bytes = self._converted.bytes
         if self._cached and self.device.type == "cuda":
             with torch.cuda.device(self.device):
                 torch.cuda.empty_cache()
         self._cached = False
 
     def free_bytes(self) -> int:
-        """Excludes PyTorch's cache, which the next step's activations will need."""
+        """Excludes PyTorch's cache, which the next step's activations will need. Converted weights count as free."""
         self.flush()
         free, total = torch.cuda.mem_get_info(self.device)
         share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self.device)
-        return free if share >= 1 else max(0, min(free, int(share * total) - torch.cuda.memory_reserved(self.device)))
+        if share < 1:
+            free = max(0, min(free, int(share * total) - torch.cuda.memory_reserved(self.device)))
+        return free + self._converted.bytes

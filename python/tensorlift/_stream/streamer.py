@@ -144,6 +144,8 @@ class Streamer:
         keep = (_UNLIMITED if size is None else _bytes(name, size) for name, size in (("vram", vram), ("ram", ram)))
 
         def release() -> None:
+            if vram is not None or self.device.type == "cpu":
+                self._runtime.converted.clear()
             self._runtime.native.trim(*keep)
             self._runtime.allocator.flush()
 
@@ -151,7 +153,15 @@ class Streamer:
 
     def stats(self) -> StreamStats:
         """The budgets, where each block is, the bytes moved and the time spent waiting."""
-        return self._runtime.locked(lambda: self._runtime.native.describe())
+
+        def describe() -> StreamStats:
+            report = self._runtime.native.describe()
+            if kept := self._runtime.converted.bytes:
+                report["used"]["vram"] += kept
+                report["text"] += f"{_native.format_size(kept)} of weights are kept in their converted form\n"
+            return report
+
+        return self._runtime.locked(describe)
 
     def close(self) -> None:
         """Removes every model, and frees all memory."""

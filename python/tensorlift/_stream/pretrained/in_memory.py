@@ -39,7 +39,7 @@ def match_weights(name: str, model: torch.nn.Module, stored: torch.nn.Module) ->
         own, other = slots[0].tensor, theirs.get(slots[0].name.replace(".base_layer.", "."))  # PEFT's wrapper
         if other and (tensor := _like(own, other.tensor)) is not None and (own.is_meta or _same(own, tensor.read())):
             sources, compute = tensor.plan(repr(slots[0].name))
-            transforms.append(WeightTransform(slots, sources, compute and mode_independent(compute)))
+            transforms.append(WeightTransform(slots, sources, compute and mode_independent(compute), is_fixed=True))
         elif other and _is_plain(own) and not own.is_meta and isinstance(other.tensor, lazy.LazyTensor):
             transforms.append(WeightTransform(slots, other.tensor.plan(repr(slots[0].name))[0], is_edited=True))
     if not any(each.slots[0].tensor.dim() > 1 and not each.is_edited for each in transforms):

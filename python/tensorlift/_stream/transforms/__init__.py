@@ -28,6 +28,8 @@ class WeightTransform(NamedTuple):
     """Whether the caller assigns other values at once, so that the sources are never the weight."""
     record: Record | None = None
     """What `compute` does, where that is known."""
+    is_fixed: bool = False
+    """Whether the same sources always give the same values, which may then be kept."""
 
     @property
     def is_joined(self) -> bool:

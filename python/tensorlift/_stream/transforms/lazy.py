@@ -35,4 +35,6 @@ def _take(slots: list[Slot]) -> WeightTransform:
         meta = torch.nn.Parameter(meta, tensor.requires_grad)
     vars(meta).update({key: value for key, value in vars(tensor).items() if key not in _OWN_ATTRIBUTES})
     placed = [slot.put(meta) for slot in slots]
-    return WeightTransform(placed, sources, compute and mode_independent(compute), record=Record(tensor.node))
+    return WeightTransform(
+        placed, sources, compute and mode_independent(compute), record=Record(tensor.node), is_fixed=True
+    )

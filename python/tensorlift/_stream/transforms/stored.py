@@ -76,7 +76,7 @@ def _transform(slots: list[Slot], plan: Plan, any_layout: bool = False) -> Weigh
     sources, compute = plan
     if not tensor.is_contiguous() or (any_layout and compute):  # a kernel is chosen by the layout
         compute = functools.partial(_strided, tensor.stride(), compute)
-    return WeightTransform(slots, sources, compute and mode_independent(compute))
+    return WeightTransform(slots, sources, compute and mode_independent(compute), is_fixed=True)
 
 
 def _strided(strides: tuple[int, ...], compute: Compute | None, *data: torch.Tensor) -> torch.Tensor:

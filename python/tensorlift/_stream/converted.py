@@ -1,0 +1,98 @@
+"""Keeps dequantised and otherwise converted weights, in what the budget has to spare once every stored block is in it.
+
+The native streamer never needs that memory, so its plan stays as it is. Anything here can be computed again.
+"""
+
+import time
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from .writes import WriteDetector
+
+if TYPE_CHECKING:
+    from .._native import Streamer
+
+# A default budget moves. Asking for it takes time for each block, which is held to a hundredth of all time.
+_MIN_POLL_SECONDS = 0.25
+_POLL_RATIO = 100
+
+Place = tuple[int, int]
+"""A block's number, and a weight's index in it."""
+
+
+class Kept(NamedTuple):
+    tensor: torch.Tensor
+    detector: WriteDetector
+    values: "weakref.ref[Any]"
+    stream: int
+    """Only the stream that computed it may use it, since nothing makes another wait."""
+
+
+class ConvertedWeights:
+    """Call its methods with the runtime's lock held."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_cpu = device.type == "cpu"
+        self._models: dict[int, dict[Place, Kept]] = {}
+        self._bytes: int | None = 0  # None while it changes, so that Ctrl-C cannot leave it wrong
+        self._room, self._next_poll = 0, 0.0
+        self.follows_free_memory = False
+
+    @property
+    def bytes(self) -> int:
+        if self._bytes is None:
+            self._bytes = sum(_size(each.tensor) for kept in self._models.values() for each in kept.values())
+        return self._bytes
+
+    def find(self, model: int, place: Place, values: object, stream: int) -> Kept | None:
+        kept = self._models.get(model, {}).get(place)
+        if kept is None or (kept.values() is values and kept.stream == stream):
+            return kept
+        self.drop([place])
+        return None
+
+    def has(self, model: int, place: Place) -> bool:
+        return place in self._models.get(model, ())
+
+    def make_room(self, native: "Streamer", model: int, size: int) -> bool:
+        """Other models give way, as they do in the native streamer."""
+        self.follow_budget(native)
+        if size <= self._room < self.bytes + size and self._models.keys() - {model}:
+            self._bytes, self._models = None, {model: self._models.get(model, {})}
+        return self.bytes + size <= self._room
+
+    def offer(self, native: "Streamer", model: int, place: Place, kept: Kept) -> None:
+        if self.make_room(native, model, _size(kept.tensor)):
+            total, self._bytes = self.bytes + _size(kept.tensor), None
+            self._models.setdefault(model, {})[place] = kept
+            self._bytes = total
+
+    def follow_budget(self, native: "Streamer") -> None:
+        if (start := time.monotonic()) < self._next_poll:
+            return
+        report = native.describe()
+        stored = sum(block["bytes"] for block in report["blocks"])
+        self._room = report["budget"]["vram"] - stored - report["least_vram"]  # the last covers a block's scratch
+        # On the CPU, a default budget is half of what is free, and so has fallen by half of what is kept here.
+        if self.bytes > self._room + (self.bytes // 2 if self._on_cpu and self.follows_free_memory else 0):
+            self._bytes, self._models = None, {}
+        self._next_poll = start + max(_MIN_POLL_SECONDS, _POLL_RATIO * (time.monotonic() - start))
+
+    def drop(self, places: Iterable[Place]) -> None:
+        for place in places:
+            for kept in self._models.values():
+                if place in kept:
+                    total, self._bytes = self.bytes - _size(kept[place].tensor), None
+                    del kept[place]
+                    self._bytes = total
+
+    def clear(self) -> None:
+        """Also when the budget or the models have changed."""
+        self._bytes, self._models, self._next_poll = None, {}, 0.0
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes()
