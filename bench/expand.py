@@ -16,10 +16,10 @@ import torch
 from diffusers.quantizers.gguf.utils import dequantize_functions
 
 import harness
-from tensorlift._io.transforms import dequantize
+from tensorlift._io.transforms import dequantize, torch_forms
 
 COLUMNS = 5120
-TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+TYPES = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
 
 
 def milliseconds(expand: Callable[[], torch.Tensor], repeats: int) -> list[float]:
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="a file for the results, as JSON")
     options = parser.parse_args()
 
+    torch_forms.UNPACKERS.clear()  # so that the first call waits for its kernel
     report = harness.Report(options.output)
     for name in TYPES:
         kind = gguf.GGMLQuantizationType[name]

@@ -41,7 +41,7 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/lossless*.c)
 target_sources(codec_kernels PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c c/codec/emulator.c ${kernel_sources})
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 file(GLOB quant_kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/dequantize*.c)
-target_sources(codec_dequantize PRIVATE c/device/conformance/runner.c c/codec/emulator.c c/codec/quantized.c ${quant_kernel_sources})
+target_sources(codec_dequantize PRIVATE c/device/conformance/runner.c c/codec/emulator.c ${quant_kernel_sources})
 set_source_files_properties(${quant_kernel_sources} PROPERTIES COMPILE_OPTIONS "-fno-strict-aliasing;${quant_options}")
 set_target_properties(codec_kernels codec_dequantize PROPERTIES ENABLE_EXPORTS ON) # the emulator finds kernels by name
 target_compile_definitions(codec_lossless PRIVATE STORED_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/contracts/stored")

@@ -88,11 +88,12 @@ static void run_on_cpu(tl_engine *engine, const quant_type *type, const quant_jo
 }
 
 static tl_status run_on_gpu(tl_memory out, const quant_type *type, quant_job *job, double timeout, tl_error *error) {
-    const tl_status status = gpu_kernel_wait(out.device, type->kernel, timeout < 0 ? INFINITY : timeout, error);
+    const char *kernel = type->kernels[job->regular];
+    const tl_status status = gpu_kernel_wait(out.device, kernel, timeout < 0 ? INFINITY : timeout, error);
     if (status == TL_PENDING) return FAIL(error, TL_PENDING, "%s is still loading its kernels", out.device->label);
     if (status != TL_OK && error) error->code = TL_ERROR_UNSUPPORTED;
     if (status != TL_OK) return TL_ERROR_UNSUPPORTED;
-    return gpu_kernel_launch(out.device, out.stream, type->kernel, quant_grid(type, job), job, error);
+    return gpu_kernel_launch(out.device, out.stream, kernel, quant_grid(type, job), job, error);
 }
 
 tl_status tl_quantized_check(const tl_quantized *weight, tl_error *error) {

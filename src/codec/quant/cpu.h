@@ -35,6 +35,8 @@ GGML_TYPES(GGML_LOOP)
     }
 SCHEMES(SCHEME_LOOP)
 
-#define GGML_ENTRY(name, dtype, elements, size) {TL_SCHEME_GGML, TL_DTYPE_##dtype, "dequantize_" #name, name##_run},
-#define SCHEME_ENTRY(name, scheme) {TL_SCHEME_##scheme, TL_DTYPE_STORED, "dequantize_" #name, name##_run},
+#define GGML_ENTRY(name, dtype, elements, size)                                                                        \
+    {TL_SCHEME_GGML, TL_DTYPE_##dtype, {"dequantize_" #name, "dequantize_" #name}, name##_run},
+#define SCHEME_ENTRY(name, scheme)                                                                                     \
+    {TL_SCHEME_##scheme, TL_DTYPE_STORED, {"dequantize_any_" #name, "dequantize_" #name}, name##_run},
 #define QUANT_ENTRIES GGML_TYPES(GGML_ENTRY) SCHEMES(SCHEME_ENTRY)

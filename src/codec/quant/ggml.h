@@ -26,7 +26,7 @@ OCTET uint32_t field(const uint8_t *at, uint32_t index, uint32_t bits) {
 }
 
 OCTET floats q4_0(const uint8_t *b, uint32_t o) {
-    return (from_bytes(planes(b + 2, o, 2, 4)) - 8.0F) * half_at(b);
+    return bytes_less(planes(b + 2, o, 2, 4), 8) * half_at(b);
 }
 
 OCTET floats q4_1(const uint8_t *b, uint32_t o) {
@@ -34,7 +34,7 @@ OCTET floats q4_1(const uint8_t *b, uint32_t o) {
 }
 
 OCTET floats q5_0(const uint8_t *b, uint32_t o) {
-    return (from_bytes(planes(b + 6, o, 2, 4) | spread_bits(b[2 + o]) << 4) - 16.0F) * half_at(b);
+    return bytes_less(planes(b + 6, o, 2, 4) | spread_bits(b[2 + o]) << 4, 16) * half_at(b);
 }
 
 OCTET floats q5_1(const uint8_t *b, uint32_t o) {
@@ -42,19 +42,19 @@ OCTET floats q5_1(const uint8_t *b, uint32_t o) {
 }
 
 OCTET floats q8_0(const uint8_t *b, uint32_t o) {
-    return from_bytes(load64_even(b + 2 + 8 * o)) * half_at(b);
+    return from_signed_bytes(load64_even(b + 2 + 8 * o)) * half_at(b);
 }
 
 OCTET floats q8_1(const uint8_t *b, uint32_t o) {
-    return from_bytes(load64_even(b + 4 + 8 * o)) * half_at(b);
+    return from_signed_bytes(load64_even(b + 4 + 8 * o)) * half_at(b);
 }
 
 OCTET floats q1_0(const uint8_t *b, uint32_t o) {
-    return (from_bytes(spread_bits(b[2 + o]) << 1) - 1.0F) * half_at(b);
+    return bytes_less(spread_bits(b[2 + o]) << 1, 1) * half_at(b);
 }
 
 OCTET floats q2_0(const uint8_t *b, uint32_t o) {
-    return (from_bytes(spread(load16(b + 2 + 2 * o), 2)) - 1.0F) * half_at(b);
+    return bytes_less(spread(load16(b + 2 + 2 * o), 2), 1) * half_at(b);
 }
 
 OCTET floats q2_k(const uint8_t *b, uint32_t o) {
@@ -65,13 +65,14 @@ OCTET floats q2_k(const uint8_t *b, uint32_t o) {
 OCTET floats q3_k(const uint8_t *b, uint32_t o) {
     const uint32_t i = o / 2;
     const int scale = (b[96 + i % 8] >> i / 8 * 4 & 15) | (b[104 + i % 4] >> i / 4 * 2 & 3) << 4;
-    const floats levels = from_bytes(planes(b + 32, o, 4, 2) | planes(b, o, 4, 1) << 2) - 4.0F;
+    const floats levels = bytes_less(planes(b + 32, o, 4, 2) | planes(b, o, 4, 1) << 2, 4);
     return levels * (half_at(b + 108) * (float)(scale - 32));
 }
 
 /* 8 scales and 8 minimums of 6 bits. The last 4 of each keep their high bits above the first 4. */
 OCTET floats with_six_bit_scales(const uint8_t *b, uint32_t o, uint64_t levels) {
-    const uint32_t i = o / 4, first = b[4 + i % 4], second = b[8 + i % 4], low = b[12 + i % 4];
+    const uint8_t *packed = b + 4 + o / 4 % 4;
+    const uint32_t i = o / 4, first = packed[0], second = packed[4], low = packed[8];
     const uint32_t scale = i < 4 ? first & 63 : (low & 15) | first >> 6 << 4;
     const uint32_t minimum = i < 4 ? second & 63 : low >> 4 | second >> 6 << 4;
     return from_bytes(levels) * (half_at(b) * (float)scale) - half_at(b + 2) * (float)minimum;
@@ -86,12 +87,12 @@ OCTET floats q5_k(const uint8_t *b, uint32_t o) {
 }
 
 OCTET floats q6_k(const uint8_t *b, uint32_t o) {
-    const floats levels = from_bytes(planes(b, o, 8, 4) | planes(b + 128, o, 4, 2) << 4) - 32.0F;
+    const floats levels = bytes_less(planes(b, o, 8, 4) | planes(b + 128, o, 4, 2) << 4, 32);
     return levels * (half_at(b + 208) * (float)(int8_t)b[192 + o / 2]);
 }
 
 OCTET floats q8_k(const uint8_t *b, uint32_t o) {
-    return from_bytes(load64_even(b + 4 + 8 * o)) * as_float(load32_even(b));
+    return from_signed_bytes(load64_even(b + 4 + 8 * o)) * as_float(load32_even(b));
 }
 
 /* A byte is a fraction in base 3. Runs of 32 and 16 bytes have 5 digits each, and the last 4 bytes have 4. */
@@ -101,16 +102,16 @@ OCTET floats tq1_0(const uint8_t *b, uint32_t o) {
     const uint32_t power = (uint32_t)(UINT64_C(0x511B090301) >> 8 * digit) & 0xFF, next = o < 30 ? power : 3 * power;
     const words powers = {power, power, power, power, next, next, next, next};
     const words bytes = widen(load32_even(low) | (uint64_t)load32_even(o < 30 ? low + 4 : low) << 32);
-    return (from_integers((bytes * powers & 0xFF) * 3 >> 8) - 1.0F) * half_at(b + 52);
+    return (biased((bytes * powers & 0xFF) * 3 >> 8) - (0x1p23F + 1)) * half_at(b + 52);
 }
 
 OCTET floats tq2_0(const uint8_t *b, uint32_t o) {
-    return (from_bytes(planes(b, o, 4, 2)) - 1.0F) * half_at(b + 64);
+    return bytes_less(planes(b, o, 4, 2), 1) * half_at(b + 64);
 }
 
 /* Twice the E2M1 values, so each type halves its scale. */
 OCTET floats doubled_e2m1(uint64_t indexes) {
-    return from_bytes(look_up(indexes, UINT64_C(0x0C08060403020100), UINT64_C(0xF4F8FAFCFDFEFF00)));
+    return from_signed_bytes(look_up(indexes, UINT64_C(0x0C08060403020100), UINT64_C(0xF4F8FAFCFDFEFF00)));
 }
 
 OCTET floats ggml_mxfp4(const uint8_t *b, uint32_t o) {
@@ -124,7 +125,7 @@ OCTET floats ggml_nvfp4(const uint8_t *b, uint32_t o) {
 }
 
 OCTET floats iq4_levels(uint64_t indexes) {
-    return from_bytes(look_up(indexes, UINT64_C(0xF6EADDCFBFAD9881), UINT64_C(0x7159453526190D01)));
+    return from_signed_bytes(look_up(indexes, UINT64_C(0xF6EADDCFBFAD9881), UINT64_C(0x7159453526190D01)));
 }
 
 OCTET floats iq4_nl(const uint8_t *b, uint32_t o) {
@@ -139,7 +140,7 @@ OCTET floats iq4_xs(const uint8_t *b, uint32_t o) {
 /* No magnitude is 0, so negating one never carries into the next. */
 OCTET floats with_signs(uint64_t magnitudes, uint32_t signs) {
     const uint64_t negative = spread_bits(signs);
-    return from_bytes((magnitudes ^ negative * 0xFF) + negative);
+    return from_signed_bytes((magnitudes ^ negative * 0xFF) + negative);
 }
 
 /* 7 signs, and an eighth that makes the negative ones even in number. */

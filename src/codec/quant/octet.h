@@ -6,7 +6,7 @@
 
 #if defined(__CUDA_ARCH__)
 #define OCTET static inline __attribute__((device, always_inline))
-#define OCTET_TABLE static const __attribute__((device))
+#define OCTET_TABLE __attribute__((device)) /* constant memory would serve a warp's 32 lookups one by one */
 #elif defined(QUANT_AVX2)
 #include <immintrin.h>
 #define OCTET_TARGET __attribute__((target("avx2,f16c")))
@@ -52,8 +52,12 @@ OCTET floats splat(float value) {
     return all;
 }
 
-OCTET floats from_integers(words values) {
-    return __builtin_convertvector((integers)values, floats);
+/* A whole number below 2^23, put into the bits of this float, is added to it. That spares a conversion. */
+#define BIAS_BITS 0x4B000000U
+#define NAN_BITS 0x7FC00000U
+
+OCTET floats biased(words values) {
+    return (floats)(values | BIAS_BITS);
 }
 
 /* The BF16 is in the upper half. */
@@ -215,9 +219,33 @@ OCTET floats from_bf16s(halves values) {
     return (floats)bits;
 }
 
-/* The bytes are signed. */
+#ifdef __CUDA_ARCH__
+OCTET floats biased_bytes(uint64_t bytes, uint32_t bias) {
+    floats result = {0};
+    EACH(i, 8) result[i] = as_float(__nvvm_prmt(bytes >> 32 * (i / 4), bias, 0x7650 + i % 4));
+    return result;
+}
+
+OCTET floats from_signed_bytes(uint64_t bytes) {
+    return biased_bytes(bytes ^ BYTES(0x80), BIAS_BITS) - (0x1p23F + 128);
+}
+#else
+OCTET floats biased_bytes(uint64_t bytes, uint32_t bias) {
+    return (floats)((widen(bytes) & 0xFF) | bias);
+}
+
+OCTET floats from_signed_bytes(uint64_t bytes) {
+    return __builtin_convertvector((integers)widen(bytes), floats);
+}
+#endif
+
+/* `less` is a whole number. */
+OCTET floats bytes_less(uint64_t bytes, float less) {
+    return biased_bytes(bytes, BIAS_BITS) - (0x1p23F + less);
+}
+
 OCTET floats from_bytes(uint64_t bytes) {
-    return from_integers(widen(bytes));
+    return bytes_less(bytes, 0);
 }
 
 OCTET floats from_e5m2(uint64_t bytes) {

@@ -100,7 +100,7 @@ static uint64_t set_blocks(quant_job *job, uint64_t height, uint64_t width) {
     job->block_columns = divisor(width && width < job->columns ? width : larger(job->columns, 1));
     job->scale_rows = (uint32_t)units(job->rows, job->block_rows.value);
     job->scale_columns = (uint32_t)units(job->columns, job->block_columns.value);
-    job->run = job->scale_columns > 1 ? 1U << __builtin_ctz(job->block_columns.value) : MAX_SIDE;
+    job->run = job->scale_columns > 1 ? 1U << __builtin_ctz(job->block_columns.value) : (uint32_t)MAX_SIDE;
     return (uint64_t)job->scale_rows * job->scale_columns;
 }
 
@@ -281,6 +281,14 @@ static tl_status require_address(const char *name, const void *address, tl_dtype
     return FAIL(error, TL_ERROR_ARGUMENT, "`%s` needs an address that is a multiple of %" PRIu32, name, alignment);
 }
 
+static bool is_regular(const tl_quantized *weight, const quant_job *job) {
+    const bool by_column = weight->scheme >= TL_SCHEME_GPTQ && weight->scheme <= TL_SCHEME_AWQ;
+    uintptr_t addresses = (uintptr_t)job->out | (uintptr_t)weight->values.address;
+    if (by_column) addresses |= (uintptr_t)weight->scales.address | (uintptr_t)weight->zeros.address;
+    return addresses % 16 == 0 && job->bits % 4 == 0 && job->columns % 8 == 0 && (by_column || job->run >= 8) &&
+           (!job->transposed || job->rows % 8 == 0);
+}
+
 tl_status quant_aim(const tl_quantized *weight, quant_job *job, tl_dtype to, void *out, tl_error *error) {
     const planner self = planner_for(weight, job, error);
     TRY(require_float(to, error));
@@ -288,6 +296,7 @@ tl_status quant_aim(const tl_quantized *weight, quant_job *job, tl_dtype to, voi
         if (self.given[i]->bytes)
             TRY(require_address(part_names[i], self.given[i]->address, self.given[i]->dtype, error));
     job->to = to, job->out = out;
+    job->regular = is_regular(weight, job);
     if (job->rounding == to) job->rounding = TL_DTYPE_F32;
     return job->elements ? require_address("out", out, to, error) : TL_OK;
 }

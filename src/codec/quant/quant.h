@@ -86,6 +86,9 @@ typedef struct quant_job {
     uint32_t block_shift, nested_shift;
     float nested_offset;
     bool transposed;
+    /* As nearly every real weight is: 4 or 8 bits, whole octets that share a scale, and addresses that suit the widest
+     * loads and stores. Its kernel is built knowing that, and needs half the registers. */
+    bool regular;
 } quant_job;
 
 /* A GPU's block of threads takes QUANT_STEPS squares side by side, or as many values of ggml's types. */
@@ -101,8 +104,8 @@ typedef void quant_function(const quant_job *job, quant_place from, uint32_t cou
 
 typedef struct quant_type {
     tl_scheme scheme;
-    tl_dtype dtype; /* for TL_SCHEME_GGML */
-    const char *kernel;
+    tl_dtype dtype;         /* for TL_SCHEME_GGML */
+    const char *kernels[2]; /* by `regular`; in one module */
     quant_function *run;
 } quant_type;
 

@@ -29,12 +29,12 @@ OCTET uint64_t bytes_at(const quant_job *job, quant_part_index part, quant_place
     const uint8_t *from = part_at(job, part, at, offset);
     const uint64_t left = job->parts[part].size - offset;
     uint64_t value = 0;
-    if (count == 4 && left >= 4 && is_loadable(from, 4)) {
+    if (count == 4 && (job->regular || (left >= 4 && is_loadable(from, 4)))) {
         uint32_t word;
         __builtin_memcpy(&word, LOADABLE(from, 4), 4);
         return word;
     }
-    if (count == 8 && left >= 8 && is_loadable(from, 8)) {
+    if (job->regular || (count == 8 && left >= 8 && is_loadable(from, 8))) {
         __builtin_memcpy(&value, LOADABLE(from, 8), 8);
         return value;
     }
@@ -109,7 +109,7 @@ OCTET floats shifted_in(floats values, float last) {
     OCTET factors name##_factors(const quant_job *job, quant_place at) {                                               \
         factor one = name##_factor(job, at);                                                                           \
         factors all = factors_of(splat(one.zero), splat(one.scale));                                                   \
-        ROLLED for (uint32_t i = 1; job->run < 8 && i < 8; i++) {                                                      \
+        ROLLED for (uint32_t i = 1; !job->regular && job->run < 8 && i < 8; i++) {                                     \
             if (++at.column < job->columns) one = name##_factor(job, at);                                              \
             all = factors_of(shifted_in(all.zeros, one.zero), shifted_in(all.scales, one.scale));                      \
         }                                                                                                              \
@@ -121,7 +121,7 @@ OCTET floats shifted_in(floats values, float last) {
 OCTET floats scaled_levels(const quant_job *job, quant_place at) {
     const uint64_t bytes = values_at(job, at, 8);
     if (job->values_dtype == TL_DTYPE_F8_E4M3) return from_e4m3(bytes);
-    return job->values_dtype == TL_DTYPE_I8 ? from_bytes(bytes) : from_e5m2(bytes);
+    return job->values_dtype == TL_DTYPE_I8 ? from_signed_bytes(bytes) : from_e5m2(bytes);
 }
 
 OCTET factor scaled_factor(const quant_job *job, quant_place at) {
@@ -196,12 +196,12 @@ OCTET factors comfy_nvfp4_factors(const quant_job *job, quant_place at) {
 
 /* Packed integers, whose fields may straddle two words. */
 
-OCTET floats from_fields(uint64_t fields, uint32_t bits) {
-    return from_integers(widen(bits == 4 ? spread(fields, 4) : spread(fields, bits)) & 0xFF);
+OCTET uint64_t unpack(const quant_job *job, uint64_t fields) {
+    return job->bits == 4 ? spread(fields, 4) : job->regular ? fields : spread(fields, job->bits);
 }
 
 OCTET floats compressed_packed_levels(const quant_job *job, quant_place at) {
-    return from_fields(values_at(job, at, job->bits), job->bits);
+    return from_bytes(unpack(job, values_at(job, at, job->bits)));
 }
 
 OCTET factor compressed_packed_factor(const quant_job *job, quant_place at) {
@@ -212,17 +212,17 @@ OCTET factor compressed_packed_factor(const quant_job *job, quant_place at) {
         const uint64_t bit = (uint64_t)divide(at.row, job->block_rows) * bits;
         const uint8_t *word = part_at(job, PART_ZEROS, at, bit / 32 * job->zeros_pitch + 4 * block);
         zero = load32(word) >> bit % 32;
-        if (bit % 32 + bits > 32) zero |= load32(word + job->zeros_pitch) << (32 - bit % 32);
+        if (!job->regular && bit % 32 + bits > 32) zero |= load32(word + job->zeros_pitch) << (32 - bit % 32);
     }
     return factor_of((float)(zero & ((1U << bits) - 1)), scale_at(job, at, scale_index(job, at, block)));
 }
 FACTORS_FROM_EACH(compressed_packed)
 
-/* GPTQ and AWQ have a multiple of 8 columns, and a zero and a scale for each. */
+/* GPTQ and AWQ have a multiple of 8 columns, and a zero and a scale for each. Levels and zeros are both biased. */
 
-OCTET halves four_words(const uint8_t *from) {
+OCTET halves four_words(const quant_job *job, const uint8_t *from) {
     halves four = {0};
-    if (is_loadable(from, 16)) {
+    if (job->regular || is_loadable(from, 16)) {
         __builtin_memcpy(&four, LOADABLE(from, 16), 16);
     } else {
         EACH(i, 4) four[i] = load32_even(from + 4 * i);
@@ -230,9 +230,9 @@ OCTET halves four_words(const uint8_t *from) {
     return four;
 }
 
-OCTET words eight_words(const uint8_t *from) {
+OCTET words eight_words(const quant_job *job, const uint8_t *from) {
     words eight = {0};
-    if (is_loadable(from, 16)) {
+    if (job->regular || is_loadable(from, 16)) {
         __builtin_memcpy(&eight, LOADABLE(from, 16), 32);
     } else {
         EACH(i, 8) eight[i] = load32(from + 4 * i);
@@ -242,8 +242,8 @@ OCTET words eight_words(const uint8_t *from) {
 
 OCTET floats eight_scales(const quant_job *job, quant_place at, uint32_t block) {
     const uint64_t index = (uint64_t)block * job->columns + at.column;
-    if (job->scales_dtype == TL_DTYPE_F32) return (floats)eight_words(part_at(job, PART_SCALES, at, 4 * index));
-    const halves pairs = four_words(part_at(job, PART_SCALES, at, 2 * index));
+    if (job->scales_dtype == TL_DTYPE_F32) return (floats)eight_words(job, part_at(job, PART_SCALES, at, 4 * index));
+    const halves pairs = four_words(job, part_at(job, PART_SCALES, at, 2 * index));
     return job->scales_dtype == TL_DTYPE_F16 ? from_halves(pairs) : from_bf16s(pairs);
 }
 
@@ -255,19 +255,19 @@ OCTET floats gptq_levels(const quant_job *job, quant_place at) {
     const uint64_t bit = (uint64_t)at.row * job->bits;
     const uint32_t shift = bit % 32;
     const uint8_t *from = part_at(job, PART_VALUES, at, bit / 32 * job->values_pitch + 4 * at.column);
-    words levels = eight_words(from) >> shift;
-    if (shift + job->bits > 32) levels |= eight_words(from + job->values_pitch) << (32 - shift);
-    return from_integers(levels & ((1U << job->bits) - 1));
+    words levels = eight_words(job, from) >> shift;
+    if (!job->regular && shift + job->bits > 32) levels |= eight_words(job, from + job->values_pitch) << (32 - shift);
+    return biased(levels & ((1U << job->bits) - 1));
 }
 
 /* A zero of 0 is stored as the largest field, and wraps back, as in GPTQModel. */
 OCTET factors gptq_factors_adding(const quant_job *job, quant_place at, uint32_t addend) {
-    const uint32_t block = block_of(job, at, at.row, job->block_rows), bits = job->bits;
-    if (block >= job->scale_rows) return only_scale(__builtin_nanf(""));
+    const uint32_t named = block_of(job, at, at.row, job->block_rows), bits = job->bits;
+    const uint32_t block = named < job->scale_rows ? named : 0;
     const uint64_t fields = zeros_at(job, at, block, bits);
     const floats scales = eight_scales(job, at, block);
-    const words zeros = widen(bits == 4 ? spread(fields, 4) : spread(fields, bits));
-    return factors_of(from_integers((zeros + addend) & ((1U << bits) - 1)), scales);
+    const uint64_t zeros = unpack(job, fields), sums = ((zeros & BYTES(0x7F)) + BYTES(addend)) ^ (zeros & BYTES(0x80));
+    return factors_of(biased_bytes(sums & BYTES((1U << bits) - 1), block == named ? BIAS_BITS : NAN_BITS), scales);
 }
 
 OCTET factors gptq_factors(const quant_job *job, quant_place at) {
@@ -281,7 +281,7 @@ OCTET factors gptq_v2_factors(const quant_job *job, quant_place at) {
 
 OCTET floats in_awq_order(uint64_t fields) {
     const words shifts = {0, 16, 4, 20, 8, 24, 12, 28}, none = {0};
-    return from_integers((none + (uint32_t)fields) >> shifts & 15);
+    return biased((none + (uint32_t)fields) >> shifts & 15);
 }
 
 OCTET floats awq_levels(const quant_job *job, quant_place at) {
@@ -299,7 +299,7 @@ OCTET factors awq_factors(const quant_job *job, quant_place at) {
 
 OCTET floats bitsandbytes_levels(const quant_job *job, quant_place at) {
     const uint64_t index = (uint64_t)at.row * job->columns + at.column;
-    const uint32_t odd = index % 2;
+    const uint32_t odd = job->regular ? 0 : index % 2;
     const uint64_t nibbles = swap_nibbles(bytes_at(job, PART_VALUES, at, index / 2, 4 + odd)) >> 4 * odd;
     floats levels = {0};
     EACH(i, 8) levels[i] = float_at(job, PART_LEVELS, at, (uint32_t)nibbles >> 4 * i & 15);

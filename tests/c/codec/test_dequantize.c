@@ -1,7 +1,6 @@
 /* Every form of every quantised type against its plain C, on random bytes: on each CUDA device, and on "cpu" the
  * fastest loops and the emulated kernels. Python's tests compare that with each scheme's own library. */
 #include "c/codec/emulator.h"
-#include "c/codec/quantized.h"
 #include "c/device/conformance/conformance.h"
 
 #include <math.h>
@@ -9,9 +8,10 @@
 #include "base/arithmetic.h"
 #include "codec/cast.h"
 #include "codec/quant/plan.h"
+#include "support/quantized.h"
 #include "support/weights.h"
 
-enum { GUARD = 64, SCHEME_VARIANTS = 24, GGML_VARIANTS = 6 };
+enum { GUARD = 64, REGULAR_FROM = 16, SCHEME_VARIANTS = 32, GGML_VARIANTS = 6 };
 
 static tl_engine *engine;
 static tl_device *device;
@@ -43,8 +43,13 @@ static tl_quantized random_shape(const quant_type *type, unsigned variant) {
     weight.block_rows = blocks[below(COUNT_OF(blocks))];
     weight.block_columns = scheme == TL_SCHEME_BITSANDBYTES ? 4U << below(6) : blocks[below(COUNT_OF(blocks))];
     weight.nested_block = 1U << below(9);
-    weight.bits = scheme == TL_SCHEME_AWQ || variant > 15 ? 4 : 1 + variant / 2;
+    weight.bits = scheme == TL_SCHEME_AWQ ? 4 : 1 + variant / 2;
     weight.rounding = below(6) ? TL_DTYPE_STORED : below(2) ? TL_DTYPE_F16 : TL_DTYPE_BF16;
+    if (variant >= REGULAR_FROM) {
+        weight.rows = round_up(weight.rows, 8), weight.columns = round_up(weight.columns, 8);
+        weight.block_columns = 8U << below(5);
+        weight.bits = scheme == TL_SCHEME_AWQ || variant % 8 < 4 ? 4 : 8;
+    }
     quantized_describe(&weight, type->dtype, variant);
     return weight;
 }
@@ -118,18 +123,19 @@ static void compare(const quant_type *plain, tl_quantized weight, tl_dtype to, b
     uint8_t *wanted = noise(size, 1), *got = noise(size, 1);
     const tl_memory out = upload(got, size, shifted ? width_of(to) : 0);
     assert_ok(quant_aim(&weight, &job, to, wanted, &error));
+    job.regular = false;
     quant_run(plain, &job, 0, quant_tile_count(plain, &job));
 
     if (emulated) {
         assert_ok(quant_plan(quant_types_plain, &theirs, &type, &job, &error));
         assert_ok(quant_aim(&theirs, &job, to, (uint8_t *)out.base + out.offset, &error));
-        if (!emulate_dequantize(plain->kernel, &job, quant_grid(plain, &job)))
+        if (!emulate_dequantize(plain->kernels[job.regular], &job, quant_grid(plain, &job)))
             skip_because("this build cannot emulate kernels");
     } else {
         assert_ok(tl_dequantize(&theirs, to, out, TL_FOREVER, &error));
     }
     assert_ok(tl_memory_read(out, got, size, &error));
-    assert_same_values(plain->kernel, got, wanted, to, count);
+    assert_same_values(plain->kernels[1], got, wanted, to, count);
     for (quant_part_index i = 0; i < PART_COUNT; i++) {
         free((void *)quantized_part(&weight, i)->address);
         release(parts[i]);
@@ -145,7 +151,7 @@ static void compare_every_type(bool emulated) {
         const bool ggml = type->scheme == TL_SCHEME_GGML;
         for (unsigned variant = 0; variant < (ggml ? GGML_VARIANTS : SCHEME_VARIANTS); variant++)
             compare(type, random_shape(type, variant), results[ggml ? variant % 3 : below(3)],
-                    ggml ? variant % 2 : !below(3), emulated);
+                    ggml ? variant % 2 : !below(5), emulated);
     }
 }
 

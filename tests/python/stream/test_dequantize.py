@@ -15,21 +15,40 @@ from tensorlift._io.transforms import dequantize, scaling, torch_forms
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 EVERY_GGUF_TYPE = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
-FORMS = pytest.mark.parametrize("forms", [dequantize, torch_forms], ids=["native", "torch"])
+
+
+@pytest.fixture(params=["native", "torch"])
+def forms(request, monkeypatch):
+    """PyTorch's operations serve while a kernel loads."""
+    if request.param == "torch":
+        monkeypatch.setattr(tensorlift._native, "dequantize", lambda *arguments: False)
+        monkeypatch.setattr(torch_forms, "_CPU_CHUNK", 768)
+        monkeypatch.setattr(torch_forms, "_GPU_CHUNK", 768)
+    else:
+        native = tensorlift._native.dequantize
+        monkeypatch.setattr(tensorlift._native, "dequantize", lambda *arguments: native(*arguments[:-1], -1))
 
 
 def same_bits(one, other):
     return one.dtype == other.dtype and torch.equal(one.cpu().view(torch.uint8), other.view(torch.uint8))
 
 
-@pytest.mark.parametrize("kind", EVERY_GGUF_TYPE)
-def test_blocks_dequantise_to_the_gguf_packages_values_rounded_once(kind, device):
+@pytest.mark.parametrize(
+    ("forms", "kind"),
+    [*(("native", kind) for kind in EVERY_GGUF_TYPE), *(("torch", kind) for kind in GGUF_TYPES)],
+    indirect=["forms"],
+)
+def test_blocks_dequantise_from_any_address_to_the_gguf_packages_values_rounded_once(forms, kind, device):
     blocks = random_blocks(kind, (37, 512))
-    data = blocks.to(device, copy=True)
-    for forms in (dequantize, torch_forms) if kind in GGUF_TYPES else (dequantize,):
-        for dtype in (*DTYPES, torch.float64):
-            assert same_bits(forms.from_blocks(data, kind, (37, 512), dtype), gguf_values(blocks, kind).to(dtype))
-    assert torch.equal(data.cpu(), blocks)
+    for skipped, dtype in zip((0, 1, 2, 4), (*DTYPES, torch.float64), strict=True):
+        data = torch.cat((torch.zeros(skipped, dtype=torch.uint8), blocks.flatten())).to(device)[skipped:]
+        wanted = gguf_values(blocks, kind).to(dtype).view(74, 4, 64)
+        assert same_bits(dequantize.from_blocks(data, kind, wanted.shape, dtype), wanted)
+        stack = torch.zeros(3, *wanted.shape, dtype=dtype, device=device)
+        dequantize.from_blocks(data, kind, wanted.shape, dtype, stack[1])
+        assert same_bits(stack[1], wanted)
+        assert not stack[::2].any()
+        assert torch.equal(data.cpu(), blocks.flatten())
 
 
 @pytest.mark.parametrize("kind", EVERY_GGUF_TYPE)
@@ -53,27 +72,6 @@ def test_types_that_the_gguf_package_lacks_follow_ggmls_source(kind, head, bits,
     fields = (packed[..., None] >> torch.arange(0, 8, bits)).flatten(1) % (1 << bits)
     wanted = (torch.tensor(levels)[fields] if levels else packed.view(torch.int8)) * scales.float()
     assert digest(dequantize.from_blocks(blocks.to(device), kind, wanted.shape, torch.float32).cpu()) == digest(wanted)
-
-
-@pytest.mark.parametrize("kind", [*GGUF_TYPES, "MXFP4"])
-def test_blocks_dequantise_from_any_address(kind, device):
-    blocks = random_blocks(kind, (7, 256))
-    for skipped in (1, 2, 4):
-        data = torch.cat((torch.zeros(skipped, dtype=torch.uint8), blocks.flatten())).to(device)[skipped:]
-        dequantised = dequantize.from_blocks(data, kind, (14, 2, 64), torch.float32)
-        assert same_bits(dequantised, gguf_values(blocks, kind).view(14, 2, 64))
-
-
-@pytest.mark.parametrize("kind", GGUF_TYPES)
-def test_pytorch_serves_in_chunks_while_a_kernel_loads(kind, device, monkeypatch):
-    monkeypatch.setattr(tensorlift._native, "dequantize", lambda *arguments: False)
-    monkeypatch.setattr(torch_forms, "_CPU_CHUNK", 768)
-    monkeypatch.setattr(torch_forms, "_GPU_CHUNK", 768)
-    blocks = random_blocks(kind, (7, 256))
-    for skipped in (1, 2, 4):
-        data = torch.cat((torch.zeros(skipped, dtype=torch.uint8), blocks.flatten())).to(device)[skipped:]
-        dequantised = dequantize.from_blocks(data, kind, (14, 2, 64), torch.float32)
-        assert same_bits(dequantised, gguf_values(blocks, kind).view(14, 2, 64))
 
 
 def test_the_cpu_serves_a_gpu_whose_kernel_fails_to_load(device, monkeypatch):
@@ -138,6 +136,15 @@ def test_gptq_wraps_a_stored_zero_with_every_bit_set(device):
     assert dequantize.from_parts(layout, moved(parts, device), torch.float32).tolist() == [[1, -7] + [0] * 6] * 8
 
 
+def test_a_false_g_idx_gives_nans_in_gptq(device):
+    layout = dequantize.Layout("gptq_v2", (8, 8), (4, 0), 4)
+    ones, scales = torch.full((1, 8), 0x11111111, dtype=torch.int32), torch.tensor([[2.0] * 8, [3.0] * 8])
+    groups = torch.tensor([1, 0, 1, 0, 2, -1, 1 << 30, 1], dtype=torch.int32)
+    parts = dequantize.Parts(ones, scales, torch.zeros(2, 1, dtype=torch.int32), groups=groups)
+    values = dequantize.from_parts(layout, moved(parts, device), torch.float32)
+    assert values.T.nan_to_num(-1).tolist() == [[3, 2, 3, 2, -1, -1, -1, 3]] * 8
+
+
 def test_g_idx_chooses_compressed_tensors_group_and_a_false_one_gives_nans(device):
     groups = torch.tensor([1, 0, 1, 0, 2, -1, 1 << 30, 1], dtype=torch.int32)
     parts = dequantize.Parts(
@@ -200,8 +207,7 @@ def test_dequantising_never_waits_for_the_gpu_and_needs_little_memory(kind):
     assert same_bits(dequantised[-1:], gguf_values(data[:1].cpu(), kind).bfloat16())
 
 
-@FORMS
-@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8])
 @pytest.mark.parametrize(
     ("shape", "scale_shape", "tile"),
     [
@@ -218,15 +224,14 @@ def test_dequantising_never_waits_for_the_gpu_and_needs_little_memory(kind):
         ((2, 960), (2, 10), (1, 96)),
     ],
 )
-def test_fp8_is_multiplied_by_the_scale_of_its_tile(forms, stored, shape, scale_shape, tile, device, monkeypatch):
-    monkeypatch.setattr(torch_forms, "_CPU_CHUNK", 1000)
+def test_fp8_is_multiplied_by_the_scale_of_its_tile(forms, stored, shape, scale_shape, tile, device):
     generator = torch.Generator().manual_seed(0)
-    data, scale = torch.randn(shape, generator=generator).to(stored), torch.rand(scale_shape, generator=generator)
+    data, scale = (torch.randn(shape, generator=generator) * 9).to(stored), torch.rand(scale_shape, generator=generator)
     assert scaling.counts(shape, scale_shape) == tuple(-(-size // side) for size, side in zip(shape, tile, strict=True))
     grid = scale.reshape([-(-size // extent) for size, extent in zip(shape, tile, strict=True)])
     places = torch.meshgrid([torch.arange(n) // extent for n, extent in zip(shape, tile, strict=True)], indexing="ij")
     for dtype in DTYPES:
-        dequantised = forms.from_fp8(data.to(device), scale.to(device), tile, dtype)
+        dequantised = dequantize.from_fp8(data.to(device), scale.to(device), tile, dtype)
         assert same_bits(dequantised, (data.float() * grid[places]).to(dtype))
 
 

@@ -58,7 +58,7 @@ result module_function(module *self, const char *name, function **found) {
             if ((*codec)->kernels[direction] && !strcmp((*codec)->kernels[direction], name))
                 made.codec = *codec, made.direction = direction;
     for (const quant_type *type = quant_types(); type->run; type++)
-        if (!strcmp(type->kernel, name)) made.quant = type;
+        if (!strcmp(type->kernels[0], name) || !strcmp(type->kernels[1], name)) made.quant = type;
     if (!made.codec && !made.quant && strcmp(name, CODEC_PACK_KERNEL) != 0) misuse("a kernel has no CPU form");
     *found = self->functions = must_have(malloc(sizeof made));
     **found = made;

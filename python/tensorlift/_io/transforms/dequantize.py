@@ -6,7 +6,7 @@ types CUDA waits for the kernel, and other devices borrow the CPU. All give the 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -97,28 +97,32 @@ def check_type(name: str, type: str) -> None:
 
 def from_parts(layout: Layout, parts: Parts, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """The weight's values, in `out` if that is given. It must be contiguous, and on the parts' device."""
-    tensors = [part.contiguous() if isinstance(part, Tensor) else None for part in parts]
-    return _dequantize(layout, tensors, dtype, out)
+    assert isinstance(parts.values, Tensor)
+    others = [part.contiguous() if isinstance(part, Tensor) else None for part in parts[1:]]
+    return _dequantize(layout, parts.values.contiguous(), _CODES.get(parts.values.dtype, -1), others, dtype, out)
 
 
-def from_blocks(data: Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A new tensor with the values of the ggml blocks in the uint8 `data`."""
+def from_blocks(data: Tensor, type: str, shape: Sequence[int], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The values of the ggml blocks in the uint8 `data`."""
     check_type("a tensor", type)
     info, data = _dtypes.describe(type), data.contiguous()
     if data.storage_offset() % 2 > info.block_bytes % 2:
         data = data.clone()
-    layout = Layout("ggml", tuple(shape))
-    if type not in torch_forms.UNPACKERS:
-        return _dequantize(layout, [data], dtype, None, info.code)
-    result = _attempt(layout, [data], dtype, info.code)
-    return torch_forms.from_blocks(data, type, shape, dtype) if result is None else result
+    fallback = functools.partial(torch_forms.from_blocks, data, type) if type in torch_forms.UNPACKERS else None
+    return _dequantize(Layout("ggml", tuple(shape)), data, info.code, (), dtype, out, fallback)
 
 
-def from_fp8(data: Tensor, scale: Tensor, tile: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A new tensor with the values in `data`, each times the scale of its `tile`."""
-    layout = _tiled(tuple(data.shape), tuple(tile)) if data.dtype in _SCALED_VALUES else None
-    result = _attempt(layout, [data.contiguous(), scale.contiguous()], dtype) if layout else None
-    return torch_forms.from_fp8(data, scale, tile, dtype) if result is None else result.view(data.shape)
+def from_fp8(data: Tensor, scale: Tensor, tile: Sequence[int], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The values in `data`, each times the scale of its `tile`."""
+    out = _result(data.shape, dtype, data.device, out)
+    layout = _tiled(tuple(data.shape), tuple(tile))
+    fallback = functools.partial(torch_forms.from_fp8, data, scale, tile)
+    if layout and data.dtype in _SCALED_VALUES and dtype in _torch.CONVERTIBLE:
+        values, scales, matrices = data.contiguous(), [scale.contiguous()], out.view(layout.shape)
+        _dequantize(layout, values, _CODES[data.dtype], scales, dtype, matrices, lambda _: fallback(out))
+    else:
+        fallback(out)
+    return out
 
 
 @functools.lru_cache(1024)
@@ -131,53 +135,55 @@ def _tiled(shape: tuple[int, ...], tile: tuple[int, ...]) -> Layout | None:
     return Layout("scaled", shape, (tile[-2], tile[-1])) if all(side == 1 for side in tile[:-2]) else None
 
 
-def _attempt(layout: Layout, parts: Sequence[Tensor], dtype: torch.dtype, blocks: int = 0) -> Tensor | None:
-    """None if C cannot do it on that device at once."""
-    device = parts[0].device
-    if dtype not in _torch.CONVERTIBLE or _torch.APIS.get(device.type) not in ("cpu", "cuda"):
-        return None
-    out = torch.empty(layout.shape, dtype=dtype, device=device)
-    return out if _run(layout, parts, out, blocks, 0) else None
+def _result(shape: Sequence[int], dtype: torch.dtype, device: torch.device, out: Tensor | None) -> Tensor:
+    if out is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    if (out.shape, out.dtype, out.device) != (shape, dtype, device) or not out.is_contiguous():
+        raise ValueError(f"`out` must be a contiguous {dtype} tensor of {list(shape)} on {device}.")
+    return out
 
 
 def _dequantize(
-    layout: Layout, parts: Sequence[Tensor | None], dtype: torch.dtype, out: Tensor | None, blocks: int = 0
+    layout: Layout,
+    values: Tensor,
+    code: int,
+    others: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    out: Tensor | None,
+    fallback: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
-    assert parts[0] is not None
-    device, shape = parts[0].device, layout.result_shape
-    if out is None:
-        out = torch.empty(shape, dtype=dtype, device=device)
-    elif (out.shape, out.dtype, out.device) != (shape, dtype, device) or not out.is_contiguous():
-        raise ValueError(f"`out` must be a contiguous {dtype} tensor of {list(shape)} on {device}.")
+    """`code` is the tl_dtype of the values. `fallback` fills the result with PyTorch's operations."""
+    device = values.device
+    out = _result(layout.result_shape, dtype, device, out)
     if dtype not in _torch.CONVERTIBLE:
-        return out.copy_(_dequantize(layout, parts, torch.float32, None, blocks))
-    if _torch.APIS.get(device.type) in ("cpu", "cuda"):
-        while (done := _run(layout, parts, out, blocks, _INTERRUPT_SECONDS)) is False:
-            pass
-        if done:
-            return out
-    return out.copy_(_dequantize(layout, [part if part is None else part.cpu() for part in parts], dtype, None, blocks))
-
-
-def _run(layout: Layout, parts: Sequence[Tensor | None], out: Tensor, blocks: int, timeout: float) -> bool | None:
-    """False while the kernel loads, and None if it never will. `blocks` is ggml's type of the values."""
-    device = out.device
-    if any(part is not None and part.device != device for part in parts):
+        return out.copy_(_dequantize(layout, values, code, others, torch.float32, None, fallback))
+    if any(part is not None and part.device != device for part in others):
         raise ValueError(f"a quantised weight's tensors must all be on {device}.")
-    described = ((parts[0].data_ptr(), parts[0].nbytes, blocks),) if blocks else tuple(map(_describe, parts))  # type: ignore[union-attr]
+    if _torch.APIS.get(device.type) in ("cpu", "cuda"):
+        parts = ((values.data_ptr(), values.nbytes, code), *map(_describe, others))
+        if _run(layout, parts, out, waits=fallback is None):
+            return out
+    if fallback:
+        fallback(out)
+        return out
+    others = [part if part is None else part.cpu() for part in others]
+    return out.copy_(_dequantize(layout, values.cpu(), code, others, dtype, None))
+
+
+def _run(layout: Layout, parts: tuple[_Part, ...], out: Tensor, waits: bool) -> bool:
+    """False if the GPU has no kernel for it, or none yet."""
     owner = engine()
     if out.is_cpu:
         handle, stream = owner.host, 0
     else:
-        handle, stream = _gpu(owner, device), torch.cuda.current_stream(device).cuda_stream
-    threads = torch.get_num_threads()
-    result = _native.dequantize(
-        _numbers(layout), described, _CODES[out.dtype], handle, stream, out.data_ptr(), threads, timeout
-    )
+        handle, stream = _gpu(owner, out.device), torch.cuda.current_stream(out.device).cuda_stream
+    call = (_numbers(layout), parts, _CODES[out.dtype], handle, stream, out.data_ptr(), torch.get_num_threads())
+    result = _native.dequantize(*call, 0)
+    while waits and result is False:
+        result = _native.dequantize(*call, _INTERRUPT_SECONDS)
     if isinstance(result, str):
         warn(f"dequantising is slow, because {result}")
-        return None
-    return result
+    return result is True
 
 
 @functools.lru_cache(16)

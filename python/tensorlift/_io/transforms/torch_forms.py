@@ -32,11 +32,11 @@ class _Unpacked(NamedTuple):
     offsets: Tensor | None = None
 
 
-def from_blocks(data: Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A new tensor with the values of the ggml blocks in the uint8 `data`."""
+def from_blocks(data: Tensor, type: str, result: Tensor) -> None:
+    """Fills `result` with the values of the ggml blocks in the uint8 `data`."""
     layout = _dtypes.describe(type)
     blocks = data.reshape(-1, layout.block_bytes)
-    result = torch.empty((len(blocks), layout.block_elements), dtype=dtype, device=data.device)
+    result = result.view(len(blocks), layout.block_elements)
     for rows in _chunks(result):
         levels, scales, offsets = UNPACKERS[type](blocks[rows])
         levels, out = levels.view(*scales.shape, -1), result[rows].view(*scales.shape, -1)
@@ -44,27 +44,26 @@ def from_blocks(data: Tensor, type: str, shape: Sequence[int], dtype: torch.dtyp
             torch.mul(levels, scales[..., None], out=out)
         else:  # the product is exact, so a fused multiply-add changes nothing
             torch.addcmul(offsets[..., None], levels, scales[..., None], out=out)
-    return result.view(tuple(shape))
 
 
-def from_fp8(data: Tensor, scale: Tensor, tile: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A new tensor with the FP8 values in `data`, each times the scale of its `tile`."""
+def from_fp8(data: Tensor, scale: Tensor, tile: Sequence[int], result: Tensor) -> None:
+    """Fills `result` with the FP8 values in `data`, each times the scale of its `tile`."""
     counts = [-(-size // extent) for size, extent in zip(data.shape, tile, strict=True)]
     scale = scale.float().reshape(counts)
     if data.ndim == 1:
-        return from_fp8(data[None], scale, (1, *tile), dtype)[0]
+        from_fp8(data[None], scale, (1, *tile), result[None])
+        return
     for dim, (size, extent) in enumerate(zip(data.shape[:-1], tile, strict=False)):
         if 1 < extent < size:
             scale = scale.repeat_interleave(extent, dim).narrow(dim, 0, size)
     scale = scale.expand(*data.shape[:-1], -1)
     whole, rest = divmod(data.shape[-1], tile[-1])
-    result = data.to(dtype, copy=True)  # FP8 is exact in every wider type
+    result.copy_(data)  # FP8 is exact in every wider type
     for rows in _chunks(result):
         values, factors = result[rows], scale[rows]
         torch.unflatten(values[..., : whole * tile[-1]], -1, (whole, tile[-1])).mul_(factors[..., :whole, None])
         if rest:
             values[..., -rest:].mul_(factors[..., whole:])
-    return result
 
 
 def _chunks(result: Tensor) -> list[slice]:
