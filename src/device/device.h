@@ -49,7 +49,8 @@ struct tl_device {
     /* The engine's; no back end reads them. */
     tl_engine *engine;
     tl_device *next;
-    bool adopted; /* built around the caller's own handles */
+    bool adopted;      /* built around the caller's own handles */
+    double idle_until; /* under the engine's lock: see zero_copy.c */
 };
 
 /* A staging buffer, with what it takes to learn when its copies have finished. One thread uses it at a time. A back

@@ -18,6 +18,11 @@ static const double IDLE_SECONDS = 0.01;
 
 static const char *const GPU_BUSY = "the GPU is busy, and unregistering the pages would wait for it";
 
+/* Windows start only while their GPU has lately been seen idle, by a clock that skips the releases. */
+static double idle_clock(const window_pool *pool) {
+    return os_now() - pool->seconds_releasing;
+}
+
 static uint64_t max_held(const tl_transfer *transfer) {
     return smaller(transfer->ram_available / 4, MAX_HELD);
 }
@@ -39,8 +44,8 @@ bool window_ready(const tl_engine *engine, const part *next) {
     const tl_transfer *transfer = next->batch->transfer;
     if (!next->mappable || !next->warm || next->waiting < MIN_WINDOW || objection_to(transfer)) return false;
     if (caller_is_adding(transfer)) return false;
-    if (pool->releasing || pool->awaited || pool->running >= MAX_RUNNING || os_now() > pool->gpu_idle_until)
-        return false;
+    if (pool->releasing || pool->awaited || pool->running >= MAX_RUNNING) return false;
+    if (idle_clock(pool) > next->plan.segments[0].whole->memory.device->idle_until) return false;
     return pool->held_bytes + (pool->running + 1) * (uint64_t)WINDOW_BYTES <= max_held(transfer);
 }
 
@@ -50,7 +55,7 @@ static bool look_at_gpu(const move *self) {
     os_unlock(&transfer->engine->lock);
     const bool idle = self->device->ops->is_idle(self->device);
     os_lock(&transfer->engine->lock);
-    transfer->engine->windows.gpu_idle_until = idle ? os_now() + IDLE_SECONDS : 0;
+    self->device->idle_until = idle ? idle_clock(&transfer->engine->windows) + IDLE_SECONDS : 0;
     return idle;
 }
 
@@ -61,7 +66,7 @@ const char *window_observe_staged(const move *self, double cpu_seconds) {
     zero_copy_observe_staged(&engine->windows.trial, self->chunk.bytes, cpu_seconds, engine->windows.running > 0);
     if (!objection_to(transfer)) transfer_measure_ram(transfer);
     const char *objection = objection_to(transfer);
-    if (!objection && os_now() > engine->windows.gpu_idle_until - IDLE_SECONDS / 2 && !look_at_gpu(self))
+    if (!objection && idle_clock(&engine->windows) > self->device->idle_until - IDLE_SECONDS / 2 && !look_at_gpu(self))
         objection = GPU_BUSY;
     os_unlock(&engine->lock);
     return objection ? objection : "";
@@ -180,7 +185,7 @@ bool windows_release(tl_engine *engine) {
 
     os_lock(&engine->lock);
     pool->releasing = pool->awaited = false;
-    if (pool->gpu_idle_until > 0) pool->gpu_idle_until += seconds;
+    pool->seconds_releasing += seconds;
     pool->held_bytes = 0;
     for (const window *next = first; next; next = next->next) {
         zero_copy_observe_release(&pool->trial, next->mapping.size,

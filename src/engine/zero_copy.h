@@ -27,7 +27,7 @@ typedef struct window_pool {
     bool awaited; /* a transfer has nothing left but held windows */
 
     zero_copy_trial trial;
-    double gpu_idle_until; /* windows start only while the GPU has lately been seen idle */
+    double seconds_releasing; /* in all */
     double last_copy_ended;
     os_mutex registering; /* without the engine's lock. It starts each window's copy before the next is registered */
 } window_pool;

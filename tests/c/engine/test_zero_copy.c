@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "c/engine/rig.h"
-#include "engine/zero_copy_policy.h"
+#include "engine/state.h"
 #include "storage/file.h"
 
 static const tl_transfer_options LARGE = {.total_bytes = GIB};
@@ -14,6 +14,7 @@ static rig open_rig(storage_file **file) {
     tl_error error;
     skip_unless_cache_can_be_watched();
     const rig self = rig_open("cuda:0", (tl_engine_options){.threads = 1});
+    self.engine->windows.trial.staged.seconds = 1; /* or a core that copies 30 GB/s would win */
     path = scratch_file("cached", self.bytes, RIG_BYTES - 1);
     assert_ok(storage_open(engine_storage(self.engine), path, NULL, NULL, file, &error));
     return self;
@@ -91,6 +92,35 @@ static void test_a_busy_gpu_is_not_waited_for(void **state) {
     close_rig(&self, file);
 }
 
+static void test_an_idle_gpu_does_not_vouch_for_a_busy_one(void **state) {
+    (void)state;
+    tl_error error;
+    storage_file *file;
+    rig self = open_rig(&file);
+    self.driver->set("DEVICES", "h100,h100");
+    tl_memory other;
+    assert_ok(tl_device_open(self.engine, "cuda:1", &other.device, &error));
+    assert_ok(tl_memory_allocate(other.device, RIG_BYTES, &other, &error));
+    self.memory.stream = self.driver->stream_create(0);
+    self.driver->hold(NULL, true);
+
+    const uint64_t half = RIG_BYTES / 2 + MIB / 2; /* the idle one is looked at after 12 MiB */
+    const extent halves[] = {{.file = file, .size = half, .memory = other},
+                             {.file = file, .offset = half, .size = file->size - half, .memory = self.memory}};
+    tl_transfer *transfer;
+    const tl_transfer_options options = {.size = sizeof options, .total_bytes = GIB};
+    assert_ok(tl_transfer_create(self.engine, &options, &transfer, &error));
+    assert_ok(add_extents(transfer, IO_READ, halves, 2, &error));
+    assert_ok(tl_transfer_wait(transfer, 20, &error));
+    assert_true(!memcmp(self.driver->peek(other.base, half), self.bytes, half));
+    assert_true(!memcmp(rig_view(&self), self.bytes + half, file->size - half));
+    self.driver->hold(NULL, false);
+    tl_transfer_destroy(transfer);
+    self.driver->stream_destroy(self.memory.stream);
+    tl_memory_free(other);
+    close_rig(&self, file);
+}
+
 static void (*meddle)(void);
 static atomic_int queries;
 
@@ -153,14 +183,14 @@ static void test_a_file_that_is_evicted_gives_the_right_bytes(void **state) {
 
 /* Rates in GB/s. Returns how many of 100 windows are mapped. */
 static unsigned windows_chosen(unsigned cores, double each_core, double mapped) {
-    zero_copy_trial trial = {0};
+    zero_copy_trial measured = {0};
     unsigned chosen = 0;
     for (int i = 0; i < 100; i++) {
         const uint64_t bytes = 64 * MIB;
-        if (zero_copy_objection(&trial, cores)) {
-            zero_copy_observe_staged(&trial, bytes, (double)bytes / (each_core * 1e9), false);
+        if (zero_copy_objection(&measured, cores)) {
+            zero_copy_observe_staged(&measured, bytes, (double)bytes / (each_core * 1e9), false);
         } else {
-            zero_copy_observe_window(&trial, bytes, (double)bytes / (mapped * 1e9), cores);
+            zero_copy_observe_window(&measured, bytes, (double)bytes / (mapped * 1e9), cores);
             chosen++;
         }
     }
@@ -183,6 +213,7 @@ int main(void) {
         cmocka_unit_test(test_small_and_explicitly_buffered_loads_are_staged),
         cmocka_unit_test(test_a_driver_that_refuses_falls_back_and_says_so),
         cmocka_unit_test(test_a_busy_gpu_is_not_waited_for),
+        cmocka_unit_test(test_an_idle_gpu_does_not_vouch_for_a_busy_one),
         cmocka_unit_test(test_a_file_that_shrinks_or_changes_is_an_error),
         cmocka_unit_test(test_a_file_that_is_evicted_gives_the_right_bytes),
         cmocka_unit_test(test_the_faster_path_takes_nearly_all_bytes),
