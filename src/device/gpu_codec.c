@@ -104,31 +104,6 @@ static tl_status make_event(const gpu_device *device, gpu_event *event, tl_error
     return gpu_status(device, result, "create an event on", error);
 }
 
-static tl_status set_up(gpu_device *device, tl_error *error) {
-    gpu_scratch *self = device->scratch;
-    if (self->memory) return TL_OK;
-    TRY(make_stream(device, &self->uploads, error));
-    TRY(make_event(device, &self->uploaded, error));
-    for (size_t i = 0; i < SLOTS; i++) TRY(make_stream(device, &self->slots[i].stream, error));
-    void *memory;
-    TRY(gpu_allocate(&device->base, GPU_CODEC_SCRATCH, &memory, error));
-    self->memory = memory;
-    return TL_OK;
-}
-
-tl_status gpu_codec_wait(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
-                         tl_error *error) {
-    TRY(gpu_kernels_wait(device, codec, direction, seconds, error));
-    gpu_device *gpu = (gpu_device *)device;
-    context_guard guard;
-    TRY(gpu_enter(device, &guard, error));
-    os_lock(&gpu->scratch->lock);
-    const tl_status status = set_up(gpu, error);
-    os_unlock(&gpu->scratch->lock);
-    gpu_leave(&guard);
-    return status;
-}
-
 static tl_status add_slab(gpu_device *device, tl_error *error) {
     gpu_scratch *self = device->scratch;
     slab *added = calloc(1, sizeof *added);
@@ -147,6 +122,32 @@ static tl_status add_slab(gpu_device *device, tl_error *error) {
         self->unused = &added->launches[i];
     }
     return TL_OK;
+}
+
+static tl_status set_up(gpu_device *device, tl_error *error) {
+    gpu_scratch *self = device->scratch;
+    if (self->memory) return TL_OK;
+    TRY(make_stream(device, &self->uploads, error));
+    TRY(make_event(device, &self->uploaded, error));
+    for (size_t i = 0; i < SLOTS; i++) TRY(make_stream(device, &self->slots[i].stream, error));
+    if (!self->slabs) TRY(add_slab(device, error)); /* while a refusal can still leave the work to the CPU */
+    void *memory;
+    TRY(gpu_allocate(&device->base, GPU_CODEC_SCRATCH, &memory, error));
+    self->memory = memory;
+    return TL_OK;
+}
+
+tl_status gpu_codec_wait(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
+                         tl_error *error) {
+    TRY(gpu_kernels_wait(device, codec, direction, seconds, error));
+    gpu_device *gpu = (gpu_device *)device;
+    context_guard guard;
+    TRY(gpu_enter(device, &guard, error));
+    os_lock(&gpu->scratch->lock);
+    const tl_status status = set_up(gpu, error);
+    os_unlock(&gpu->scratch->lock);
+    gpu_leave(&guard);
+    return status;
 }
 
 static tl_status take_launch(gpu_device *device, gpu_work **taken, tl_error *error) {

@@ -1,6 +1,5 @@
 #include "engine/frames.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/arithmetic.h"
@@ -19,8 +18,22 @@ static bool covers_whole_frames(const extent *self) {
            table->decoded_at[frame_holding(table, end - 1) + 1] == end;
 }
 
-/* `ready` remembers the last GPU that was asked. */
-static bool can_expand(const tl_engine *engine, const extent *self, const tl_device **ready) {
+/* The last GPU that was asked, and its answer. */
+typedef struct last_gpu {
+    const tl_device *device;
+    bool decodes;
+} last_gpu;
+
+/* The kernel cannot load while the program's own run, which may be for minutes. */
+static bool gpu_decodes(tl_device *device, const codec_ops *codec) {
+    static const double PATIENCE_SECONDS = 0.25;
+    tl_status status;
+    do status = gpu_codec_wait(device, codec, CODEC_DECODE, PATIENCE_SECONDS, NULL);
+    while (status == TL_PENDING && device->ops->is_idle(device));
+    return status == TL_OK;
+}
+
+static bool can_expand(const tl_engine *engine, const extent *self, last_gpu *last) {
     const frame_table *table = self->file->frames;
     tl_device *device = self->memory.device;
     if (!table || !self->size || !device || extent_reshapes(self) || self->regions || self->inspect) return false;
@@ -30,10 +43,9 @@ static bool can_expand(const tl_engine *engine, const extent *self, const tl_dev
     const storage_file *stored = table->stored;
     const uint64_t largest = table->codec->bound(table->codec->max_frame_size) + stored->alignment;
     if (stored->kind == VOLUME_SEQUENTIAL || (!stored->pinned && largest > engine->settings.chunk_size)) return false;
-    if (device->ops->host_memory || device == *ready) return true;
-    if (gpu_codec_wait(device, table->codec, CODEC_DECODE, INFINITY, NULL) != TL_OK) return false;
-    *ready = device;
-    return true;
+    if (device->ops->host_memory) return true;
+    if (device != last->device) *last = (last_gpu){device, gpu_decodes(device, table->codec)};
+    return last->decodes;
 }
 
 static size_t frames_in(const extent *self) {
@@ -63,10 +75,10 @@ static extent *expand(const extent *whole, extent *out) {
 }
 
 tl_status frames_expand(const tl_engine *engine, extent **extents, size_t *count, tl_error *error) {
-    const tl_device *ready = NULL;
+    last_gpu last = {0};
     size_t added = 0, expanded = 0;
     for (extent *next = *extents; next < *extents + *count; next++) {
-        if (!can_expand(engine, next, &ready)) continue;
+        if (!can_expand(engine, next, &last)) continue;
         next->frame.of = next->file;
         added += frames_in(next);
         expanded++;

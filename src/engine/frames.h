@@ -6,8 +6,8 @@
 
 struct move;
 
-/* Replaces each extent that can go this way by one for each of its frames. It may wait for the kernel to load. On
- * failure the array is as it was. */
+/* Replaces each extent that can go this way by one for each of its frames. It may wait for the kernel to load, while
+ * the GPU is idle. On failure the array is as it was. */
 tl_status frames_expand(const tl_engine *engine, extent **extents, size_t *count, tl_error *error);
 
 /* A chunk that a GPU is decoding. */

@@ -78,7 +78,8 @@ static void test_a_range_reads_only_its_frames_and_writes_only_its_bytes(void **
 
 static void test_the_cpu_decodes_for_a_gpu_that_cannot(void **state) {
     (void)state;
-    const char *const faults[] = {"cuModuleLoadData", "cuMemAlloc:0:2", "cuStreamCreateWithPriority"};
+    const char *const faults[] = {"cuModuleLoadData", "cuMemAlloc:0:2", "cuStreamCreateWithPriority",
+                                  "cuMemHostRegister,cuMemHostAlloc"};
     for (size_t i = 0; i < COUNT_OF(faults); i++) {
         rig self = rig_open("cuda:0", (tl_engine_options){0});
         const coded from = encode(&self);
@@ -90,6 +91,24 @@ static void test_the_cpu_decodes_for_a_gpu_that_cannot(void **state) {
         free(from.bytes);
         rig_close(&self);
     }
+}
+
+static void test_a_load_does_not_wait_for_kernels_that_a_busy_gpu_cannot_load(void **state) {
+    (void)state;
+    rig self = rig_open("cuda:0", (tl_engine_options){0});
+    const coded from = encode(&self);
+    storage_file *file = open_coded(&self, &from);
+    self.memory.stream = self.driver->stream_create(0);
+    self.driver->hold(NULL, true);
+    load(&self, file, 0, 10 * FRAME, PLAIN);
+    assert_int_equal(self.driver->count("cuLaunchKernel"), 0);
+    self.driver->hold(NULL, false);
+    load(&self, file, 0, 10 * FRAME, PLAIN);
+    assert_true(self.driver->count("cuLaunchKernel") > 0);
+    self.driver->stream_destroy(self.memory.stream);
+    storage_release(file);
+    free(from.bytes);
+    rig_close(&self);
 }
 
 static void expect_failure(const char *device, const char *fault, tl_status status, const char *words) {
@@ -124,6 +143,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_range_reads_only_its_frames_and_writes_only_its_bytes),
         cmocka_unit_test(test_the_cpu_decodes_for_a_gpu_that_cannot),
+        cmocka_unit_test(test_a_load_does_not_wait_for_kernels_that_a_busy_gpu_cannot_load),
         cmocka_unit_test(test_a_damaged_frame_is_named),
         cmocka_unit_test(test_a_failed_driver_call_leaves_nothing_running),
     };
