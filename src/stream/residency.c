@@ -134,7 +134,7 @@ static eviction_cost cost_of(const stream_block *block) {
 }
 
 static eviction_cost cost_of_copy(const stream_block *block) {
-    if (!block->copy.on_device.size || block->holds) return NOT_EVICTABLE;
+    if (!block->copy.on_device.size || (block->holds && block->fetch)) return NOT_EVICTABLE;
     return !block->model->active ? OF_IDLE_MODEL : block->plan.tier != TL_TIER_COMPRESSED ? OFF_PLAN : RESIDENT;
 }
 

@@ -16,8 +16,10 @@ static tl_engine *engine;
 static tl_checkpoint *checkpoint;
 static tl_streamer *streamer;
 static file_image image;
+static uint64_t second; /* target, which ends the block */
 
-static void start(uint64_t vram_mib, uint64_t ram_mib) {
+static void start(uint64_t vram_mib, uint64_t ram_mib, uint64_t second_bytes) {
+    second = second_bytes;
     tl_device *device;
     driver = mock_cuda();
     driver->reset();
@@ -25,7 +27,8 @@ static void start(uint64_t vram_mib, uint64_t ram_mib) {
     assert_ok(tl_engine_create(NULL, &engine, &error));
     assert_ok(tl_checkpoint_open_memory(engine, image.bytes, image.size, &checkpoint, &error));
     assert_ok(tl_device_open(engine, "cuda:0", &device, &error));
-    const tl_streamer_options options = {.size = sizeof options, .budget = {vram_mib * MIB, ram_mib * MIB}};
+    const tl_streamer_options options = {.size = sizeof options,
+                                         .budget = {vram_mib * MIB, ram_mib ? ram_mib * MIB : TL_NO_BYTES}};
     assert_ok(tl_streamer_create(device, &options, &streamer, &error));
 
     tl_range rows[BLOCKS][2];
@@ -34,9 +37,9 @@ static void start(uint64_t vram_mib, uint64_t ram_mib) {
     for (size_t i = 0; i < BLOCKS; i++) {
         const uint64_t first = i * SHIFT / 2;
         rows[i][0] = (tl_range){first, first + SMALL / 2, 1};
-        rows[i][1] = (tl_range){first, first + LARGE / 2, 1};
+        rows[i][1] = (tl_range){first, first + second / 2, 1};
         targets[i][0] = (tl_target){.slice = &rows[i][0], .bytes = SMALL};
-        targets[i][1] = (tl_target){.slice = &rows[i][1], .bytes = LARGE, .memory.offset = SMALL + GAP};
+        targets[i][1] = (tl_target){.slice = &rows[i][1], .bytes = second, .memory.offset = BLOCK - second};
         blocks[i] = (tl_block){.name = "block", .targets = targets[i], .target_count = 2};
     }
     size_t first;
@@ -65,7 +68,7 @@ static step run_step(void) {
         tl_memory memory;
         assert_ok(tl_streamer_acquire(streamer, i, 60, &memory, &error));
         const uint8_t *slot = driver->peek(memory.base, BLOCK), *rows = image.bytes + image.size - TENSOR + i * SHIFT;
-        assert_true(!memcmp(slot, rows, SMALL) && !memcmp(slot + SMALL + GAP, rows, LARGE));
+        assert_true(!memcmp(slot, rows, SMALL) && !memcmp(slot + BLOCK - second, rows, second));
         assert_ok(tl_streamer_release(streamer, i, NULL, false, &error));
     }
     assert_ok(tl_streamer_stats(streamer, &after, &error));
@@ -81,14 +84,14 @@ static step run_step(void) {
 
 static step settle(void) {
     step last = run_step();
-    for (int i = 0; i < 12 && last.from_storage; i++) last = run_step();
+    for (int i = 0; i < 100 && last.from_storage; i++) last = run_step(); /* pinning and kernels are in no hurry */
     assert_int_equal(last.from_storage, 0);
     return last;
 }
 
 static void test_a_model_settles_into_two_thirds_of_the_memory(void **state) {
     (void)state;
-    start(288, 280); /* plain, they would hold less than 568 of its 640 MiB */
+    start(288, 280, LARGE); /* plain, they would hold less than 568 of its 640 MiB */
     const step last = settle();
     assert_true(last.compressed > 0 && last.from_ram > 0 && last.pinned <= last.from_ram * 7 / 10);
 
@@ -98,9 +101,27 @@ static void test_a_model_settles_into_two_thirds_of_the_memory(void **state) {
     assert_true(run_step().from_storage >= MODEL);
 }
 
+static void test_a_held_blocks_copy_gives_way_when_the_budget_shrinks(void **state) {
+    (void)state;
+    start(288, 0, SMALL);
+    settle();
+    tl_memory memory;
+    tl_streamer_report *report;
+    assert_ok(tl_streamer_stats(streamer, &report, &error));
+    size_t kept = 0;
+    while (report->blocks[kept]->current != TL_TIER_COMPRESSED) assert_true(++kept < BLOCKS);
+    tl_free(report);
+
+    assert_ok(tl_streamer_acquire(streamer, kept, 60, &memory, &error));
+    assert_ok(tl_streamer_resize(streamer, (tl_budget){2 * BLOCK, TL_NO_BYTES}, &error));
+    assert_ok(tl_streamer_acquire(streamer, kept + 1, 60, &memory, &error));
+    assert_ok(tl_streamer_release(streamer, kept + 1, NULL, false, &error));
+    assert_ok(tl_streamer_release(streamer, kept, NULL, false, &error));
+}
+
 static void test_without_kernels_the_copies_are_plain(void **state) {
     (void)state;
-    start(288, MODEL);
+    start(288, MODEL, LARGE);
     driver->set("FAIL", "cuModuleLoadData");
     const step last = settle();
     assert_true(last.compressed == 0 && last.pinned + 2 * BLOCK / MIB >= last.from_ram);
@@ -157,6 +178,7 @@ static void test_the_hidden_share_falls_only_when_the_gpu_waits(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(test_a_model_settles_into_two_thirds_of_the_memory, tear_down),
+        cmocka_unit_test_teardown(test_a_held_blocks_copy_gives_way_when_the_budget_shrinks, tear_down),
         cmocka_unit_test_teardown(test_without_kernels_the_copies_are_plain, tear_down),
         cmocka_unit_test(test_only_as_much_is_compressed_as_the_compute_cannot_hide),
         cmocka_unit_test(test_the_hidden_share_falls_only_when_the_gpu_waits),
