@@ -7,6 +7,7 @@
 
 #include <xxhash.h>
 
+#include "engine/state.h"
 #include "system/faults/inject.h"
 #include "system/faults/model.h"
 
@@ -158,6 +159,38 @@ static tl_status load_otherwise(const run *self, tl_error *error) {
     return status;
 }
 
+/* The engine maps nothing if it was slow to look at the GPU. */
+static tl_status load_until_mapped(const run *self, tl_checkpoint *checkpoint, tl_memory memory, tl_error *error) {
+    const uint64_t size = model_offset(TENSORS);
+    const tl_transfer_options large = {.size = sizeof large, .total_bytes = GIB};
+    const tl_target all = {.memory = memory, .bytes = REPEATS * size};
+    for (int tries = 0; tries < 5; tries++) {
+        memset(view_of(memory, all.bytes), 0, all.bytes);
+        TRY(load_targets(self->engine, checkpoint, &large, &all, 1, error));
+        for (size_t i = 0; i < REPEATS; i++)
+            require(memcmp(view_of(memory, all.bytes) + i * size, model_bytes(OLD), size) == 0, "wrong bytes");
+        tl_stats *stats;
+        TRY(tl_engine_stats(self->engine, &stats, error));
+        bool mapped = false;
+        for (size_t i = 0; i < stats->path_count; i++) mapped |= !strcmp(stats->paths[i]->io, "zero-copy");
+        tl_free(stats);
+        if (mapped || inject_struck(NULL)) return TL_OK;
+    }
+    complain("nothing went by zero-copy");
+}
+
+static tl_status load_zero_copy(const run *self, tl_error *error) {
+    tl_checkpoint *checkpoint;
+    tl_memory memory = {0};
+    self->engine->windows.trial = (zero_copy_trial){.staged = {.bytes = 1e9, .seconds = 100}}; /* slow CPU cores */
+    TRY(tl_checkpoint_open(self->engine, model_source(self).text, NULL, &checkpoint, error));
+    tl_status status = tl_memory_allocate(self->device, REPEATS * model_offset(TENSORS), &memory, error);
+    if (status == TL_OK) status = load_until_mapped(self, checkpoint, memory, error);
+    tl_memory_free(memory);
+    tl_checkpoint_close(checkpoint);
+    return status;
+}
+
 static void take_a_role(const run *self) {
     (void)self;
     setenv("AWS_PROFILE", "role", 1);
@@ -175,6 +208,9 @@ const scenario load_scenarios[] = {
      .attempt = load_whole},
     {"load/gguf-direct", "cpu", "model.gguf", .io = TL_IO_DIRECT, .reaches = "pread", .attempt = load_whole},
     {"load/pytorch-nfs", "cuda:0", "model.pt", .network_volume = true, .reaches = "getline", .attempt = load_whole},
+    {"load/zero-copy", "cuda:0", "repeats.safetensors", .reaches = "madvise", .attempt = load_zero_copy},
+    {"load/tlpack-gpu", "cuda:0", "model.tlpack", .reaches = "cuLaunchKernel", .attempt = load_whole},
+    {"load/tlpack-http", "cpu", "http:model.tlpack", .reaches = "curl_multi_perform", .attempt = load_whole},
     {"load/gds", "cuda:0", "model.gguf", .gds = true, .reaches = "cufile_Read", .attempt = load_whole},
     {"load/http", "cpu", "http:model.gguf", .reaches = "curl_multi_perform", .attempt = load_whole},
     {"load/s3-folder", "cpu", "s3://bucket/shards", .reaches = "curl_multi_perform", .attempt = load_whole},

@@ -6,6 +6,7 @@
 #include "device/device.h"
 #include "support/headers.h"
 #include "support/mock.h"
+#include "support/packed.h"
 #include "support/support.h"
 #include "system/faults/server.h"
 #include "system/faults/vulkan.h"
@@ -40,7 +41,7 @@ static void write_image(const char *name, file_image image, size_t first, size_t
     free(image.bytes);
 }
 
-static void write_safetensors(const char *name, size_t first, size_t end) {
+static file_image safetensors_header(size_t first, size_t end) {
     char json[1024] = "{'__metadata__':{'format':'pt','note':'with an \\u00e9, which takes jansson to read'}";
     for (size_t i = first; i < end; i++) {
         const uint64_t *shape = model_tensors[i].shape, start = model_offset(i) - model_offset(first);
@@ -49,7 +50,27 @@ static void write_safetensors(const char *name, size_t first, size_t end) {
                     (size_t)(start + model_size(i)));
     }
     text_append(json, sizeof json, "}");
-    write_image(name, safetensors_image(json, 0), first, end);
+    return safetensors_image(json, 0);
+}
+
+static void write_safetensors(const char *name, size_t first, size_t end) {
+    write_image(name, safetensors_header(first, end), first, end);
+}
+
+static void write_tlpack(void) {
+    file_image original = safetensors_header(0, TENSORS);
+    image_add(&original, editions[OLD], model_offset(TENSORS));
+    write_image("model.tlpack", tlpack_image(original, 256 * KIB, 1), 0, 0);
+    free(original.bytes);
+}
+
+static void write_repeats(void) {
+    const size_t size = REPEATS * model_offset(TENSORS);
+    char json[128];
+    text_print(json, sizeof json, "{'all':{'dtype':'U8','shape':[%zu],'data_offsets':[0,%zu]}}", size, size);
+    file_image image = safetensors_image(json, 0);
+    for (size_t i = 1; i < REPEATS; i++) image_add(&image, editions[OLD], model_offset(TENSORS));
+    write_image("repeats.safetensors", image, 0, TENSORS);
 }
 
 static void write_shards(void) {
@@ -198,6 +219,8 @@ void models_publish(void) {
     write_shards();
     write_gguf();
     write_pytorch();
+    write_tlpack();
+    write_repeats();
     cuda = mock_cuda();
     hip = mock_hip();
     folder = scratch_path("");

@@ -4,7 +4,7 @@
 
 #include "system/faults/scenario.h"
 
-enum { TENSORS = 4 };
+enum { TENSORS = 4, REPEATS = 12 };
 extern const tl_declaration model_tensors[TENSORS];
 
 typedef enum model_version { OLD, NEW } model_version;
@@ -14,8 +14,8 @@ const uint8_t *model_bytes(model_version which);
 uint64_t model_offset(size_t tensor);
 uint64_t model_size(size_t tensor);
 
-/* Writes the old edition as "model.safetensors", "model.gguf", "model.pt" and the folder "shards", and serves those on
- * loopback until this process ends. */
+/* Writes the old edition as "model.safetensors", "model.gguf", "model.pt", "model.tlpack" and the folder "shards", and
+ * REPEATS times over as the one tensor of "repeats.safetensors". Serves those on loopback until this process ends. */
 void models_publish(void);
 
 /* The scenario's source: one of those names, "http:" and a name, or an address that server.h describes. */

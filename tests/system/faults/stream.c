@@ -2,10 +2,13 @@
 #include <string.h>
 
 #include "device/fence_set.h"
+#include "device/gpu_codec.h"
+#include "system/faults/inject.h"
 #include "system/faults/model.h"
 
 /* Each block is the long tensor from another row on, and the device has room for two of the three. */
-enum { BLOCKS = 3, TENSOR = 1, ROWS = 32, STEPS = 2, WITH_RAM = 1, ROUTED = 2 };
+enum { BLOCKS = 3, TENSOR = 1, ROWS = 32, STEPS = 2, LARGE_BLOCKS = 4 };
+enum { WITH_RAM = 1, ROUTED, COMPRESSED };
 
 static uint64_t block_size(void) {
     return ROWS * model_tensors[TENSOR].shape[1] * sizeof(float);
@@ -17,9 +20,14 @@ static tl_target block_target(size_t block, tl_range slice[2]) {
     return (tl_target){.tensor = TENSOR, .slice = slice, .bytes = block_size()};
 }
 
+/* Only large models are compressed, so there each block's rows follow a gap, which nothing reads. */
+static const uint64_t GAP = 128 * MIB;
+static uint64_t gap;
+
 static tl_status use(tl_streamer *streamer, size_t first, size_t block, tl_error *error) {
     tl_memory memory;
     TRY(tl_streamer_acquire(streamer, first + block, TL_FOREVER, &memory, error));
+    memory.offset += gap;
     const uint8_t *stored = model_bytes(OLD) + model_offset(TENSOR) + block * block_size();
     require(memcmp(view_of(memory, block_size()), stored, block_size()) == 0, "wrong bytes");
     return tl_streamer_release(streamer, first + block, NULL, false, error);
@@ -35,17 +43,51 @@ static tl_status step_through(tl_streamer *streamer, size_t first, tl_error *err
     return status;
 }
 
-static tl_status run_model(tl_streamer *streamer, tl_checkpoint *checkpoint, tl_error *error) {
-    tl_range slices[BLOCKS][2];
-    tl_target targets[BLOCKS];
-    tl_block blocks[BLOCKS];
-    for (size_t i = 0; i < BLOCKS; i++) {
+static tl_status add_model(tl_streamer *streamer, tl_checkpoint *checkpoint, size_t count, size_t *first,
+                           tl_error *error) {
+    tl_range slices[LARGE_BLOCKS][2];
+    tl_target targets[LARGE_BLOCKS];
+    tl_block blocks[LARGE_BLOCKS];
+    for (size_t i = 0; i < count; i++) {
         targets[i] = block_target(i, slices[i]);
+        targets[i].memory.offset = gap;
         blocks[i] = (tl_block){.name = "block", .targets = &targets[i], .target_count = 1};
     }
+    return tl_streamer_add(streamer, "model", checkpoint, blocks, count, first, error);
+}
+
+/* Until blocks are compressed in that tier, which after a fault they need never be; and then once more. */
+static tl_status step_until(tl_streamer *streamer, size_t first, tl_tier tier, tl_error *error) {
+    for (unsigned step = 0, more = 2; more; step++) {
+        for (size_t i = 0; i < LARGE_BLOCKS; i++) TRY(use(streamer, first, i, error));
+        tl_streamer_report *report;
+        TRY(tl_streamer_stats(streamer, &report, error));
+        bool there = false;
+        for (size_t i = 0; i < LARGE_BLOCKS; i++) there |= report->blocks[i]->current == tier;
+        tl_free(report);
+        if (there || inject_struck(NULL))
+            more--;
+        else
+            require(pause_again(step), "nothing was compressed");
+    }
+    return TL_OK;
+}
+
+/* RAM has no room for a plain block. Two slots and the scratch space leave the device none for a compressed one. */
+static tl_status run_compressed(tl_streamer *streamer, tl_checkpoint *checkpoint, tl_error *error) {
+    size_t first;
+    gap = GAP;
+    TRY(tl_streamer_resize(streamer, (tl_budget){3 * GAP + 8 * MIB, TL_NO_BYTES}, error));
+    TRY(add_model(streamer, checkpoint, LARGE_BLOCKS, &first, error));
+    TRY(step_until(streamer, first, TL_TIER_COMPRESSED, error));
+    TRY(tl_streamer_resize(streamer, (tl_budget){2 * (GAP + block_size()) + GPU_CODEC_SCRATCH, 8 * MIB}, error));
+    return step_until(streamer, first, TL_TIER_RAM, error);
+}
+
+static tl_status run_model(tl_streamer *streamer, tl_checkpoint *checkpoint, tl_error *error) {
     size_t first;
     tl_streamer_report *report;
-    TRY(tl_streamer_add(streamer, "model", checkpoint, blocks, BLOCKS, &first, error));
+    TRY(add_model(streamer, checkpoint, BLOCKS, &first, error));
     TRY(step_through(streamer, first, error));
     TRY(tl_streamer_stats(streamer, &report, error));
     const bool streamed = report->bytes_from_storage + report->bytes_from_ram > BLOCKS * block_size();
@@ -97,7 +139,9 @@ static tl_status stream(const run *self, tl_error *error) {
     tl_streamer *streamer = NULL;
     TRY(tl_checkpoint_open(self->engine, model_source(self).text, NULL, &checkpoint, error));
     tl_status status = tl_streamer_create(self->device, &options, &streamer, error);
-    if (status == TL_OK) status = (routed ? run_tables : run_model)(streamer, checkpoint, error);
+    const bool compressed = self->scenario->variant == COMPRESSED;
+    if (status == TL_OK)
+        status = (routed ? run_tables : compressed ? run_compressed : run_model)(streamer, checkpoint, error);
     tl_streamer_destroy(streamer);
     tl_checkpoint_close(checkpoint);
     return status;
@@ -107,6 +151,7 @@ const scenario stream_scenarios[] = {
     {"stream/storage", "cpu", "model.gguf", .reaches = "pread", .attempt = stream},
     {"stream/ram", "cuda:0", "model.gguf", WITH_RAM, .reaches = "cuMemcpyDtoHAsync_v2", .attempt = stream},
     {"stream/routed", "cuda:0", "model.gguf", ROUTED, .reaches = "cuMemcpyDtoDAsync_v2", .attempt = stream},
+    {"stream/compressed", "cuda:0", "model.gguf", COMPRESSED, .reaches = "cuLaunchKernel", .attempt = stream},
     {"stream/vulkan", LAVAPIPE, "model.gguf", WITH_RAM, .reaches = "vkQueueSubmit", .attempt = stream},
     {0},
 };
