@@ -62,7 +62,6 @@ static void print_models(const tl_diagnosis *diagnosis) {
     } legend[] = {
         {"offloads", "ComfyUI keeps it in RAM, and copies a part to the GPU at each step"},
         {"streams", "the node pack reads a part from the file at each step (GGUF: with the Stream nodes)"},
-        {"too large", "a pickle cannot stream; use a safetensors or GGUF version"},
     };
     puts("Estimates from measured rates, for each model alone. A step takes at least the time shown.");
     printf("%10s  %-10s  %10s  %9s  model\n", "size", "placement", "first load", "each step");

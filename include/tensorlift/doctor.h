@@ -25,7 +25,7 @@ typedef struct tl_model_estimate {
     const char *kind; /* "checkpoints", "diffusion_models" or "text_encoders" */
     const char *name; /* as ComfyUI's loaders list it */
     uint64_t bytes;
-    const char *placement; /* "fits", "offloads" (by ComfyUI), "streams", "too large", "unreadable" or "unknown" */
+    const char *placement; /* "fits", "offloads" (by ComfyUI), "streams", "unreadable" or "unknown" */
     double load_seconds;   /* reading all of it, when none is in the page cache */
     double step_seconds;   /* moving, at each step, the weights that do not stay on the device */
 } tl_model_estimate;

@@ -8,6 +8,7 @@
 #include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "os/thread.h"
+#include "storage/framed.h"
 
 static const double STEP_SECONDS = 0.01;
 
@@ -15,8 +16,10 @@ static tl_status read_everything(tl_transfer *transfer, const tl_checkpoint *che
     const size_t count = tl_checkpoint_describe(checkpoint)->file_count;
     extent *extents = calloc(count + 1, sizeof *extents);
     if (!extents) return OUT_OF_MEMORY(error);
-    for (size_t i = 0; i < count; i++)
-        extents[i] = (extent){.file = checkpoint_file(checkpoint, i), .size = checkpoint_file(checkpoint, i)->size};
+    for (size_t i = 0; i < count; i++) {
+        storage_file *file = stored_file(checkpoint_file(checkpoint, i)); /* decoding would time the CPU */
+        extents[i] = (extent){.file = file, .size = file->size};
+    }
     return transfer_add(transfer, IO_DISCARD, extents, count, error);
 }
 

@@ -7,6 +7,7 @@
 #include "base/builder.h"
 #include "doctor/model_paths.h"
 #include "doctor/verdict.h"
+#include "format/tlpack.h"
 #include "os/path.h"
 
 /* The folders whose models can stream, with their older names. The others hold small models. */
@@ -22,14 +23,8 @@ static const struct {
     const char *extension;
     model_format format;
 } FORMATS[] = {
-    {".safetensors", MODEL_SAFETENSORS},
-    {".sft", MODEL_SAFETENSORS},
-    {".tlpack", MODEL_SAFETENSORS},
-    {".gguf", MODEL_GGUF},
-    {".ckpt", MODEL_PICKLE},
-    {".pt", MODEL_PICKLE},
-    {".pth", MODEL_PICKLE},
-    {".bin", MODEL_PICKLE},
+    {".safetensors", MODEL_STOCK}, {".sft", MODEL_STOCK}, {".tlpack", MODEL_STOCK}, {".gguf", MODEL_GGUF},
+    {".ckpt", MODEL_STOCK},        {".pt", MODEL_STOCK},  {".pth", MODEL_STOCK},    {".bin", MODEL_STOCK},
 };
 
 enum { MAX_YAML_BYTES = 1 << 20 };
@@ -67,6 +62,18 @@ static bool has(search *self, const char *folder, const char *name) {
     return found;
 }
 
+static uint64_t loaded_bytes(const char *path, uint64_t file_size) {
+    uint8_t *bytes = NULL;
+    file_start start = {.name = path};
+    tlpack_header container;
+    const bool was_read =
+        tlpack_is_named(path) && !storage_read_start(path, MIN_FILE_START, &bytes, &start.size, &start.file_size);
+    start.bytes = bytes;
+    const bool packed = was_read && tlpack_recognizes(&start) && tlpack_parse_header(&start, &container, NULL) == TL_OK;
+    free(bytes);
+    return packed ? container.size : file_size;
+}
+
 static void add_model(search *self, const char *path, const os_stat *file, model_format format) {
     comfyui_facts *out = self->out;
     model_facts *slot = out->models;
@@ -79,7 +86,8 @@ static void add_model(search *self, const char *path, const os_stat *file, model
     if (too_long || (full && file->size <= slot->file.size)) return;
     if (!full) slot = &out->models[out->count];
 
-    *slot = (model_facts){.file = *file, .format = format, .name_start = self->name_start};
+    *slot = (model_facts){
+        .file = *file, .bytes = loaded_bytes(path, file->size), .format = format, .name_start = self->name_start};
     text_print(slot->path, sizeof slot->path, "%s", path);
     text_print(slot->kind, sizeof slot->kind, "%s", self->kind);
     out->count += !full;

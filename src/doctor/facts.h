@@ -22,15 +22,17 @@ typedef struct source_facts {
     bool opened;
     bool remote;
     uint64_t bytes;
+    double saving; /* the share of them that compression keeps off the storage */
     size_t tensors, files;
     double header_seconds;
     bool mounted; /* not a URL */
     os_mount mount;
     bool direct;    /* the settings bypass the page cache */
+    bool buffered;  /* they insist on reading through it */
     bool has_cache; /* they name a local cache, which the doctor leaves alone */
     double cached;  /* negative if that is unknown */
 
-    /* A virtual disk may start with a burst, and a network slowly. */
+    /* In stored bytes. A virtual disk may start with a burst, and a network slowly. */
     timed_bytes warm_up;
     double rate; /* afterwards; 0 if the storage refuses direct reads, as others would fill the page cache */
 } source_facts;
@@ -40,14 +42,15 @@ static inline double cached_fraction(const source_facts *source) {
     return source->direct || source->cached < 0 ? 0 : source->cached;
 }
 
-typedef enum model_format { MODEL_SAFETENSORS, MODEL_GGUF, MODEL_PICKLE } model_format;
+typedef enum model_format { MODEL_STOCK, MODEL_GGUF } model_format;
 
 typedef struct model_facts {
     char path[1024], kind[24];
     size_t name_start; /* in `path` */
     os_stat file;
-    model_format format;
-    bool unreadable; /* known only of those that were opened to time their volume */
+    uint64_t bytes;      /* when loaded: the file's size, or that of a .tlpack's original */
+    model_format format; /* the first is what ComfyUI's stock loaders take */
+    bool unreadable;     /* known only of those that were opened to time their volume */
 } model_facts;
 
 /* A file system that holds models, timed on its largest. */
@@ -74,9 +77,11 @@ typedef struct storage_facts {
 
 /* A real load of bytes that are already in RAM. */
 typedef struct load_sample {
-    timed_bytes all; /* with the set-up, which a load pays once */
-    double rate;     /* without it */
-    bool of_model;   /* they were the model's own, from the page cache */
+    timed_bytes all;      /* with the set-up, which a load pays once */
+    double rate;          /* without it */
+    bool of_model;        /* they were the model's own, from the page cache */
+    double zero_copy;     /* the share that no CPU core copied */
+    char why_staged[128]; /* the engine's reason, or "" */
 } load_sample;
 
 typedef struct device_facts {

@@ -9,6 +9,7 @@
 
 #include "base/arithmetic.h"
 #include "checkpoint/checkpoint.h"
+#include "device/gpu_codec.h"
 #include "doctor/comfyui.h"
 #include "doctor/verdict.h"
 #include "engine/engine.h"
@@ -74,6 +75,10 @@ static void record_source(const probe_state *self, source_facts *out) {
     out->tensors = info->tensor_count;
     out->files = info->file_count;
     out->direct = settings->io >= TL_IO_DIRECT;
+    out->buffered = settings->io == TL_IO_BUFFERED;
+    if (info->original_bytes > info->compressed_bytes)
+        out->saving =
+            (double)(info->original_bytes - info->compressed_bytes) / (double)larger(info->bytes, info->original_bytes);
     out->has_cache = settings->cache && *settings->cache;
 
     os_file file;
@@ -131,7 +136,7 @@ static tl_status measure_volumes(probe_state *self, storage_facts *out, tl_error
     const size_t volumes = count_volumes(comfyui);
     for (size_t i = 0; i < comfyui->count && comfyui->volume_count < volumes; i++) {
         model_facts *model = &comfyui->models[i];
-        if (model->format == MODEL_PICKLE || volume_of(comfyui, model)) continue;
+        if (volume_of(comfyui, model)) continue;
         volume_facts *volume = &comfyui->volumes[comfyui->volume_count];
         *volume = (volume_facts){.device = model->file.device, .source.cached = -1};
         memcpy(volume->path, model->path, sizeof volume->path);
@@ -191,7 +196,8 @@ typedef struct sampler {
     const tl_checkpoint *checkpoint; /* if it is NULL, the bytes come from `memory` */
     size_t tensor;
     storage_file *memory;
-    uint64_t offset, end; /* within the tensor, or in all that comes from memory */
+    uint64_t offset; /* within the tensor, or in all that comes from memory */
+    uint64_t end;    /* the model's size */
 } sampler;
 
 /* These give the next extent of up to `max_bytes`, which is empty if it is not cached; false when there is none. */
@@ -231,10 +237,13 @@ static size_t plan_pass(sampler *self, uint64_t capacity, extent *extents) {
 }
 
 /* Takes ownership of `extents`. */
-static tl_status read_extents(tl_engine *engine, extent *extents, size_t count, tl_error *error) {
-    const tl_transfer_options options = {.size = sizeof options, .io = TL_IO_BUFFERED};
+static tl_status read_extents(const sampler *self, extent *extents, size_t count, tl_error *error) {
+    const tl_engine_options *settings = engine_settings(self->engine);
+    const bool chooses = settings->io == TL_IO_AUTO && settings->gds != TL_GDS_PREFER;
+    const tl_transfer_options options = {
+        .size = sizeof options, .io = chooses ? TL_IO_AUTO : TL_IO_BUFFERED, .total_bytes = self->end};
     tl_transfer *transfer = NULL;
-    tl_status status = tl_transfer_create(engine, &options, &transfer, error);
+    tl_status status = tl_transfer_create(self->engine, &options, &transfer, error);
     if (status == TL_OK)
         status = transfer_add(transfer, IO_READ, extents, count, error);
     else
@@ -261,7 +270,7 @@ static tl_status time_pass(sampler *self, uint64_t capacity, timed_bytes *pass, 
         extents[i].memory.base = block.base;
         pass->bytes += (double)extents[i].size;
     }
-    const tl_status status = read_extents(self->engine, extents, count, error);
+    const tl_status status = read_extents(self, extents, count, error);
     pass->seconds = os_now() - start;
     tl_memory_free(block);
     return status;
@@ -269,6 +278,25 @@ static tl_status time_pass(sampler *self, uint64_t capacity, timed_bytes *pass, 
 
 static timed_bytes sum(timed_bytes a, timed_bytes b) {
     return (timed_bytes){a.bytes + b.bytes, a.seconds + b.seconds};
+}
+
+/* The engine has moved nothing but the sample. */
+static tl_status record_paths(tl_engine *engine, load_sample *sample, tl_error *error) {
+    tl_stats *stats;
+    TRY(tl_engine_stats(engine, &stats, error));
+    uint64_t all = 0, zero_copy = 0, most = 0;
+    for (size_t i = 0; i < stats->path_count; i++) {
+        const tl_path *path = stats->paths[i];
+        const char *why = strstr(path->reason, NO_ZERO_COPY);
+        all += path->bytes;
+        if (!strcmp(path->io, "zero-copy")) zero_copy += path->bytes;
+        if (!why || path->bytes <= most) continue;
+        most = path->bytes;
+        text_print(sample->why_staged, sizeof sample->why_staged, "%s", why + strlen(NO_ZERO_COPY));
+    }
+    sample->zero_copy = (double)zero_copy / (double)larger(all, 1);
+    tl_free(stats);
+    return TL_OK;
 }
 
 static tl_status take_sample(sampler *self, load_sample *sample, tl_error *error) {
@@ -289,7 +317,7 @@ static tl_status take_sample(sampler *self, load_sample *sample, tl_error *error
     }
     const timed_bytes steady = later.bytes >= SAMPLE_EXTENT_BYTES ? later : sample->all;
     if (steady.bytes >= SAMPLE_EXTENT_BYTES) sample->rate = steady.bytes / steady.seconds;
-    return TL_OK;
+    return record_paths(self->engine, sample, error);
 }
 
 static tl_status sample_from_memory(sampler *self, load_sample *sample, tl_error *error) {
@@ -305,10 +333,12 @@ static tl_status sample_from_memory(sampler *self, load_sample *sample, tl_error
 /* Loads the tensors that are in the page cache; or, if there are too few, bytes from host memory. */
 static tl_status time_load(probe_state *self, tl_device *device, load_sample *sample, tl_error *error) {
     const source_facts *source = &self->request->model;
-    const double seconds = allowed_seconds(self, 2 * SAMPLE_SECONDS) / 2; /* freeing takes time too */
     const double cached = cached_fraction(source);
     sample->of_model = cached >= 1 || cached * (double)source->bytes >= SAMPLE_EXTENT_BYTES;
     if (sample->of_model) TRY(open_source(self, error));
+    if (sample->of_model && source->saving > 0) /* compiling a kernel would use up the sample's time */
+        (void)gpu_codec_wait(device, &lossless_codec, CODEC_DECODE, allowed_seconds(self, SAMPLE_SECONDS), NULL);
+    const double seconds = allowed_seconds(self, 2 * SAMPLE_SECONDS) / 2; /* freeing takes time too */
     sampler from = {self->engine, device, os_now() + seconds, self->checkpoint, .end = source->bytes};
     return sample->of_model ? take_sample(&from, sample, error) : sample_from_memory(&from, sample, error);
 }

@@ -46,6 +46,10 @@ static bool pcie_is_degraded(const os_pci_link *link) {
     return (link->lanes && link->lanes < link->max_lanes) || (link->speed > 0 && link->speed < link->max_speed);
 }
 
+static double stored_bytes(const source_facts *source) {
+    return (double)source->bytes * (1 - source->saving);
+}
+
 static void describe_mount(const source_facts *source, finding_list *out) {
     static const char *const kinds[] = {
         [OS_MOUNT_DISK] = "a local disk",
@@ -65,6 +69,8 @@ static void describe_source(const source_facts *source, finding_list *out) {
     ADD_FINDING(out, "model", "", "%s in %zu tensor%s and %zu file%s; reading the headers took %s",
                 tl_size_format(source->bytes).text, source->tensors, source->tensors == 1 ? "" : "s", source->files,
                 source->files == 1 ? "" : "s", time_text(source->header_seconds).text);
+    if (source->saving > 0)
+        ADD_FINDING(out, "compression", "", "it is stored in %s", tl_size_format((uint64_t)stored_bytes(source)).text);
     describe_mount(source, out);
     if (source->cached >= 0)
         ADD_FINDING(out, "page cache", "", "holds %.0f%% of the model%s", 100 * source->cached,
@@ -100,6 +106,34 @@ static void describe_device(const device_facts *device, finding_list *out) {
                     device->sample.of_model ? "the page cache" : "RAM", time_text(device->sample.all.seconds).text);
 }
 
+static bool goes_zero_copy(const facts *known) {
+    return known->device.sample.zero_copy > 0.5;
+}
+
+static const char *why_staged(const facts *known) {
+    const load_sample *sample = &known->device.sample;
+    if (sample->why_staged[0]) return sample->why_staged;
+    if (!text_starts_with(known->device.label, "cuda")) return "zero-copy needs CUDA";
+    if (known->source.remote) return "only local files are mapped";
+    if (known->source.buffered) return "--io buffered turns zero-copy off";
+    return "the engine did not try zero-copy, which is for large loads on Linux";
+}
+
+static void describe_cached_load(const facts *known, finding_list *out) {
+    const load_sample *sample = &known->device.sample;
+    if (known->device.kind != TL_DEVICE_DISCRETE || sample->all.bytes == 0 || known->source.direct) return;
+    if (!sample->of_model)
+        ADD_FINDING(out, "cached load", "",
+                    "whether it goes zero-copy is not known until the model is in the page cache");
+    else if (goes_zero_copy(known))
+        ADD_FINDING(out, "cached load", "",
+                    "goes zero-copy (%.0f%% of the test load), since the CPU cores copy more slowly than DMA reads the "
+                    "page cache",
+                    100 * sample->zero_copy);
+    else
+        ADD_FINDING(out, "cached load", "", "goes through staging buffers: %s", why_staged(known));
+}
+
 static void describe_machine(const machine_facts *machine, int device_node, finding_list *out) {
     const unsigned nodes = machine->topology.numa_nodes;
     if (nodes <= 1)
@@ -122,6 +156,7 @@ void describe_facts(const facts *known, finding_list *out) {
         describe_device(&known->device, out);
     else
         ADD_FINDING(out, "device", "", "%s", known->device.failure.message);
+    describe_cached_load(known, out);
     describe_machine(&known->machine, known->device.numa_node, out);
 }
 
@@ -151,8 +186,8 @@ static double copy_rate(const device_facts *device) {
 }
 
 static bool ram_can_cache(const facts *known) {
-    const uint64_t copies = known->device.kind == TL_DEVICE_DISCRETE ? 1 : 2; /* the tensors may be in RAM too */
-    return known->source.bytes <= known->machine.ram.available / copies;
+    const uint64_t tensors = known->device.kind == TL_DEVICE_DISCRETE ? 0 : known->source.bytes; /* in RAM too */
+    return stored_bytes(&known->source) + (double)tensors <= (double)known->machine.ram.available;
 }
 
 static times times_for(const facts *known) {
@@ -160,7 +195,8 @@ static times times_for(const facts *known) {
     const double cached = (double)source->bytes * cached_fraction(source), cold = (double)source->bytes - cached;
     const bool buffered = !source->remote && !source->direct && ram_can_cache(known);
 
-    const double reading = seconds_for(cold, source->warm_up, source->rate) / (buffered ? BUFFERED_EFFICIENCY : 1);
+    const double reading =
+        seconds_for(cold * (1 - source->saving), source->warm_up, source->rate) / (buffered ? BUFFERED_EFFICIENCY : 1);
     const double copying = cold / copy_rate(&known->device);
     return (times){
         .headers = source->header_seconds,
@@ -204,13 +240,27 @@ static const char *cpu_fix(const machine_facts *machine) {
     return "Only more CPU cores, or less other work on them, would make it faster.";
 }
 
+/* What may help before more cores do, or "". */
+static const char *zero_copy_fix(const facts *known) {
+    if (known->source.buffered && !known->source.remote && text_starts_with(known->device.label, "cuda"))
+        return "Leave --io at auto, which may use zero-copy. ";
+    if (!goes_zero_copy(known)) return "";
+    return known->source.mount.large_folios
+               ? "Zero-copy is slow from small pages: if another program cached the model, drop it from the page cache "
+                 "and load it again. "
+               : "Zero-copy is slow from small pages: keep the model on XFS, or on ext4 with Linux 6.16 or later. ";
+}
+
 static finding cpu_bottleneck(const facts *known) {
     const machine_facts *machine = &known->machine;
+    const char *first = zero_copy_fix(known);
+    char fix[sizeof((finding *)NULL)->fix];
+    text_print(fix, sizeof fix, "%s%s", first, *first ? "Otherwise, allow more CPU cores." : cpu_fix(machine));
     return finding_of(
-        "processors", cpu_fix(machine),
-        "the CPU is the bottleneck: with %u core%s a cached load runs at %s, though the device can take %s",
+        "processors", fix,
+        "the CPU is the bottleneck: with %u core%s a cached load runs at %s%s, though the device can take %s",
         machine->cores, machine->cores == 1 ? "" : "s", rate_text(copy_rate(&known->device)).text,
-        rate_text(known->device.rate).text);
+        goes_zero_copy(known) ? " by zero-copy" : "", rate_text(known->device.rate).text);
 }
 
 static finding pcie_bottleneck(const facts *known) {
@@ -284,12 +334,11 @@ static double room_for_weights(const facts *known) {
     return fmax(0, 0.88 * (double)known->device.memory - 0.8 * (double)GIB - 400 * (double)MIB);
 }
 
-/* It follows should_stream in the node pack. */
+/* tests/support/streaming_rule.inc holds this and the node pack's should_stream together. */
 static const char *placement_for(const facts *known, const model_facts *model) {
-    const double size = (double)model->file.size, ram = (double)known->machine.ram.total;
+    const double size = (double)model->bytes, ram = (double)known->machine.ram.total;
     const bool on_cpu = known->device.kind == TL_DEVICE_CPU;
     if (size <= room_for_weights(known)) return "fits";
-    if (model->format == MODEL_PICKLE) return on_cpu || size > ram ? "too large" : "offloads";
     return on_cpu || model->format == MODEL_GGUF || size > ram / 3 ? "streams" : "offloads";
 }
 
@@ -297,14 +346,14 @@ model_estimate estimate_for(const facts *known, const comfyui_facts *comfyui, co
     if (model->unreadable) return (model_estimate){"unreadable", -1, -1};
     if (known->device.failure.code != TL_OK) return (model_estimate){"unknown", -1, -1};
     model_estimate out = {placement_for(known, model), -1, -1};
-    if (!strcmp(out.placement, "too large")) return out;
-
+    const double stored = model->bytes > model->file.size ? (double)model->file.size / (double)model->bytes : 1;
     const volume_facts *volume = volume_of(comfyui, model);
-    const double copy = copy_rate(&known->device), read = volume ? fmin(volume->source.rate, copy) : 0;
+    const double copy = copy_rate(&known->device), read = volume ? fmin(volume->source.rate / stored, copy) : 0;
     if (volume && read > 0) {
         facts cold = *known;
         cold.source = volume->source;
-        cold.source.bytes = model->file.size;
+        cold.source.bytes = model->bytes;
+        cold.source.saving = 1 - stored;
         cold.source.cached = 0;
         const times spent = times_for(&cold);
         out.load_seconds = spent.headers + spent.cold;
@@ -313,10 +362,10 @@ model_estimate estimate_for(const facts *known, const comfyui_facts *comfyui, co
     /* What does not stay on the device moves at each step. A cycle that overflows the page cache misses it always. */
     const bool on_cpu = known->device.kind == TL_DEVICE_CPU;
     const double available = (double)known->machine.ram.available;
-    const double moved = (double)model->file.size - (on_cpu ? available / 2 : room_for_weights(known));
+    const double moved = (double)model->bytes - (on_cpu ? available / 2 : room_for_weights(known));
     if (!strcmp(out.placement, "fits"))
         out.step_seconds = 0;
-    else if (!strcmp(out.placement, "offloads") || (!on_cpu && moved <= available))
+    else if (!strcmp(out.placement, "offloads") || (!on_cpu && moved * stored <= available))
         out.step_seconds = copy > 0 ? moved / copy : -1;
     else if (read > 0)
         out.step_seconds = moved / read;

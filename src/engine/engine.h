@@ -14,6 +14,9 @@ enum { SHORT_PATH_BYTES = 1 << 20 };
 tl_status engine_check(const tl_engine *engine, tl_error *error);
 
 /* With every default filled in. */
+/* In a tl_path's reason, this comes before why cached bytes were staged. */
+#define NO_ZERO_COPY "no zero-copy: "
+
 const tl_engine_options *engine_settings(const tl_engine *engine);
 storage *engine_storage(const tl_engine *engine);
 tl_engine *transfer_engine(const tl_transfer *transfer);

@@ -139,7 +139,7 @@ static tl_status timed(move *self, move_stage *call, tl_error *error) {
     const char *objection = on_trial ? window_observe_staged(self, cpu_seconds) : "";
     char reason[sizeof self->reason];
     if (*objection) {
-        text_print(reason, sizeof reason, "%s; no zero-copy: %s", job->io.reason, objection);
+        text_print(reason, sizeof reason, "%s; " NO_ZERO_COPY "%s", job->io.reason, objection);
         job->io.reason = memcpy(self->reason, reason, sizeof reason);
     }
     record(self, cpu_seconds);

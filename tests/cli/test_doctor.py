@@ -4,7 +4,9 @@ import socket
 import subprocess
 import time
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support.command import drop_from_page_cache
 
 
@@ -97,6 +99,21 @@ def test_a_model_that_is_not_cached_stays_so(cli, large_model):
     before = cached_bytes(large_model.path)
     assert skip_if_late(cli.json("doctor", large_model.path, "--device", "cpu"))["expected_seconds"] > 0
     assert cached_bytes(large_model.path) == pytest.approx(before, abs=1 << 20)
+
+
+@pytest.mark.usefixtures("linux_build")
+def test_it_says_why_a_cached_load_is_or_is_not_zero_copy(gpu, tmp_path):
+    path = tmp_path / "large.safetensors"
+    save_file({"w": np.ones(128 << 20, np.uint8)}, path)
+
+    def cached_load(machine, *flags):
+        return findings(skip_if_late(machine.json("doctor", path, "--threads", "1", *flags)))["cached load"]
+
+    fast_core = "|staging buffers: the CPU cores copy it faster"
+    assert re.search("goes zero-copy" + fast_core, cached_load(gpu))
+    assert re.search("the driver refuses" + fast_core, cached_load(gpu.having(MOCK_CUDA_FAIL="cuMemHostRegister")))
+    assert "--io buffered" in cached_load(gpu, "--io", "buffered")
+    path.unlink()
 
 
 def test_without_a_source_it_examines_the_machine(gpu):

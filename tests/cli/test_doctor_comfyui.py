@@ -75,6 +75,21 @@ def test_a_model_beyond_the_gpu_gets_a_time_for_each_step_and_no_advice_to_shrin
     assert report["bottleneck"] != "memory"
 
 
+def test_a_tlpack_is_placed_by_the_size_of_its_original(gpu, root, tmp_path):
+    original, packed = write(tmp_path / "model.safetensors", 16 * MIB), root / "models/model.tlpack"
+    with open(original, "r+b") as file:
+        file.seek(-16 * MIB, os.SEEK_END)
+        file.write(bytes(16 * MIB))
+    original.write_bytes(original.read_bytes().replace(b'"U8", "shape": [16777216]', b'"F16", "shape": [8388608]'))
+    gpu("convert", original, packed)
+    (root / "models/unet").mkdir()
+    packed = packed.rename(root / "models/unet/model.tlpack")
+    room = (16 * MIB + packed.stat().st_size) // 2
+    report = diagnose(gpu.having(MOCK_CUDA_MEMORY=int((room + 0.8 * GIB + 400 * MIB) / 0.88)), root)
+    assert [(model["placement"], model["bytes"]) for model in report["models"]] == [("offloads", packed.stat().st_size)]
+    assert "compression" in [finding["topic"] for finding in report["findings"]]
+
+
 def test_a_damaged_model_is_named_and_the_next_is_timed(gpu, root):
     os.truncate(write(root / "models/checkpoints/cut.safetensors", 4 * MIB), 3 * MIB)
     write(root / "models/checkpoints/whole.safetensors")

@@ -1,3 +1,4 @@
+#include "base/arithmetic.h"
 #include "doctor/verdict.h"
 #include "support/support.h"
 
@@ -77,6 +78,40 @@ static void test_few_cpu_cores_point_to_their_limit(void **state) {
     assert_verdict(&known, "link", 0.8, "pinning");
 }
 
+static void assert_cached_load(const facts *known, const char *words) {
+    static finding_list found;
+    found.count = 0;
+    describe_facts(known, &found);
+    for (size_t i = 0; i < found.count; i++)
+        if (!strcmp(found.items[i].topic, "cached load") && strstr(found.items[i].text, words)) return;
+    fail_msg("no finding says \"%s\"", words);
+}
+
+static void test_the_path_of_a_cached_load_is_explained_and_shapes_the_advice(void **state) {
+    (void)state;
+    facts known = server(1);
+    assert_cached_load(&known, "not known");
+    known.device.sample = (load_sample){.all = {2e9, 0.1}, .rate = 20e9, .of_model = true, .zero_copy = 0.9};
+    assert_cached_load(&known, "goes zero-copy (90%");
+    assert_verdict(&known, "processors", 0.4, "XFS");
+    known.source.mount.large_folios = true;
+    assert_verdict(&known, "processors", 0.4, "drop it from the page cache");
+    known.device.sample.zero_copy = 0;
+    known.source.buffered = true;
+    assert_cached_load(&known, "--io buffered");
+    assert_verdict(&known, "processors", 0.4, "Leave --io at auto");
+    strcpy(known.device.sample.why_staged, "the GPU is busy");
+    assert_cached_load(&known, "staging buffers: the GPU is busy");
+}
+
+static void test_a_compressed_model_is_read_and_cached_at_its_stored_size(void **state) {
+    (void)state;
+    facts known = server(0);
+    known.source.saving = 0.25;
+    known.machine.ram.available = 7000000000;
+    assert_verdict(&known, "storage", 3 / 0.85, "later ones come from the page cache");
+}
+
 static void test_a_narrow_slot_can_be_slower_than_the_disk(void **state) {
     (void)state;
     facts known = server(0);
@@ -112,7 +147,7 @@ static void test_a_load_that_cannot_finish_has_no_time(void **state) {
 static void assert_estimate(const facts *known, model_format format, double size, const char *placement, double step) {
     static comfyui_facts comfyui = {.volume_count = 1};
     comfyui.volumes[0].source = known->source;
-    const model_facts model = {.file.size = (uint64_t)size, .format = format};
+    const model_facts model = {.file.size = (uint64_t)size, .bytes = (uint64_t)size, .format = format};
     const model_estimate got = estimate_for(known, &comfyui, &model);
     assert_string_equal(got.placement, placement);
     assert_float_equal(got.step_seconds, step, 0.001);
@@ -124,18 +159,35 @@ static void test_a_comfyui_model_fits_offloads_or_streams(void **state) {
     facts known = server(1);
     known.device.memory = 12000000000; /* of which ComfyUI gives weights 9.2816 GB */
     known.machine.ram = (os_ram){48000000000, 20000000000, false};
-    assert_estimate(&known, MODEL_SAFETENSORS, 9e9, "fits", 0);
-    assert_estimate(&known, MODEL_SAFETENSORS, 14e9, "offloads", 4.7184 / 40);
+    assert_estimate(&known, MODEL_STOCK, 9e9, "fits", 0);
+    assert_estimate(&known, MODEL_STOCK, 14e9, "offloads", 4.7184 / 40);
     assert_estimate(&known, MODEL_GGUF, 14e9, "streams", 4.7184 / 40);
-    assert_estimate(&known, MODEL_SAFETENSORS, 28e9, "streams", 18.7184 / 40);
-    assert_estimate(&known, MODEL_SAFETENSORS, 40e9, "streams", 30.7184 / 2); /* beyond the page cache */
-    assert_estimate(&known, MODEL_PICKLE, 28e9, "offloads", 18.7184 / 40);
-    assert_estimate(&known, MODEL_PICKLE, 50e9, "too large", -1);
+    assert_estimate(&known, MODEL_STOCK, 28e9, "streams", 18.7184 / 40);
+    assert_estimate(&known, MODEL_STOCK, 40e9, "streams", 30.7184 / 2); /* beyond the page cache */
     known.device.kind = TL_DEVICE_CPU;
-    assert_estimate(&known, MODEL_SAFETENSORS, 28e9, "fits", 0);
-    assert_estimate(&known, MODEL_SAFETENSORS, 40e9, "streams", 30.0 / 2);
+    assert_estimate(&known, MODEL_STOCK, 28e9, "fits", 0);
+    assert_estimate(&known, MODEL_STOCK, 40e9, "streams", 30.0 / 2);
     known.device.failure.code = TL_ERROR_DEVICE;
-    assert_estimate(&known, MODEL_SAFETENSORS, 9e9, "unknown", -1);
+    assert_estimate(&known, MODEL_STOCK, 9e9, "unknown", -1);
+}
+
+static void test_what_streams_is_what_the_node_pack_streams(void **state) {
+    (void)state;
+    static const struct {
+        uint64_t size, vram, ram;
+        bool streams;
+    } rows[] = {
+#include "support/streaming_rule.inc"
+    };
+    static const comfyui_facts comfyui;
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        facts known = server(1);
+        known.device.kind = rows[i].vram ? TL_DEVICE_DISCRETE : TL_DEVICE_CPU;
+        known.device.memory = (rows[i].vram * 1000000 + GIB * 8 / 10 + 400 * MIB) * 100 / 88; /* as ComfyUI does */
+        known.machine.ram.total = rows[i].ram * 1000000;
+        const model_facts packed = {.file.size = rows[i].size * 700000, .bytes = rows[i].size * 1000000};
+        assert_int_equal(!strcmp(estimate_for(&known, &comfyui, &packed).placement, "streams"), rows[i].streams);
+    }
 }
 
 int main(void) {
@@ -146,10 +198,13 @@ int main(void) {
         cmocka_unit_test(test_a_container_too_small_to_cache_the_model_is_named),
         cmocka_unit_test(test_a_remote_model_wants_a_local_cache),
         cmocka_unit_test(test_few_cpu_cores_point_to_their_limit),
+        cmocka_unit_test(test_the_path_of_a_cached_load_is_explained_and_shapes_the_advice),
+        cmocka_unit_test(test_a_compressed_model_is_read_and_cached_at_its_stored_size),
         cmocka_unit_test(test_a_narrow_slot_can_be_slower_than_the_disk),
         cmocka_unit_test(test_storage_that_could_not_be_timed_gives_no_time_unless_all_is_cached),
         cmocka_unit_test(test_a_load_that_cannot_finish_has_no_time),
         cmocka_unit_test(test_a_comfyui_model_fits_offloads_or_streams),
+        cmocka_unit_test(test_what_streams_is_what_the_node_pack_streams),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

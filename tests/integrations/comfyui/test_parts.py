@@ -1,5 +1,6 @@
 """The parts of the integration that need no running ComfyUI."""
 
+import re
 import sys
 import types
 from pathlib import Path
@@ -148,11 +149,11 @@ def test_stable_diffusion_cpps_sdxl_gets_its_linear_projections_back(tmp_path):
 
 def test_the_stock_loaders_stream_what_neither_the_gpu_nor_the_ram_has_room_for(without_comfyui):
     should_stream = without_comfyui("_loaders").should_stream
-    assert should_stream(14, vram=9, ram=32), "Wan's expert on a 12 GB card"
-    assert not should_stream(14, vram=20, ram=32), "it fits the card"
-    assert not should_stream(14, vram=9, ram=128), "ComfyUI has RAM to spare"
-    assert should_stream(28, vram=None, ram=32)
-    assert not should_stream(14, vram=None, ram=32)
+    table = (Path(__file__).parents[2] / "support/streaming_rule.inc").read_text()
+    rows = re.findall(r"{(\d+), (\d+), (\d+), (\w+)}", table)
+    assert len(rows) == table.count("{") > 0
+    for size, vram, ram, streams in rows:
+        assert should_stream(int(size), int(vram) or None, int(ram)) == (streams == "true"), (size, vram, ram)
 
 
 @pytest.mark.parametrize(
