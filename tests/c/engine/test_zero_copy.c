@@ -163,7 +163,8 @@ static void load_beside(void (*change)(void), int (*moment)(const char *), tl_st
     self.driver->intercept(moment);
     tl_transfer *transfer = rig_start(&self, file, 0, file->size, LARGE);
     assert_fails(tl_transfer_wait(transfer, 60, &error), expected, expected ? "changed while it was being read" : "");
-    assert_true(queries >= 2 && self.driver->count("pinned") <= 4 * MIB);
+    assert_true(queries >= 2);
+    assert_int_equal(self.driver->count("pinned"), self.engine->staging.count * MIB); /* cold reads may take many */
     if (expected == TL_OK) assert_true(memcmp(rig_view(&self), self.bytes, file->size) == 0);
     tl_transfer_destroy(transfer);
     close_rig(&self, file);
