@@ -290,7 +290,7 @@ def test_every_causal_model_of_transformers_is_refused_or_gives_the_same_logits(
             if "cannot have a prefix cache" not in str(error):
                 raise
             continue
-        restored(prompt(40), use_cache=True, max_new_tokens=10, min_new_tokens=10, suppress_tokens=[0, 1])
+        restored(prompt(40), use_cache=True, max_new_tokens=10, min_new_tokens=10)
         turn = torch.cat([restored.sequences, prompt(5)], 1)
         assert restored(turn, use_cache=True, attention_mask=torch.ones_like(turn)) >= 40
         assert restored(torch.cat([prompt(40)[:, :20], prompt(15, 1)], 1), use_cache=True) >= 16  # some are one model

@@ -71,4 +71,4 @@ def _segments(addresses: Any, sizes: Any) -> list[tuple[int, int]]:
 
 def _block(page: torch.Tensor) -> list[torch.Tensor]:
     """DeepSeek V4's main pool has no bytes, and its entries only mark which pages exist."""
-    return [page.view(torch.uint8) if page.numel() else torch.zeros(1, dtype=torch.uint8)]
+    return [page if page.numel() else torch.zeros(1, dtype=torch.uint8)]
