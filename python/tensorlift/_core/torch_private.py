@@ -4,6 +4,7 @@ Most are aliases, since a wrapper would add a frame that torch.compile traces an
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ version_of = operator.attrgetter("_version")
 schema_of = operator.attrgetter("_schema")
 storage_id = operator.attrgetter("_cdata")
 storage_use_count = _C._storage_Use_Count
+raw_stream: Callable[[int], int] = getattr(
+    _C, "_cuda_getCurrentRawStream", int
+)  # in a tenth of the time; not on the CPU
 has_storage, is_alias_of = _C._has_storage, _C._is_alias_of
 
 push_saved_tensors_hooks = _C._autograd._push_saved_tensors_default_hooks

@@ -4,9 +4,8 @@ A forward hook would not do: it would run inside what `module.compile()` compile
 """
 
 import inspect
-import itertools
 import threading
-import traceback
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +13,12 @@ import torch
 from .._core import torch_private as _private
 from .._native import Error
 from . import routing
-from .block import Block, View
+from .block import Block, View, Weight
 from .edits import Values
 from .overrides import Override, remove_overrides
 from .placeholder import Placeholder, clear_autocast_cache, eager
 from .runtime import Runtime
-from .slots import current_stream, is_capturing
+from .slots import SlotMemory, current_stream, is_capturing
 from .writes import TrackedTensor
 
 _COMPILED = "_compiled_call_impl"
@@ -121,13 +120,45 @@ def _is_as_stored(block: Block, module: torch.nn.Module) -> bool:
     return True
 
 
+_Swap = tuple[dict[str, Any], str, Placeholder, torch.Tensor, torch.Tensor]
+"""A module's dict, an attribute, its placeholder, the tensor that takes its place, and the values under that."""
+
+
+class _Ready:
+    """The tensors of a block that stays on the device, kept from call to call. Its slot is then never refilled."""
+
+    def __init__(self, block: Block, slot: SlotMemory, mode: object, swaps: list[_Swap]) -> None:
+        def is_plain(found: Placeholder) -> bool:
+            values = found.streamed
+            is_stored = values.edited is None and not values.scratch_bytes() and found.weight.compute is None
+            return is_stored and values.block is block and found.weight is block.weights[values.place]
+
+        self._slot, self._mode = slot.key, mode
+        slot.dependants.add(self)
+        self.swaps = [each for each in swaps if is_plain(each[2])]
+        self._values = [each[2].streamed for each in self.swaps]
+        places = Counter(each.place for each in self._values)
+        self.others = [each for at, each in enumerate(block.weights) if places[at] != len(each.places)]
+
+    def is_valid(self, slot: SlotMemory, mode: object) -> bool:
+        if slot.key != self._slot or mode != self._mode:
+            return False
+        for (table, attribute, found, _, _), values in zip(self.swaps, self._values, strict=True):
+            if table.get(attribute) is not found or found.streamed is not values or values.edited is not None:
+                return False
+        return True
+
+    def clear(self) -> None:
+        self._slot, self.swaps, self._values = 0, [], []
+
+
 class _Call:
     """The blocks that one call holds, and the placeholders that it has swapped out."""
 
-    def __init__(self, blocks: list[Block]) -> None:
+    def __init__(self, blocks: list[Block], ready: dict[Block, _Ready]) -> None:
         self._runtime = blocks[0].runtime
-        self._blocks = blocks
-        self._swapped: list[tuple[dict[str, Any], str, Placeholder, torch.Tensor, torch.Tensor]] = []
+        self._blocks, self._ready = blocks, ready
+        self._swapped: list[_Swap] = []
         self._hooks: _SavedTensorHooks | None = None
 
     @eager
@@ -183,8 +214,24 @@ class _Call:
 
     def _install(self, block: Block, compiled: bool, parts: tuple[int, ...] | None = None) -> list[torch.Tensor]:
         slot = block.lease.acquire(self, parts)
+        # Making a block's tensors costs a tenth of the time that a GPU takes to decode a token with it.
+        mode = (compiled, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        may_reuse = not self._hooks and (parts is None or not block.parts)
+        ready = self._ready.get(block) if may_reuse else None
+        if ready and ready.is_valid(slot, mode):
+            self._swapped += ready.swaps
+            for table, attribute, _, given, _ in ready.swaps:
+                table[attribute] = given
+            return self._make(block, ready.others, slot, compiled) if ready.others else []
+        first = len(self._swapped)
+        made = self._make(block, block.weights, slot, compiled)
+        if may_reuse and self._runtime.native.stays(block.lease.number):
+            self._ready[block] = _Ready(block, slot, mode, self._swapped[first:])
+        return made
+
+    def _make(self, block: Block, weights: list[Weight], slot: SlotMemory, compiled: bool) -> list[torch.Tensor]:
         made: dict[Values, torch.Tensor] = {}
-        for weight in block.weights:
+        for weight in weights:
             for table, attribute, is_parameter in weight.tables():
                 found = table.get(attribute)
                 if type(found) is not Placeholder:
@@ -242,6 +289,7 @@ class _StreamedCall(Override):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(module)
         self.blocks: list[Block] = []
+        self.ready: dict[Block, _Ready] = {}  # here, since a block that held its placeholders would be a cycle
         self.compiled: Any = None
 
     def take_compiled(self) -> None:
@@ -270,8 +318,9 @@ class _StreamedCall(Override):
 
 def _callee(call: _StreamedCall) -> Any:
     """The module that was called. It may be a copy with the same attributes, as accelerate's compile_regions makes."""
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8):
-        if frame.f_code is _private.module_call_code:
+    frame = inspect.currentframe()
+    for _ in range(10):
+        if (frame := frame and frame.f_back) and frame.f_code is _private.module_call_code:
             module = frame.f_locals["self"]
             return module if vars(module).get(call.name) is call else call.module()
     return call.module()
@@ -281,7 +330,7 @@ def _callee(call: _StreamedCall) -> Any:
 def _prepare(call: _StreamedCall) -> tuple[Runtime, _Call, torch.nn.Module, Any]:
     module = _callee(call)
     inner = call.compiled if vars(module).get(_COMPILED) is call else call.original(module)
-    return call.blocks[0].runtime, _Call(call.blocks), module, inner
+    return call.blocks[0].runtime, _Call(call.blocks, call.ready), module, inner
 
 
 class _Compile(Override):

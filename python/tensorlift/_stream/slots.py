@@ -1,8 +1,11 @@
 """The streamer's memory, from PyTorch's allocator."""
 
+import weakref
+from typing import Any
+
 import torch
 
-from .._core.torch_private import storage_id, storage_use_count
+from .._core.torch_private import raw_stream, storage_id, storage_use_count
 from .converted import ConvertedWeights
 from .writes import WriteDetector
 
@@ -16,6 +19,8 @@ class SlotMemory:
         self._storage = self.bytes.untyped_storage()
         self.key = storage_id(self._storage)
         self._own_references = storage_use_count(self.key)
+        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()
+        """They keep views of it, until their `clear` is called as the streamer gives it up."""
 
     def has_views(self) -> bool:
         """Whether a tensor other than `bytes` points into the slot."""
@@ -23,7 +28,7 @@ class SlotMemory:
 
 
 def current_stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+    return raw_stream(device.index) if device.type == "cuda" else 0
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -51,6 +56,8 @@ class Allocator:
         return slot.bytes.data_ptr(), slot.stream
 
     def release(self, address: int, stream: int) -> None:
+        for each in self.slots[address].dependants:
+            each.clear()
         slot = self.slots.pop(address)
         if stream != slot.stream:
             reader = torch.cuda.default_stream(self.device)

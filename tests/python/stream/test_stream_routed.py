@@ -1,5 +1,7 @@
 """Experts and embedding rows are fetched as they are chosen, and the others never reach the result."""
 
+import weakref
+
 import pytest
 import torch
 from support.toy import moved, report
@@ -219,3 +221,19 @@ def test_a_large_embedding_moves_only_the_rows_in_use(pair, device, kind):
     if torch.device(device).type == "cpu":
         with pytest.raises(IndexError):
             model(torch.tensor([rows]))
+
+
+def test_a_block_that_stays_reuses_its_tensors_until_it_changes_or_leaves(mixture):
+    resident, model = mixture(vram=6 * TABLE)
+    seen = []
+    model[0].router.register_forward_hook(lambda module, *_: seen.append(weakref.ref(module.weight)))
+    for _ in range(2):
+        step(resident, model)
+    assert seen[0]() is seen[1]() is not None
+    for each in (resident, model):
+        each[1].router.weight.neg_()
+        each[2].router.weight = nn.Parameter(resident[0].router.weight.clone())
+    step(resident, model)
+    tensorlift.Streamer.of(model).trim()
+    assert seen[0]() is None
+    step(resident, model)
