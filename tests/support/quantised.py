@@ -25,9 +25,9 @@ def random_blocks(kind, shape, largest=60000.0, seed=0):
     return blocks.view(*shape[:-1], -1)
 
 
-def write_gguf(path, tensors, shapes=None, architecture="test", metadata=None):
+def write_gguf(path, tensors, shapes=None, architecture="test", metadata=None, **splitting):
     """A tensor is a PyTorch tensor, or a pair of blocks and their type. `shapes` are recorded as ComfyUI does."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
     for key, value in (metadata or {}).items():
         key = key if key.startswith("tokenizer.") else f"{architecture}.{key}"
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))

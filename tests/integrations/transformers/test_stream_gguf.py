@@ -105,6 +105,23 @@ def test_a_file_is_found_by_its_folder_by_gguf_file_and_without_an_extension(tmp
         tensorlift.stream(tmp_path, gguf_file="b.gguf", device="cpu")
 
 
+def test_a_split_file_is_found_in_a_repository_that_has_no_configuration(tmp_path):
+    resident, tensors, described = converted("qwen3_moe")
+    repository, commit = tmp_path / "models--org--tiny-GGUF", "0" * 40
+    for folder in ("refs", "blobs", f"snapshots/{commit}/Q4_0"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    write_gguf(tmp_path / "tiny.gguf", tensors, **described, split_max_tensors=len(tensors) - 5)
+    for number, part in enumerate(sorted(tmp_path.glob("*.gguf"))):
+        (repository / f"snapshots/{commit}/Q4_0/{part.name}").symlink_to(part.rename(repository / f"blobs/{number}"))
+    cached = {"cache_dir": tmp_path, "local_files_only": True, "device": "cpu"}
+    assert_alike(
+        logits, tensorlift.stream("org/tiny-GGUF", gguf_file="Q4_0/tiny-00001-of-00002.gguf", **cached), resident
+    )
+    with pytest.raises(FileNotFoundError, match="Name a GGUF file with gguf_file="):
+        tensorlift.stream("org/tiny-GGUF", **cached)
+
+
 @pytest.mark.parametrize(
     ("tensors", "metadata", "message"),
     [

@@ -58,7 +58,9 @@ def test_recorded_operations_give_the_same_bits(convert, checkpoint, device):
 
 def test_a_part_of_a_fused_matrix_is_dequantised_alone_and_straight_to_its_dtype(checkpoint, monkeypatch):
     calls, expand = [], dequantize.from_blocks
-    monkeypatch.setattr(dequantize, "from_blocks", lambda *arguments: calls.append(arguments[2:]) or expand(*arguments))
+    monkeypatch.setattr(
+        dequantize, "from_blocks", lambda *arguments: calls.append(arguments[2:4]) or expand(*arguments)
+    )
     made(checkpoint, lambda q, h, v: torch.cat([q.chunk(3)[1]]).half())
     assert calls == [((4, 256), torch.float16)]
 

@@ -95,6 +95,13 @@ def test_autogptqs_own_file_states_the_layout_and_rename_keeps_the_parts(write):
     assert digest(streamed_weight(holder("gptq g_idx 4", {}), path, rename={"net": ""})) == RECORDED["gptq g_idx 4"][1]
 
 
+def test_transformers_mxfp8_keeps_its_exponents_in_bytes(write):
+    parts = CASES["modelopt mxfp8"].parts
+    path = write(in_layer({"weight": parts.values, "weight_scale_inv": parts.scales}))
+    model = holder("modelopt mxfp8", {"quant_method": "mxfp8", "weight_block_size": [1, 32]})
+    assert digest(streamed_weight(model, path)) == RECORDED["modelopt mxfp8"][1]
+
+
 def test_llm_int8_rows_are_scaled_by_their_largest_value(write):
     values, largest = CASES["comfy int8"].parts.values, torch.rand(40)
     path = write(in_layer({"weight": values, "SCB": largest, "weight_format": torch.tensor(0, dtype=torch.uint8)}))

@@ -72,3 +72,12 @@ def test_any_rows_of_a_quantised_table_are_decoded_alone(checkpoint):
 )
 def test_a_weight_whose_rows_are_mixed_is_not_cut(convert, checkpoint):
     assert transform_of(checkpoint, convert).split() is None
+
+
+@pytest.mark.parametrize("scales", [(4, 2, 1), (4, 1, 1), (4,), ()])
+def test_an_fp8_expert_needs_only_its_own_scales(scales, write):
+    values, scale = torch.randn(4, 16, 32).to(torch.float8_e4m3fn), torch.rand(scales)
+    factors = scale.repeat_interleave(8, 1) if scales == (4, 2, 1) else scale.view(-1, 1, 1)
+    with Checkpoint(write({"w": values, "w_scale_inv": scale})) as opened:
+        transform = transform_of(opened, lambda state: state["w"].bfloat16())
+        assert_rows_are_independent(transform, opened, (values.float() * factors).bfloat16())

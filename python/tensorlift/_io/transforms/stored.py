@@ -132,8 +132,7 @@ class StoredWeight:
 
     def _values(self, dtype: torch.dtype, data: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         if self.is_blocks:
-            values = dequantize.from_blocks(self._own_rows(data), self.entry.dtype, self.shape, dtype)
-            return values if out is None else out.copy_(values)
+            return dequantize.from_blocks(self._own_rows(data), self.entry.dtype, self.shape, dtype, out)
         return self._own_rows(data).view(self.shape).to(dtype)
 
     def _scaled(
@@ -145,8 +144,7 @@ class StoredWeight:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
-        values = dequantize.from_fp8(self._own_rows(data), scale, tile, dtype)
-        return values if out is None else out.copy_(values)
+        return dequantize.from_fp8(self._own_rows(data), scale, tile, dtype, out)
 
 
 def stored_weights(

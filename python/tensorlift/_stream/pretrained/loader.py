@@ -45,7 +45,7 @@ def stream_pretrained(name: Path, streamer: "Streamer", arguments: dict[str, Any
     name = os.fsdecode(name)
     if (file := arguments.pop("gguf_file", None)) is not None:
         name = os.fspath(file) if os.path.isfile(file) else Repository.parse(name, arguments).gguf(os.fspath(file))
-    is_named = isinstance(arguments.get("config"), str | os.PathLike)
+    is_named = isinstance(arguments.get("config"), str | os.PathLike | Mapping)
     if single_file.is_gguf(name) and not is_named and not hasattr(arguments.get("model_class"), "from_single_file"):
         return _gguf(name, streamer, _options(arguments, given))
     if single_file.is_file(name) and (arguments.get("model_class") or arguments.get("config")):
