@@ -11,7 +11,7 @@ configure = cmake -S . -B $(BUILD) $(if $(wildcard $(BUILD)/CMakeCache.txt),,$(i
 with_python = -DTENSORLIFT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 c_files = $(shell find $(1) -name '*.[ch]' 2>/dev/null | sort)
 
-.PHONY: all install demo test test-full test-c test-sanitized lint venv vllm sglang ucm clean
+.PHONY: all install demo test test-full test-c test-sanitized lint venv vllm vllm-newest sglang ucm clean
 .NOTPARALLEL:
 
 all:
@@ -37,9 +37,11 @@ test-full: $(if $(shell command -v micromamba),$(addprefix $(BUILD)/pythons/,3.1
 $(BUILD)/pythons/%:
 	-micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge python=$* numpy
 
-test-full: vllm
+test-full: vllm-newest
 vllm:
 	tools/install-vllm $(BUILD)/vllm
+vllm-newest: vllm
+	tools/install-newest-vllm $(BUILD)/vllm-newest $(BUILD)/vllm
 
 test-full: sglang
 sglang: vllm

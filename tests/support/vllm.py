@@ -1,4 +1,4 @@
-"""The vLLM that tools/install-vllm sets up, which has a Python of its own."""
+"""The vLLMs that `make vllm vllm-newest` sets up, each of which has a Python of its own."""
 
 import os
 from pathlib import Path
@@ -16,10 +16,11 @@ SETTINGS = {
 SEPARATE_PROCESSES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
 
-def python(build):
-    path = Path(os.environ.get("TENSORLIFT_TEST_VLLM", build / "vllm")) / "bin" / "python"
+def python(build, newest=False):
+    variable, name = ("TENSORLIFT_TEST_VLLM_NEWEST", "vllm-newest") if newest else ("TENSORLIFT_TEST_VLLM", "vllm")
+    path = Path(os.environ.get(variable, build / name)) / "bin" / "python"
     if not path.exists():
-        pytest.skip(f"{path} is missing: run tools/install-vllm {path.parents[1]}")
+        pytest.skip(f"{path} is missing: run make {name}")
     return path
 
 

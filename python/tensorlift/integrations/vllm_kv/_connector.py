@@ -1,25 +1,22 @@
-"""vLLM's `TensorliftConnector`, its metrics, and the configurations that it refuses. docs/serving.md describes it."""
+"""vLLM's `TensorliftConnector` and its metrics. docs/serving.md describes it."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from vllm import envs
-from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
-from vllm.platforms import current_platform
-from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ..._internal.kv import KVStore
 from . import _identity as identity
-from . import log
-from ._keys import Group, KeyFactory, choose_chunk_tokens
+from . import _probing, log
+from . import _support as support
+from ._keys import KeyFactory, choose_chunk_tokens
 from ._scheduler import Scheduler
 from ._types import RankInfo, SchedulerMetadata, Settings, WorkerMetadata
 from ._worker import Finished, GroupPages, Worker
@@ -41,9 +38,6 @@ _COUNTERS = {
     "dropped_saves": ("Saves given up before they began, for want of free pages or of storage that answers.", []),
 }
 _GAUGE = "stored_bytes"
-
-# Exactly these: a subclass may not keep one state for each token.
-_SPECS = (specs.FullAttentionSpec, specs.MLAAttentionSpec, specs.SlidingWindowSpec)
 
 
 class Stats(KVConnectorStats):  # type: ignore[misc]
@@ -120,10 +114,11 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
     _cache_hit_source = CacheHitSource.DISK
     requires_kv_delivery = False  # a save that is lost is a later miss
 
+    @_probing()
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
-        _check_supported(vllm_config, kv_cache_config)
+        support.check_supported(vllm_config, kv_cache_config)
         self._kv_transfer_config.kv_load_failure_policy = "recompute"  # by default a miss would fail its request
         self._opened = contextlib.ExitStack()
         self._finished = Finished()
@@ -137,6 +132,11 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
         return self._stats_reader.read() if self._finished.metadata else None
 
     @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        """Pages come back whole, in the layout in which vLLM wrote them, so its kernels can keep their fast paths."""
+        return True
+
+    @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
         return Stats(dict(data or {}))
 
@@ -146,7 +146,9 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
 
     # In a worker.
 
+    @_probing()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        """An extensible cache has its final size and addresses by now."""
         cache, settings = self._kv_cache_config, self._settings
         groups = _worker_pages(cache, kv_caches)
         model = identity.running_model()
@@ -167,6 +169,10 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
         self._opened.enter_context(identity.watch_worker(model, self._worker.mark_stale))
         self._stats_reader = StatsReader([store])
 
+    def unregister_kv_caches(self) -> None:
+        """vLLM is about to unmap the cache, to sleep or to lend its memory. It comes back empty, at the same place."""
+        self._worker.stop()
+
     def get_handshake_metadata(self) -> RankInfo:
         return self._rank
 
@@ -184,7 +190,9 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         finished = self._finished = self._worker.poll()
-        return base.KVConnectorTransferResults(set(), finished.loaded_requests, finished.failed_requests)
+        return base.KVConnectorTransferResults(
+            finished_recving=finished.loaded_requests, failed_recving=finished.failed_requests
+        )
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._finished.failed_pages
@@ -194,9 +202,11 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
 
     # In the scheduler.
 
+    @_probing()
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankInfo]) -> None:
         config, role = self._vllm_config, self._kv_transfer_config
-        groups, ranks = _scheduler_groups(self._kv_cache_config), list(metadata.values())
+        cache, ranks = self._kv_cache_config, list(metadata.values())
+        groups = support.scheduler_groups(cache, self._kv_cache_manager.coordinator.single_type_managers)
         page_bytes = [max(sizes) for sizes in zip(*(rank.page_bytes for rank in ranks), strict=True)]
         tokens = choose_chunk_tokens(groups, page_bytes, self._settings.chunk_tokens)
         self._scheduler = Scheduler(
@@ -209,6 +219,8 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
             loads=role.is_kv_consumer,
             saves=role.is_kv_producer,
             whole_media=config.model_config.is_mm_prefix_lm,
+            speculates=config.speculative_config is not None,
+            tail=support.computed_tail(config, cache),
         )
         self._opened.callback(self._scheduler.close)
         self._opened.callback(identity.watch_scheduler().restore)
@@ -216,7 +228,7 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
         log.info("Tensorlift keeps attention state in %r, in chunks of %d tokens.", self._settings.folders, tokens)
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.add(request)
+        self._scheduler.add(request, reads=not support.skips_reading(request))
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.matched_tokens(request, num_computed_tokens)
@@ -227,7 +239,9 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
             self._scheduler.load(request, blocks.blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> SchedulerMetadata:
-        return self._scheduler.step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
+        states = scheduler_output.kv_connector_block_state.boundary_state_offloads
+        preempted = scheduler_output.preempted_req_ids or ()
+        return self._scheduler.step(scheduler_output.num_scheduled_tokens, preempted, states)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if metadata := connector_output.kv_connector_worker_meta:
@@ -251,75 +265,10 @@ class TensorliftConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: i
         return True
 
 
-def _check_supported(config: Any, cache: Any) -> None:
-    _check_engine(config)
-    if not cache.kv_cache_groups:
-        _refuse("a model without a KV cache")
-    for group in cache.kv_cache_groups:
-        for spec in specs.iter_layer_specs(group.kv_cache_spec):
-            kind = f"layers whose cache is a {type(spec).__name__}"
-            if type(spec) is specs.ChunkedLocalAttentionSpec:
-                _refuse(kind, "Pass --disable-hybrid-kv-cache-manager.")
-            if type(spec) not in _SPECS:
-                _refuse(kind)
-            if getattr(spec, "non_causal", False) or spec.tokens_per_state != 1:
-                _refuse(f"{kind} that is not causal, or is compressed")
-        if group.host_resident or not group.enable_kv_transfer:
-            _refuse("a cache that vLLM keeps from connectors")
-
-
-def _check_engine(config: Any) -> None:
-    model, parallel = config.model_config, config.parallel_config
-    outermost = (get_current_vllm_config_or_none() or config).kv_transfer_config
-    # vLLM turns prefix caching off for its plain CPU kernel, which continues a prompt inexactly.
-    inexact = current_platform.is_cpu() and model.use_mla and not config.cache_config.enable_prefix_caching
-    unsupported = {
-        "MLA on a CPU without prefix caching": inexact,
-        "a model that does not generate token by token": model.runner_type != "generate" or model.is_diffusion,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        "the external launcher": parallel.distributed_executor_backend == "external_launcher",
-        "elastic expert parallelism, whose new ranks read no weights": parallel.enable_elastic_ep,
-        "fault tolerance, under which a step that failed could be saved": parallel.enable_fault_tolerance,
-        "weights that are updated while serving": config.weight_transfer_config is not None,
-        "a worker extension, which can change the weights unseen": parallel.worker_extension_cls,
-        "MultiConnector, under which it could save what another failed to load": (
-            outermost.kv_connector == "MultiConnector"
-        ),
-    }
-    for what, present in unsupported.items():
-        if present:
-            _refuse(what)
-    # With drafts, that runner ends the connector's step on the last stage alone, so the others would never save.
-    if config.speculative_config and parallel.pipeline_parallel_size > 1 and not config.use_v2_model_runner:
-        _refuse("speculative decoding in a pipeline under the V1 model runner", "Use the V2 runner, or drop one.")
-    # Such an engine goes to sleep without the steps that would report the last saves, and fails to free their pages.
-    if model.enable_sleep_mode and config.kv_transfer_config.is_kv_producer and not envs.VLLM_ENABLE_V1_MULTIPROCESSING:
-        _refuse("sleep mode for an engine in its caller's process", "Unset VLLM_ENABLE_V1_MULTIPROCESSING.")
-
-
-def _refuse(what: str, remedy: str = "Run without the connector.") -> NoReturn:
-    raise ValueError(f"Tensorlift's KV connector does not support {what}. {remedy}")
-
-
-def _scheduler_groups(cache: Any) -> list[Group]:
-    """From the scheduler's configuration, in which each group has one spec."""
-
-    def window(spec: Any) -> int | None:
-        sliding = isinstance(spec, specs.SlidingWindowSpec)
-        return max(1, spec.sliding_window - 1 + spec.extra_retained_tokens) if sliding else None
-
-    return [Group(group.kv_cache_spec.block_size, window(group.kv_cache_spec)) for group in cache.kv_cache_groups]
-
-
 def _worker_pages(cache: Any, tensors: dict[str, torch.Tensor]) -> dict[int, GroupPages]:
     """The pages of each group that has a layer on this rank."""
     found = {}
     for number, group in enumerate(cache.kv_cache_groups):
-        spec = group.kv_cache_spec
-        own = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
-        layers = {
-            name: (tensors[name], own[name].unpadded_page_size_bytes) for name in group.layer_names if name in own
-        }
-        if layers:
+        if layers := {name: (tensors[name], support.page_bytes(s)) for name, s in support.layer_specs(group).items()}:
             found[number] = GroupPages(layers, cache.num_blocks)
     return found

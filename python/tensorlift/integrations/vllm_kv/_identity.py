@@ -40,7 +40,7 @@ _MEDIA_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate",
 _listeners: list[Callable[[], None]] = []
 
 # Worker methods with these prefixes leave the weights alone.
-_READ_ONLY = ("check", "get_", "list_", "save_")
+_READ_ONLY = ("check", "compute_", "flush_", "get_", "has_", "list_", "save_")
 
 
 def media_hashed(config: Any) -> bool:
@@ -57,12 +57,17 @@ def running_model() -> Any:
 
 
 def namespace(config: Any, model: Any, cache: Any, settings: Settings, groups: dict[int, GroupPages]) -> bytes:
+    from ._support import is_recurrent, layer_specs, page_tokens  # the older releases that UCM runs in lack its imports
+
     facts = engine_facts(config) | {
-        "draft": _draft_model(config.speculative_config),
+        "draft": _draft_model(config),
         "shards": [config.parallel_config.tensor_parallel_size, cache.kv_tp_replicas],
         "layout": [cache.kv_cache_layout, {number: group.layout for number, group in groups.items()}],
-        "pages": [[group.kv_cache_spec.block_size, group.layer_names] for group in cache.kv_cache_groups],
+        "pages": [[page_tokens(group), group.layer_names] for group in cache.kv_cache_groups],
     }
+    specs = (spec for group in cache.kv_cache_groups for spec in layer_specs(group).values())
+    if states := [[spec.shapes, spec.dtypes] for spec in specs if is_recurrent(spec)]:  # their pages are plain bytes
+        facts["states"] = [states, vars(config.mamba_config), envs.VLLM_SSM_CONV_STATE_LAYOUT]
     if not settings.weights_id and (outside := outside_weights(config, model, _REMEDY)):
         facts["outside weights"] = outside.hex()
     return digest("vllm 1", settings.namespace, settings.weights_id or weights(config, _REMEDY), as_text(facts))
@@ -77,26 +82,31 @@ def engine_facts(config: Any) -> dict[str, Any]:
         "vllm": vllm.__version__,
         "config": model.hf_config.to_dict(),
         "model": [getattr(model, name, None) for name in _MODEL_FIELDS],
-        "media": media and [media.compute_hash(), *(getattr(media, name, None) for name in _MEDIA_FIELDS)],
-        "adapters": config.lora_config and config.lora_config.compute_hash(),
+        "media": media and [_factors(media), *(getattr(media, name, None) for name in _MEDIA_FIELDS)],
+        "adapters": config.lora_config and _factors(config.lora_config),
         "dtype": [config.cache_config.cache_dtype, getattr(config.cache_config, "kv_cache_dtype_skip_layers", None)],
         "kernels": sorted(
             {each.get_attn_backend().get_name() for each in layers.values() if hasattr(each, "kv_cache")}
         ),
-        "attention": attention and attention.compute_hash(),
+        "attention": attention and _factors(attention),
         "plug-ins": config.additional_config,
         "hardware": _hardware(),
     }
+
+
+def _factors(settings: Any) -> Any:
+    """What vLLM itself takes to change the computation."""
+    return settings.compile_factors() if hasattr(settings, "compile_factors") else settings.compute_hash()
 
 
 def as_text(facts: dict[str, Any]) -> str:
     return json.dumps(_canonical(facts), default=repr)
 
 
-def _draft_model(draft: Any) -> list[str] | None:
+def _draft_model(config: Any) -> list[str] | None:
     """A draft model that has layers in the cache. Its name is enough: its state cannot change the output."""
-    cached = draft and (draft.use_eagle() or draft.uses_draft_model())
-    return [draft.method, draft.model, draft.revision] if cached else None
+    draft = config.speculative_config
+    return [draft.method, draft.model, draft.revision] if config.num_lookahead_tokens else None
 
 
 def _canonical(value: Any) -> Any:

@@ -21,6 +21,7 @@ class Group(NamedTuple):
 
     page_tokens: int
     window: int | None = None  # how many earlier tokens a token attends to, if not all
+    recurrent: bool = False  # a page is the state after its last token, and so the window is 1
 
     def pages(self, chunk: int, chunk_tokens: int) -> range:
         """An entry's indexes in the block table. It omits pages that are outside the window at the chunk's end."""
@@ -43,9 +44,21 @@ def choose_chunk_tokens(groups: Sequence[Group], page_bytes: Sequence[int], want
                 f"chunk_tokens is {wanted}, and vLLM's blocks have {unit} tokens. Give a multiple of that."
             )
         return wanted
-    unit_bytes = max(size * unit // group.page_tokens for group, size in zip(groups, page_bytes, strict=True))
+    sizes = zip(groups, page_bytes, strict=True)
+    unit_bytes = max((size * unit // group.page_tokens for group, size in sizes if not group.recurrent), default=0)
+    if not unit_bytes:  # a recurrent state has one size, whatever the chunk
+        return unit * math.ceil(_DEFAULT_CHUNK_TOKENS / unit)
     units = max(_DEFAULT_CHUNK_TOKENS // unit, math.ceil(_MIN_ENTRY_BYTES / unit_bytes))
     return unit * max(1, min(units, _MAX_ENTRY_BYTES // unit_bytes))
+
+
+def shared_chunks(
+    groups: Sequence[Group], stored: Sequence[Container[int]], computed: int, max_chunks: int, chunk_tokens: int
+) -> int:
+    """How many chunks, up to `max_chunks`, the groups with full attention have."""
+    full = [present for group, present in zip(groups, stored, strict=True) if not group.window]
+    wanted = range(computed // chunk_tokens, max_chunks)
+    return next((chunk for chunk in wanted if not all(chunk in present for present in full)), max_chunks)
 
 
 def longest_hit(
@@ -60,11 +73,12 @@ def longest_hit(
 
     The hit does not end within any of the `unsplittable` ranges of tokens.
     """
-    chunks = max_chunks
+    chunks = shared_chunks(groups, stored, computed, max_chunks, chunk_tokens)
     while chunks * chunk_tokens > computed:
         gaps = [
             chunk
             for group, present in zip(groups, stored, strict=True)
+            if group.window
             for chunk in group.needed(computed, chunks, chunk_tokens)
             if chunk not in present
         ]
@@ -137,6 +151,8 @@ class KeyFactory:
     def keys(self, request: Any) -> RequestKeys | None:
         """None for a request whose state depends on something that keys do not cover."""
         if request.prompt_embeds is not None or request.resumable or (request.mm_features and not self._media_hashed):
+            return None
+        if "prefix_lm_len" in (request.sampling_params.extra_args or ()):  # its tokens attend to later ones
             return None
         lora = request.lora_request
         if lora and lora.load_inplace:

@@ -2,14 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..._internal.kv import KVJob, KVStore, LoadPolicy
 from . import log
-from ._keys import Group, KeyFactory, RequestKeys, longest_hit
+from ._keys import Group, KeyFactory, RequestKeys, longest_hit, shared_chunks
 from ._types import Entry, Load, OpResult, RankInfo, Save, SchedulerMetadata, Settings, WorkerMetadata, stored_key
 
 _Callback = Callable[[list[OpResult]], None]
@@ -161,16 +161,23 @@ class _RequestState:
 
     request: Any
     keys: RequestKeys
+    reads: bool
     max_chunks: int  # that it may load
     since: float = field(default_factory=time.monotonic)
     lookup: Lookup | None = None
     worth_loading: bool | None = None
     computed: int = 0  # tokens that vLLM had when it last asked
     saved: int = 0  # chunks
+    stops: list[int] = field(default_factory=list)  # tokens after which a step should end, for their recurrent state
+    ended: set[int] = field(default_factory=set)  # chunks with which a step ended
 
 
 class Scheduler:
-    """`manager` is vLLM's KVCacheManager. With `whole_media`, an image's tokens attend to its later ones."""
+    """`manager` is vLLM's KVCacheManager. With `whole_media`, an image's tokens attend to its later ones.
+
+    A hit leaves `tail` tokens to compute. It needs each recurrent group's state at its very end, which exists only
+    where a step ended, or where vLLM had a kernel write it out.
+    """
 
     def __init__(
         self,
@@ -184,10 +191,13 @@ class Scheduler:
         loads: bool,
         saves: bool,
         whole_media: bool,
+        speculates: bool,
+        tail: int,
     ) -> None:
         self._settings, self._manager, self._groups, self._ranks = settings, manager, groups, len(ranks)
         self._chunk_tokens, self._key_factory, self._may_load, self._may_save = chunk_tokens, key_factory, loads, saves
-        self._whole_media = whole_media
+        self._whole_media, self._speculates, self._tail = whole_media, speculates, tail
+        self._saves_states = saves and any(group.recurrent for group in groups)
         self.lookups = Lookups(settings, groups, ranks)
         self.saves = SaveQueue(manager.block_pool, max(max(rank.page_bytes) for rank in ranks))
         self._policy = LoadPolicy(partial(log.warning, "Tensorlift: %s"), skip=settings.skip_if_slower)
@@ -200,13 +210,13 @@ class Scheduler:
         self._step_ended = 0.0
         self._epoch = 0
 
-    def add(self, request: Any) -> None:
+    def add(self, request: Any, reads: bool) -> None:
         if (lora := request.lora_request) and lora.load_inplace:  # it replaces the adapter of running requests too
             for name, state in list(self._requests.items()):
                 if (other := state.request.lora_request) and other.lora_int_id == lora.lora_int_id:
                     del self._requests[name]
         if keys := self._key_factory.keys(request):
-            self._begin(request, keys)
+            self._begin(request, keys, reads)
 
     def remove(self, request: Any) -> None:
         self._requests.pop(request.request_id, None)
@@ -217,12 +227,20 @@ class Scheduler:
         """How many tokens can be loaded after those that vLLM has; None if that is not known yet."""
         self.saves.reclaim(sum((request.num_tokens - computed) // group.page_tokens + 1 for group in self._groups))
         state = self._requests.get(request.request_id)
-        if state is None or not self._is_long_enough(state.max_chunks, computed) or not self.lookups.responsive:
+        if state is None:
+            return 0
+        tokens = self._match(state, computed)
+        if self._saves_states and tokens is not None:
+            self._plan_stops(state, computed, computed + tokens)
+        return tokens
+
+    def _match(self, state: _RequestState, computed: int) -> int | None:
+        if not self._is_long_enough(state.max_chunks, computed) or not self.lookups.responsive:
             return 0
         lookup = self._look_up(state)
         if lookup is None or not lookup.done:
             return None if time.monotonic() - state.since < self._settings.lookup_timeout else 0
-        unsplittable = self._unsplittable(request)
+        unsplittable = self._unsplittable(state.request)
         chunks = longest_hit(self._groups, lookup.stored, computed, state.max_chunks, self._chunk_tokens, unsplittable)
         if not self._is_long_enough(chunks, computed):
             return 0
@@ -234,11 +252,14 @@ class Scheduler:
     def load(self, request: Any, tables: Sequence[Sequence[Any]], tokens: int) -> None:
         """vLLM has accepted the match, and has allocated its pages in each group's block table."""
         state, pool = self._requests[request.request_id], self._manager.block_pool
-        plan = list(self._entry_pages(state, tables, (state.computed + tokens) // self._chunk_tokens))
+        chunks, cut = divmod(state.computed + tokens, self._chunk_tokens)
+        if cut:  # vLLM shortened the match to within an entry
+            state.max_chunks = 0
+        plan = [] if cut else list(self._entry_pages(state, tables, chunks))
         # An entry is read whole. Its pages that vLLM has already, or does not need, go to borrowed ones.
         unwanted = sum(pages.count(None) for *_, pages in plan)
         self.saves.reclaim(unwanted)
-        feasible = unwanted <= pool.get_num_free_blocks()
+        feasible = not cut and unwanted <= pool.get_num_free_blocks()
         borrowed = pool.get_new_blocks(unwanted) if feasible and unwanted else []
         spare = (block.block_id for block in borrowed)
         entries = [
@@ -246,21 +267,30 @@ class Scheduler:
             for group, chunk, key, pages in plan
         ]
         op_id = self._loading[request.request_id] = self._new_op(partial(self._on_load_done, state, tokens, borrowed))
-        keeps_prefix = [group.window for group in self._groups] == [None] and not self._unsplittable(request)
+        keeps_prefix = [group.window for group in self._groups] == [None] and not (cut or self._unsplittable(request))
         self._metadata.loads.append(Load(op_id, request.request_id, entries, keeps_prefix, feasible))
 
-    def step(self, scheduled: dict[str, int], preempted: Iterable[str]) -> SchedulerMetadata:
-        """The workers' operations for the next step. `scheduled` has its tokens for each request."""
+    def step(
+        self, scheduled: dict[str, int], preempted: Iterable[str], states: Mapping[str, list[tuple[int, int, int]]]
+    ) -> SchedulerMetadata:
+        """The workers' operations for the next step. `scheduled` has its tokens for each request.
+
+        `states` has the recurrent states that vLLM offers: their group, their page, and the tokens that they follow.
+        """
         self.lookups.poll()
         for state in filter(None, map(self._requests.get, preempted)):
-            self._begin(state.request, state.keys)
+            self._begin(state.request, state.keys, state.reads)
         if not self.lookups.responsive:
             self.saves.drop_queued()
             self._metadata.cancel += self._saving
             self._saving.clear()
         elif self._may_save:
             for name in filter(self._requests.__contains__, scheduled):
+                if self._saves_states:
+                    self._note_step_end(self._requests[name], scheduled[name])
                 self._queue_saves(self._requests[name], scheduled[name])
+            for name in filter(self._requests.__contains__, states):
+                self._queue_offered(self._requests[name], states[name])
         while save := self.saves.take():
             op_id = self._new_op(partial(self._on_save_done, save))
             self._saving.add(op_id)
@@ -294,10 +324,9 @@ class Scheduler:
         for store in self.lookups.stores.values():
             store.close()
 
-    def _begin(self, request: Any, keys: RequestKeys) -> None:
-        # The last token is always computed, for its logits.
-        loadable = request.num_tokens - 1 if self._may_load and not request.skip_reading_prefix_cache else 0
-        state = self._requests[request.request_id] = _RequestState(request, keys, loadable // self._chunk_tokens)
+    def _begin(self, request: Any, keys: RequestKeys, reads: bool) -> None:
+        chunks = max(0, request.num_tokens - self._tail) // self._chunk_tokens if self._may_load and reads else 0
+        state = self._requests[request.request_id] = _RequestState(request, keys, reads, chunks)
         self._look_up(state)
 
     def _look_up(self, state: _RequestState) -> Lookup | None:
@@ -338,12 +367,50 @@ class Scheduler:
         tables = self._manager.get_blocks(request.request_id).blocks
         for chunk in range(state.saved, chunks):
             for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
-                blocks = [table[at] for at in group.pages(chunk, self._chunk_tokens)]
-                stored = state.lookup and chunk in state.lookup.stored[index]
-                if not stored and not any(block.is_null for block in blocks):
-                    entry = Entry(index, chunk, keys[chunk], [block.block_id for block in blocks])
-                    self.saves.add(PendingSave(entry, keys[chunk - 1] if chunk else None, blocks))
+                if not group.recurrent or chunk in state.ended:
+                    self._queue(state, index, chunk, keys, [table[at] for at in group.pages(chunk, self._chunk_tokens)])
         state.saved = chunks
+
+    def _queue(self, state: _RequestState, group: int, chunk: int, keys: list[bytes], blocks: list[Any]) -> None:
+        stored = state.lookup and chunk in state.lookup.stored[group]
+        if not stored and not any(block.is_null for block in blocks):
+            parent = keys[chunk - 1] if chunk and not self._groups[group].recurrent else None
+            entry = Entry(group, chunk, keys[chunk], [block.block_id for block in blocks])
+            self.saves.add(PendingSave(entry, parent, blocks))
+
+    def _queue_offered(self, state: _RequestState, offered: list[tuple[int, int, int]]) -> None:
+        """Some kernels write a state from within a step, to a page outside the block table."""
+        for group, page, tokens in offered:
+            if (chunks := self._whole_chunks(state.request, tokens)) and (keys := state.keys.first(chunks)):
+                self._queue(state, group, chunks - 1, keys, [self._manager.block_pool.blocks[page]])
+
+    def _whole_chunks(self, request: Any, tokens: int) -> int:
+        """The chunks that a recurrent state after `tokens` ends, or 0. Past the prompt, it might include drafts."""
+        chunks, rest = divmod(tokens, self._chunk_tokens)
+        return 0 if rest or (self._speculates and tokens >= request.num_prompt_tokens) else chunks
+
+    def _plan_stops(self, state: _RequestState, computed: int, start: int) -> None:
+        """Later prompts resume where this one leaves those that are stored, and at its last chunk."""
+        request, size = state.request, self._chunk_tokens
+        stops = {request.shared_prefix_boundary}  # vLLM's own, which it has just set
+        if state.lookup and state.lookup.done and not all(group.window for group in self._groups):
+            stops.add(size * shared_chunks(self._groups, state.lookup.stored, computed, state.max_chunks, size))
+        if any(group.page_tokens < size for group in self._groups):  # vLLM sees to the last page itself
+            stops.add((request.num_tokens - self._tail) // size * size)
+        state.stops = sorted(stops)
+        self._stop_after(state, start)
+
+    def _stop_after(self, state: _RequestState, tokens: int) -> None:
+        """vLLM ends a step at this boundary. Its own offloading sets it for the same purpose."""
+        if stop := next((stop for stop in state.stops if stop > tokens), 0):
+            state.request.shared_prefix_boundary = stop
+
+    def _note_step_end(self, state: _RequestState, scheduled: int) -> None:
+        """After a step that fills a recurrent group's page, the state moves on to a copy, and that page stays."""
+        end = state.request.num_computed_tokens + scheduled
+        if chunks := self._whole_chunks(state.request, end):
+            state.ended.add(chunks - 1)
+        self._stop_after(state, end)
 
     def _new_op(self, callback: _Callback) -> int:
         """Returns its ID. `callback` gets every rank's result."""

@@ -19,7 +19,8 @@ class GroupPages:
     """A group's pages, found from shapes and strides alone. `layers` has each layer's tensor and page size.
 
     Every attention back end gets a layer as [pages, heads, tokens, content], with the axes in any order in memory, and
-    some split each of the `count` pages along the first. The inside of a page is opaque, and is copied as it is.
+    some split each of the `count` pages along the first. The inside of a page is opaque, and is copied as it is. An
+    extensible cache may show more pages than `count`, which have no memory behind them.
     """
 
     def __init__(self, layers: Mapping[str, tuple[torch.Tensor, int]], count: int) -> None:
@@ -31,9 +32,10 @@ class GroupPages:
             if (first.shape, first.stride()) != (view.shape, view.stride()):
                 _refuse(name, tensor, "overlaps another layer")
             self.layout.append(f"{name} {tensor.dtype} {list(tensor.shape[1:])} {order} {first is view}")
-        self._views = list(views.values())
+        self._views = [view.view(torch.uint8) for view in views.values()]
         self.page_bytes = sum(view[0].numel() for view in self._views)
-        self.blocks = KVPages(self._views)
+        # In their own dtypes, by which the store compresses them. Recurrent states come as int8, and are mixed.
+        self.blocks = KVPages([v.view(torch.uint8) if v.dtype == torch.int8 else v for v in views.values()])
 
     def clear(self, pages: Sequence[int]) -> None:
         """What a failed get leaves may read as NaN, which some kernels let through their masks."""
@@ -43,13 +45,14 @@ class GroupPages:
 
 
 def _in_memory_order(name: str, tensor: torch.Tensor, count: int, page_bytes: int) -> tuple[torch.Tensor, list[int]]:
-    """A byte view with pages first and the other axes by falling stride, so that a page has the fewest segments."""
-    if not isinstance(tensor, torch.Tensor) or tensor.dim() != 4 or tensor.shape[0] % count or tensor.stride(3) != 1:
-        _refuse(name, tensor, f"is not {count} pages of [heads, tokens, content]")
-    view = torch.unflatten(tensor.view(torch.uint8), 0, (count, -1))
-    if view[0].numel() != page_bytes:
-        _refuse(name, tensor, f"does not show the {page_bytes} bytes of each page")
-    axes = sorted(range(1, 5), key=view.stride, reverse=True)
+    """A view with pages first and the other axes by falling stride, so that a page has the fewest segments."""
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() != 4 or tensor.stride(3) != 1:
+        _refuse(name, tensor, "is not pages of [heads, tokens, content]")
+    cuts, rest = divmod(page_bytes, tensor[0].nbytes)
+    if rest or len(tensor) < count * cuts:
+        _refuse(name, tensor, f"does not show {count} pages of {page_bytes} bytes")
+    view = torch.unflatten(tensor[: count * cuts], 0, (count, cuts))
+    axes = [*sorted(range(1, 4), key=view.stride, reverse=True), 4]
     return view.permute(0, *axes), [axis for axis in axes if view.shape[axis] > 1]
 
 
@@ -90,6 +93,15 @@ class Worker:
     def mark_stale(self) -> None:
         """Nothing is loaded or saved from now on, until the scheduler has made new keys."""
         self._stale_epoch = self._epoch
+
+    def stop(self) -> None:
+        """Also waits until no job touches the cache. The next poll reports those that it cut short."""
+        self.mark_stale()
+        jobs = [job for each in self._running.values() for job, _ in each.jobs]
+        for job in jobs:
+            job.cancel()
+        for job in jobs:
+            job.wait()
 
     def start_loads(self, metadata: SchedulerMetadata) -> None:
         self._epoch = metadata.epoch
@@ -147,7 +159,7 @@ class Worker:
                 group.clear(pages)
         if load.keeps_prefix:
             finished.failed_pages.update(page for entry in missed for page in entry.pages)
-        elif missed:
+        elif missed or not load.feasible:
             finished.failed_requests.add(load.request)
 
     def _seconds_per_load(self, loads: int) -> float:

@@ -61,12 +61,13 @@ class Remote:
 
 
 @contextlib.contextmanager
-def serving(build, folder, runner):
-    environment = vllm.environment(folder) | {"VLLM_CACHE_ROOT": str(build / "vllm-cache"), "OMP_NUM_THREADS": "1"}
+def serving(build, folder, runner, newest):
+    cache = build / ("vllm-newest-cache" if newest else "vllm-cache")
+    environment = vllm.environment(folder) | {"VLLM_CACHE_ROOT": str(cache), "OMP_NUM_THREADS": "1"}
     environment["TORCH_COMPILE_DISABLE"] = "1"  # the sampler would spend a minute on it
     environment |= {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"} if runner == 2 else {}
     del environment["VLLM_CPU_KVCACHE_SPACE"]
-    line = [vllm.python(build), "-u", Path(__file__).with_name("engines.py"), folder / "socket"]
+    line = [vllm.python(build, newest), "-u", Path(__file__).with_name("engines.py"), folder / "socket"]
     with (
         (folder / "log").open("ab") as log,
         subprocess.Popen(line, env=environment, stdout=log, stderr=log, start_new_session=True) as process,
@@ -82,24 +83,26 @@ def serving(build, folder, runner):
 
 @pytest.fixture(scope="session")
 def server(build, tmp_path_factory):
-    """For a version of the model runner, the folder of its socket and its log."""
+    """The folder of a vLLM's socket and its log. The newest has only runner 2, the one that GPUs use."""
     with contextlib.ExitStack() as stack:
         yield functools.cache(
-            lambda runner: stack.enter_context(serving(build, tmp_path_factory.mktemp("vllm"), runner))
+            lambda runner, newest: stack.enter_context(serving(build, tmp_path_factory.mktemp("vllm"), runner, newest))
         )
 
 
 @pytest.fixture
 def logged(server):
     """What vLLM has logged since the test began."""
-    log = server(1) / "log"
+    log = server(1, False) / "log"
     start = log.stat().st_size
     return lambda: log.read_bytes()[start:].decode()
 
 
 @pytest.fixture(scope="session")
 def unstarted(server):
-    return lambda runner=1: contextlib.closing(Remote(str(server(runner) / "socket")))
+    return lambda runner=1, newest=False: contextlib.closing(
+        Remote(str(server(2 if newest else runner, newest) / "socket"))
+    )
 
 
 @pytest.fixture(scope="session")
@@ -107,10 +110,10 @@ def start(unstarted):
     """Opens an engine, which has the connector if it gets a folder."""
 
     @contextlib.contextmanager
-    def started(model, folder=None, settings=(), environment=(), transfer=(), runner=1, **options):
+    def started(model, folder=None, settings=(), environment=(), transfer=(), runner=1, newest=False, **options):
         # Lookups get long enough for the slowest machine, so that hits are certain.
         settings = folder and {"folders": str(folder), "chunk_tokens": 64, "lookup_timeout": 60, **dict(settings)}
-        with unstarted(runner) as engine:
+        with unstarted(runner, newest) as engine:
             engine.start(str(model), settings, dict(environment), dict(transfer), **OPTIONS | options)
             yield engine
 

@@ -30,8 +30,9 @@ from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.engine.utils import _apply_dp_identity_suffix
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+IS_NEWEST = hasattr(specs, "ManagerConfig")
 
 IMPORTED_ONCE = ["entrypoints.llm", "v1.engine.core", "model_executor.models.llama"]
 
@@ -48,12 +49,22 @@ def as_on_a_gpu(options, replica):
         config.cache_config.enable_prefix_caching |= options.get("enable_prefix_caching", False)
         if replica is not None:
             _apply_dp_identity_suffix(config, replica)
-        if config.parallel_config.pipeline_parallel_size > 1:
+        if config.parallel_config.pipeline_parallel_size > 1 and not IS_NEWEST:
+            from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
             CPUWorker._should_warm_up_model = lambda _: True
             CPUModelRunner.warming_up_model = CPUModelRunner.profile_run
 
     platform.check_and_update_config = staticmethod(adjust_less)
     platform.is_sleep_mode_available = lambda _: True
+
+
+def avoid_failing_kernels(config):
+    """On a CPU these models fail without the connector too."""
+    if '"mamba2"' in config:  # it asks for a state from within a step
+        del importlib.import_module("vllm.model_executor.layers.mamba.mamba_mixer2").MambaMixer2.get_kv_cache_spec
+    if '"qwen3_5_text"' in config:  # the AVX-512 convolution refuses its strides
+        torch.cpu._is_avx512_bf16_supported = lambda: False
 
 
 class Extension:
@@ -87,6 +98,7 @@ class Engine:
     def start(self, model, settings, environment, transfer, replica=None, combined=False, whole_media=False, **options):
         os.environ.update(environment)
         as_on_a_gpu(options, replica)
+        avoid_failing_kernels("".join(path.read_text() for path in Path(model).glob("config.json")))
         if whole_media:  # no attention back end for the CPU has it, so only the connector is told
             connector = importlib.import_module("tensorlift.integrations.vllm_kv._connector")
             scheduler = connector.Scheduler
@@ -101,6 +113,10 @@ class Engine:
         self.llm = vllm.LLM(model, **options)
         if options.get("async_scheduling"):
             assert self.llm.llm_engine.engine_core.engine_core.batch_queue is not None
+
+    def save_only_offered_states(self):
+        """As with a GPU's kernels, which write the state from within a step. A CPU's cannot."""
+        self.llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler._note_step_end = lambda *_: None
 
     def generate(self, prompts, count=8, lora=None, sampling=None, **extra):
         """For each prompt: the tokens, their log probabilities, and how many of the prompt's were not computed."""
@@ -198,14 +214,28 @@ class Engine:
             found[" ".join([metric.name.removeprefix("vllm:"), *labels])] += getattr(metric, "value", 0)
         return found
 
+    def import_connector(self, change):
+        """As vLLM does, after a change such as a later release might make."""
+        from vllm.distributed.kv_transfer.kv_connector.v1 import base
+        from vllm.v1.request import Request
+
+        if change == "module":
+            sys.modules["vllm.v1.metrics.cache_hit_source"] = None
+        elif change == "hook":
+            del base.KVConnectorBase_V1.get_transfer_results
+        else:
+            del Request.num_tokens
+        return importlib.import_module("tensorlift.integrations.vllm_kv").TensorliftConnector
+
     def gpu_layouts(self):
         """The shape, strides and offset of the layers that vLLM would make on a GPU, and a page's bytes."""
         common = {"block_size": 32, "head_size": 8, "dtype": torch.bfloat16}
+        attention = specs.AttentionSpec if IS_NEWEST else specs.FullAttentionSpec
         kinds = {
-            "attention": specs.FullAttentionSpec(num_kv_heads=4, **common),
+            "attention": attention(num_kv_heads=4, **common),
             "latent": specs.MLAAttentionSpec(num_kv_heads=1, **common),
-            "padded": specs.FullAttentionSpec(num_kv_heads=4, page_size_padded=5120, **common),
-            "rocm": specs.FullAttentionSpec(num_kv_heads=4, num_head_slots=2, state_content_bytes=64, **common),
+            "padded": attention(num_kv_heads=4, page_size_padded=5120, **common),
+            "rocm": attention(num_kv_heads=4, num_head_slots=2, state_content_bytes=64, **common),
         }
         found = {}
         for (kind, spec), layout, kernel in itertools.product(kinds.items(), KVCacheLayout, (32, 16)):

@@ -92,12 +92,6 @@ def test_a_real_model_from_the_hub_with_the_usual_chunks(start, tmp_path):
     assert 2 << 20 <= file.stat().st_size <= 32 << 20
 
 
-def test_a_model_with_recurrent_layers_is_refused_at_start_up(start, make_model, tmp_path):
-    model = make_model("lfm2", layer_types=["conv", "full_attention"], conv_dim=128, block_dim=128)
-    with pytest.raises(RuntimeError, match=r"does not support .*MambaSpec"), start(model, tmp_path):
-        pass
-
-
 REFUSED = {
     "a worker extension": {"worker_extension_cls": "__main__.Extension"},
     "sleep mode": {"enable_sleep_mode": True},

@@ -75,8 +75,9 @@ def test_pages_are_copied_and_no_other_byte_changes(tmp_path, device, order, cac
 
 
 @pytest.mark.full
-def test_every_layout_that_vllm_itself_makes(tmp_path, unstarted):
-    with unstarted() as engine:
+@pytest.mark.parametrize("newest", [False, True])
+def test_every_layout_that_vllm_itself_makes(tmp_path, unstarted, newest):
+    with unstarted(newest=newest) as engine:
         layouts = engine.gpu_layouts()
     assert {order for _, order, _ in layouts} == set(ORDERS)
     for number, (layers, page_bytes) in enumerate(layouts.values()):
@@ -93,6 +94,33 @@ def test_the_layouts_name_follows_the_order_within_a_page_and_not_the_number_of_
         assert name(order, 6) == name(order, 9)
 
 
+def test_the_pages_that_an_extensible_cache_only_reserved_are_left_out():
+    layers, page_bytes = make_layers("LHBNC", "FlashAttention", pages=2 * PAGES)
+    group = group_of(layers, page_bytes)
+    assert (len(group.blocks), group.page_bytes) == (PAGES, 3 * page_bytes)
+
+
+def test_an_entry_of_plain_bytes_as_the_first_release_stored_them_is_a_hit(tmp_path):
+    layers, page_bytes = make_layers("LBHNC", "FlashAttention")
+    with tensorlift.KVStore(tmp_path, namespace="test") as store:
+        store.put([b"key/0/0"], [[layer[1].view(torch.uint8) for layer in layers]]).wait()
+        worker = Worker(store, {0: group_of(layers, page_bytes)}, 0, writes=True)
+        finished = run_step(worker, loads=[Load(0, "request", [Entry(0, 0, b"key", [2])], True, True)])
+    assert not finished.failed_pages
+    assert torch.equal(by_page(layers)[2], by_page(layers)[1])
+
+
+def test_once_the_cache_is_unmapped_no_job_runs_and_none_starts(tmp_path, device):
+    layers, page_bytes = make_layers("LBHNC", "FlashAttention", device)
+    with tensorlift.KVStore(tmp_path, namespace="test") as store:
+        worker = Worker(store, {0: group_of(layers, page_bytes)}, 0, writes=True)
+        worker.start_saves(SchedulerMetadata(saves=[Save(n, Entry(0, n, b"%d" % n, [n]), None) for n in range(PAGES)]))
+        worker.stop()
+        assert len(worker.poll().metadata.results) == PAGES
+        assert run_step(worker, saves=[Save(9, Entry(0, 0, b"late", [0]), None)]).metadata.stale_epoch == 0
+        assert store.lookup([b"late/0/0"]) == [False]
+
+
 def test_a_layer_that_reads_anothers_cache_is_stored_once():
     layers, page_bytes = make_layers("LBHNC", "MLA")
     assert group_of([*layers, layers[0]], page_bytes).page_bytes == 3 * page_bytes
@@ -102,7 +130,7 @@ def test_a_layer_that_reads_anothers_cache_is_stored_once():
     "layer",
     [
         torch.zeros(2, PAGES, 16, 4, 8),  # keys, then values
-        torch.zeros(PAGES + 1, 4, 16, 16),
+        torch.zeros(PAGES - 1, 4, 16, 16),
         torch.zeros(PAGES, 4, 16, 8),
         torch.zeros(PAGES, 4, 16, 16).transpose(2, 3),
         [torch.zeros(PAGES, 4, 16, 16)],
@@ -154,6 +182,13 @@ def test_chunks_come_to_between_2_and_32_mib_or_one_page(token_bytes, page_token
     assert choose_chunk_tokens([Group(page_tokens)], [token_bytes * page_tokens], None) == tokens
 
 
+def test_a_recurrent_states_size_does_not_shorten_the_chunks():
+    state = Group(16, 1, recurrent=True)
+    assert choose_chunk_tokens([state], [80 << 20], None) == 256
+    assert choose_chunk_tokens([Group(16), state], [2 << 20, 80 << 20], None) == 256
+    assert choose_chunk_tokens([Group(528), state._replace(page_tokens=528)], [16 << 20] * 2, None) == 528
+
+
 def test_a_chunk_is_whole_pages_of_every_group():
     with pytest.raises(ValueError, match="chunk_tokens is 48, and vLLM's blocks have 32"):
         choose_chunk_tokens([Group(16), Group(32, 127)], [1, 1], 48)
@@ -187,10 +222,19 @@ def test_a_hit_stops_before_ranges_of_tokens_that_it_would_cut():
 def request(lora=None, **fields):
     lora = lora and SimpleNamespace(lora_int_id=lora[0], lora_path=lora[1], is_3d_lora_weight=False, load_inplace=False)
     usual = {"all_token_ids": [1, 2], "prompt_embeds": None, "resumable": False, "mm_features": [], "cache_salt": None}
+    usual["sampling_params"] = SimpleNamespace(extra_args=None)
     return SimpleNamespace(lora_request=lora, **usual | fields)
 
 
-@pytest.mark.parametrize("field", [{"prompt_embeds": object()}, {"resumable": True}, {"mm_features": [object()]}])
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"prompt_embeds": object()},
+        {"resumable": True},
+        {"mm_features": [object()]},
+        {"sampling_params": SimpleNamespace(extra_args={"prefix_lm_len": 2})},
+    ],
+)
 def test_a_request_that_its_key_would_not_cover_has_none(field):
     assert KeyFactory(2, str.encode, media_hashed=False).keys(request(**field)) is None
 
