@@ -41,7 +41,7 @@ def test_it_generates_the_same_tokens_as_the_default_loader(build, tmp_path, sto
 MIXED = """
 import sys
 from vllm.config import LoadConfig
-from tensorlift.integrations.vllm import TensorliftLoader
+from tensorlift.integrations._vllm_loader import TensorliftLoader
 next(TensorliftLoader(LoadConfig())._weights(sys.argv[1:]))
 """
 
@@ -63,7 +63,7 @@ TWO_THREADS = """
 import concurrent.futures, sys, tensorlift
 from vllm.config import LoadConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from tensorlift.integrations.vllm import TensorliftLoader
+from tensorlift.integrations._vllm_loader import TensorliftLoader
 
 def load(loader):
     [(name, tensor)] = loader._get_weights_iterator(DefaultModelLoader.Source(sys.argv[1], None))
@@ -91,7 +91,7 @@ def test_a_default_loader_on_another_thread_keeps_its_own_reader(build, tmp_path
 PICKLES = """
 import sys, torch, tensorlift
 from vllm.config import LoadConfig
-from tensorlift.integrations.vllm import TensorliftLoader
+from tensorlift.integrations._vllm_loader import TensorliftLoader
 weight = torch.arange(1000.0).view(10, 100).t()
 for content in {"a": weight}, {"a": weight, "step": 3}, {"a": weight.to_sparse()}:
     torch.save(content, sys.argv[1] + "/pytorch_model.bin")
@@ -130,8 +130,8 @@ for change in ("none", "values", "uncalled", "gone"):
         default_loader.DefaultModelLoader._get_weights_iterator = directly
     if change == "gone":
         del default_loader.safetensors_weights_iterator
-    sys.modules.pop("tensorlift.integrations.vllm", None)
-    from tensorlift.integrations.vllm import TensorliftLoader
+    sys.modules.pop("tensorlift.integrations._vllm_loader", None)
+    from tensorlift.integrations._vllm_loader import TensorliftLoader
     [(_, tensor)] = TensorliftLoader(LoadConfig())._get_weights_iterator(TensorliftLoader.Source(sys.argv[1], None))
     print("loaded", change, int(tensor.sum()), tensorlift.stats()["bytes"], flush=True)
     os._exit(0)
@@ -151,7 +151,7 @@ def test_a_later_release_is_served_unless_its_reader_has_changed(build, tmp_path
 PACKED = """
 import sys
 from vllm.config import LoadConfig
-from tensorlift.integrations.vllm import TensorliftLoader
+from tensorlift.integrations._vllm_loader import TensorliftLoader
 source = TensorliftLoader.Source(sys.argv[1], None, prefix="draft.")
 tensors = TensorliftLoader(LoadConfig())._get_weights_iterator(source)
 print("loaded", [(name, int(each.sum())) for name, each in tensors])
@@ -163,3 +163,36 @@ def test_a_folder_of_tlpack_shards_is_found(build, tmp_path):
     line = [vllm.python(build), "-c", PACKED, tmp_path]
     done = subprocess.run(line, env=vllm.environment(tmp_path), capture_output=True, text=True, timeout=600)
     assert "loaded [('draft.a', 1000), ('draft.b', 900)]" in done.stdout, done.stderr
+
+
+NEWEST = """
+import sys, tensorlift
+from vllm.config import LoadConfig
+from vllm.model_executor.model_loader import default_loader, get_model_loader
+from tensorlift.integrations.vllm import register
+register()
+loader = get_model_loader(LoadConfig(load_format="tensorlift"))
+for folder in sys.argv[1:]:
+    before = tensorlift.stats()["bytes"]
+    loaded = {name: int(tensor.sum()) for name, tensor in loader._get_weights_iterator(loader.Source(folder, None))}
+    print("loaded", *loaded.values(), tensorlift.stats()["bytes"] - before)
+del sys.modules["tensorlift.integrations._vllm_loader"], default_loader.DefaultModelLoader
+register()
+"""
+
+
+@pytest.mark.full
+def test_the_newest_release_maps_engram_tables_itself_and_a_moved_loader_is_only_reported(build, tmp_path):
+    tables = ["layers.1.engram.embed.weight", "ple.ple_embedding.ngram_embedding.shard_0.weight"]
+    tensors = dict.fromkeys(tables, np.ones(500, "f4")) | {"layers.1.engram.wkv.weight": np.ones(1000, "f4")}
+    for kind in ("safetensors", "tlpack"):
+        (tmp_path / kind).mkdir()
+        tensorlift.save(tensors, tmp_path / kind / f"model.{kind}")
+    line = [vllm.python(build, newest=True), "-c", NEWEST, tmp_path / "safetensors", tmp_path / "tlpack"]
+    done = subprocess.run(line, env=vllm.environment(tmp_path), capture_output=True, text=True, timeout=600)
+    loads = [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("loaded")]
+    assert [each[:3] for each in loads] == [["1000", "500", "500"]] * 2, done.stderr
+    assert loads[0][3] == "4000"
+    assert done.returncode == 0
+    assert "its interface has changed" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -186,7 +186,7 @@ def vllm_pickle_loader(folder: Path) -> Loads:
 def _vllm_weights(folder: Path) -> Loads:
     from vllm.config import LoadConfig
 
-    from ..vllm import TensorliftLoader
+    from .._vllm_loader import TensorliftLoader
 
     def weights() -> object:
         loader = TensorliftLoader(LoadConfig(device="cpu", use_tqdm_on_load=False))
