@@ -21,6 +21,14 @@ def test_hits_damage_and_aborts(start, llama, tmp_path):
         assert cached(engine, prompt, expected, count=3, sampling={"prompt_logprobs": 1}) == 0
 
 
+def test_a_restarted_engine_finds_the_entries_whichever_loader_it_uses(start, llama, tmp_path):
+    prompt = new_prompt(70)
+    expected = [each[:1] for each in by_transformers(llama, prompt)]
+    for loader, hit in [("auto", 0), ("tensorlift", 64)]:
+        with start(llama, tmp_path, newest=True, load_format=loader) as engine:
+            assert cached(engine, prompt, expected, count=1) == hit
+
+
 def test_a_sliding_window_is_not_taken_for_full_attention(start, make_model, tmp_path):
     model = make_model("gemma3_text", sliding_window=20, layer_types=["sliding_attention", "full_attention"])
     prompt = new_prompt(200)

@@ -21,6 +21,7 @@ EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 
 MODELS = {
     "lfm2": ({"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128}, "float32"),
     "qwen3_next": ({"shared_expert_intermediate_size": 64, **EXPERTS, **LINEAR}, "bfloat16"),
+    "qwen3_5_text": (LINEAR, "bfloat16"),
     "mamba2": ({"num_heads": 8, "n_groups": 1, "state_size": 16, "intermediate_size": 256}, "float32"),
 }
 OPTIONS = {
