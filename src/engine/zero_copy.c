@@ -161,7 +161,8 @@ static void await_default_stream(tl_device *device) {
 /* Called without the lock. Returns the seconds that it took. */
 static double unregister_all(const window *first) {
     const double began = os_now();
-    const tl_device *awaited = NULL;
+    tl_device *awaited = first->buffer->device;
+    await_default_stream(awaited);
     for (const window *next = first; next; next = next->next) {
         tl_device *device = next->buffer->device;
         if (device != awaited) await_default_stream(device);

@@ -164,7 +164,7 @@ static tl_status load_until_mapped(const run *self, tl_checkpoint *checkpoint, t
     const uint64_t size = model_offset(TENSORS);
     const tl_transfer_options large = {.size = sizeof large, .total_bytes = GIB};
     const tl_target all = {.memory = memory, .bytes = REPEATS * size};
-    for (int tries = 0; tries < 5; tries++) {
+    for (int tries = 0; tries < 100; tries++) {
         memset(view_of(memory, all.bytes), 0, all.bytes);
         TRY(load_targets(self->engine, checkpoint, &large, &all, 1, error));
         for (size_t i = 0; i < REPEATS; i++)

@@ -40,7 +40,7 @@ static bool has_any(const char *symbol, const char *const *words, size_t count) 
 /* Giving something back fails only once the context is dead, and entering or leaving one not even then. */
 static int judge_gpu(const char *symbol) {
     static const char *const visiting[] = {"Push", "Pop", "CaptureMode", "Release", "hipSetDevice", "LastError"};
-    static const char *const returning[] = {"Free", "Unregister", "Destroy"};
+    static const char *const returning[] = {"Free", "Unregister", "Destroy", "Unload"};
     static const char *const taking[] = {"Alloc", "Malloc", "Register", "Create", "Retain"};
     if (has_any(symbol, visiting, COUNT_OF(visiting)) || strcmp(symbol, "hipGetDevice") == 0) return 0;
     const int cause = has_any(symbol, returning, COUNT_OF(returning)) ? FAULT(symbol, DEVICE_LOST)
