@@ -16,6 +16,7 @@ from ..._internal.kv import (
     KVJob,
     KVStore,
     as_block,
+    as_text,
     at_addresses,
     caller_with,
     digest,
@@ -230,7 +231,7 @@ class _ServedModel:
         if is_worker:
             model = identity.running_model()
             outside = None if named else identity.outside_weights(config, model, _REMEDY)
-            self.tag = digest(weights, outside, identity.as_text(identity.engine_facts(config)))
+            self.tag = digest(weights, outside, as_text(identity.engine_facts(config)))
             self._watchers.enter_context(identity.watch_worker(model, self._invalidate))
         else:
             # By default a failed load fails its request. UCM cannot recompute a cache of several groups.

@@ -2,22 +2,18 @@
 
 import contextlib
 import functools
-import json
 import os
 import platform
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-import huggingface_hub
 import torch
 import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
-from ..._internal.kv import caller_with, change_times, digest, fingerprint_files
+from ..._internal.kv import as_text, caller_with, changed_since, digest, fingerprint_once, hub_snapshot
 from .._patching.host import Host
 from . import log
 from ._types import Settings
@@ -99,23 +95,10 @@ def _factors(settings: Any) -> Any:
     return settings.compile_factors() if hasattr(settings, "compile_factors") else settings.compute_hash()
 
 
-def as_text(facts: dict[str, Any]) -> str:
-    return json.dumps(_canonical(facts), default=repr)
-
-
 def _draft_model(config: Any) -> list[str] | None:
     """A draft model that has layers in the cache. Its name is enough: its state cannot change the output."""
     draft = config.speculative_config
     return [draft.method, draft.model, draft.revision] if config.num_lookahead_tokens else None
-
-
-def _canonical(value: Any) -> Any:
-    """The same in every process, and wherever the model lies."""
-    if isinstance(value, dict):
-        return {str(key): _canonical(value[key]) for key in sorted(value, key=str) if key != "_name_or_path"}
-    if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
-    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
 
 
 def _hardware() -> list[object]:
@@ -145,7 +128,7 @@ def outside_weights(config: Any, model: Any, remedy: str) -> bytes | None:
 def _hash_source(config: Any, name: str, revision: str | None, subfolder: str, remedy: str) -> bytes:
     load, local = config.load_config, os.path.exists(name)
     try:
-        folder = name if local else _snapshot(name, revision, load.download_dir)
+        folder = name if local else hub_snapshot(name, revision, load.download_dir)
         folder = os.path.join(folder, subfolder) if subfolder else folder
         found = digest(_fingerprint(folder), load.load_format in ("auto", "tensorlift") or load.load_format)
         changed = local and _changed_since_start(config, folder)
@@ -157,13 +140,6 @@ def _hash_source(config: Any, name: str, revision: str | None, subfolder: str, r
     return found
 
 
-def _snapshot(repository: str, revision: str | None, cache: str | None) -> str:
-    """The folder that vLLM has just downloaded."""
-    return huggingface_hub.snapshot_download(
-        repository, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*"
-    )
-
-
 def adapter_fingerprint(config: Any, path: str) -> bytes | None:
     folder = os.path.expanduser(path)
     found = _fingerprint(folder)
@@ -171,20 +147,13 @@ def adapter_fingerprint(config: Any, path: str) -> bytes | None:
 
 
 def _fingerprint(folder: str) -> bytes:
-    cache = Path(envs.VLLM_CACHE_ROOT, "tensorlift")
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(cache / f"{digest(folder).hex()}.lock").acquire()  # so only one rank reads
-    except OSError:
-        return fingerprint_files(folder)
-    with lock:
-        return fingerprint_files(folder, cache)
+    return fingerprint_once(folder, Path(envs.VLLM_CACHE_ROOT, "tensorlift"))
 
 
 def _changed_since_start(config: Any, source: str) -> bool:
     """If so, the files that are there now may not be those that vLLM loaded."""
     started = int(config.instance_id.partition("_")[0])  # a replica under Ray has its rank after the time
-    return any(started < changed <= time.time_ns() for changed in change_times(source))
+    return changed_since(started, source)
 
 
 @contextlib.contextmanager
