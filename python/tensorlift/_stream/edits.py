@@ -70,7 +70,7 @@ class Values:
         weight, lease, runtime = block.weights[self.place], block.lease, block.runtime
         if not (weight.compute or self.dtypes) or not weight.is_fixed or self.edited is not None:
             return self._compute(slot)
-        if weight.whole and lease.parts is not None:  # only some of its experts
+        if block.parts and lease.parts is not None:  # only some of its experts, even if it is merely cast
             return self._compute(slot)
         converted, place, stream = runtime.converted, (lease.number, self.place), current_stream(runtime.device)
         converted.follow_budget(runtime.native)

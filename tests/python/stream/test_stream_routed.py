@@ -8,6 +8,7 @@ from support.toy import moved, report
 from torch import nn
 
 import tensorlift
+from tensorlift._stream.converted import ConvertedWeights
 
 WIDTH, EXPERTS, PICKS, LAYERS = 64, 16, 2, 4
 EXPERT = 2 * WIDTH * WIDTH * 4  # in bytes
@@ -175,6 +176,14 @@ def test_edits_and_casts_apply_to_routed_experts(mixture):
     step(resident, model)
     resident.bfloat16(), model.bfloat16()
     for _ in range(3):
+        step(resident, model)
+
+
+def test_a_cast_of_some_experts_is_never_kept_as_the_whole(mixture, monkeypatch):
+    resident, model = mixture(vram=3 * TABLE)
+    resident.bfloat16(), model.bfloat16()
+    monkeypatch.setattr(ConvertedWeights, "make_room", lambda *_: True)  # as just after a default budget has shrunk
+    for _ in range(4):
         step(resident, model)
 
 
