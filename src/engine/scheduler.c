@@ -81,7 +81,7 @@ static void enqueue(part *self) {
     self->queued = true;
     self->io_queue->waiting += self->waiting;
     self->batch->references++;
-    transfer->engine->scheduler.pending[priority_of(transfer)]++;
+    self->io_queue->pending[priority_of(transfer)]++;
 }
 
 /* The caller holds the batch, so this never ends it. */
@@ -94,7 +94,7 @@ static void dequeue(part *self) {
     self->queued = false;
     self->io_queue->waiting -= self->waiting;
     self->batch->references--;
-    transfer->engine->scheduler.pending[priority_of(transfer)]--;
+    self->io_queue->pending[priority_of(transfer)]--;
 }
 
 void batch_unref(batch *self) {
@@ -213,12 +213,20 @@ size_t max_requests(const tl_engine *engine) {
     return smaller(engine->staging.capacity, MAX_WORKERS);
 }
 
+/* The highest priority that has work on the queue's volume, where reads and writes compete. */
+static size_t top_priority(const tl_engine *engine, const io_queue *own) {
+    size_t top = 0;
+    for (const io_queue *each = engine->scheduler.io_queues; each; each = each->next)
+        for (size_t rank = top + 1; rank < PRIORITIES; rank++)
+            if (each->pending[rank] && (each == own || !strcmp(each->volume, own->volume))) top = rank;
+    return top;
+}
+
 /* Whether the transfer must first finish a request that it already has. */
-static bool must_yield(const tl_engine *engine, const part *next) {
+static bool must_yield(const tl_engine *engine, const part *next, size_t top) {
     const tl_transfer *transfer = next->batch->transfer;
     if (!transfer->running) return false;
-    for (size_t rank = priority_of(transfer) + 1; rank < PRIORITIES; rank++)
-        if (engine->scheduler.pending[rank]) return true;
+    if (priority_of(transfer) < top) return true;
 
     /* Its requests keep their buffers until the caller waits, which may be never. */
     if (!next->batch->calls_back) return false;
@@ -268,7 +276,8 @@ static part *next_part(const tl_engine *engine) {
     part *best = NULL;
     for (const io_queue *each = engine->scheduler.io_queues; each; each = each->next) {
         part *head = each->queue;
-        while (head && must_yield(engine, head)) head = head->next;
+        const size_t top = head ? top_priority(engine, each) : 0;
+        while (head && must_yield(engine, head, top)) head = head->next;
         if (head && has_capacity(engine, head) && (!best || goes_before(head, best))) best = head;
     }
     return best;
@@ -349,7 +358,7 @@ void request_take(worker *self, part *from) {
 
     tl_transfer *transfer = from->batch->transfer;
     transfer->running++;
-    engine->scheduler.pending[priority_of(transfer)]++;
+    from->io_queue->pending[priority_of(transfer)]++;
     engine->staging.reserved++;
     engine->scheduler.calling_back += from->batch->calls_back;
     request_count(self, 1);
@@ -361,7 +370,7 @@ void request_end(worker *self) {
     request_count(self, -1);
     owner->transfer->running--;
     self->engine->scheduler.calling_back -= owner->calls_back;
-    self->engine->scheduler.pending[priority_of(owner->transfer)]--;
+    self->request.io_queue->pending[priority_of(owner->transfer)]--;
     self->request.part = NULL;
     batch_unref(owner);
 }
