@@ -1,14 +1,17 @@
 """The KV store with Llama 8B's layout: 32K tokens, 4 GiB, in 32 KiB segments of a paged cache, and 32 MiB chunks.
 
     python bench/kv.py FOLDER [CASE...] [--device cuda:0] [--peers NAME...] [--repeats 3] [--json FILE]
+                       [--layout paged|mla|views]
 
-    put      to the disk and synced, beside raw direct writes
+    put      to the disk and synced, beside raw direct writes; and how many more tokens fit than uncompressed
     cold     gets from the disk, beside raw direct reads
     cached   gets from the page cache, beside PCIe bandwidth
     ram      gets from the pinned tier, beside PCIe bandwidth
     first    the time to the first token of a cached prompt, beside recomputing it
     decode   decoding while puts run, beside decoding alone
     volume   gets and lookups on the simulated 2 ms volume, to the CPU; it runs only when named
+
+Rates count tensor bytes, of normal BF16 values. Peers run only in the paged layout. For 4 cores, use `taskset -c 0-3`.
 
 FOLDER must be on the disk to be measured, and nothing is left there. Every byte of every get is checked. A peer that is
 too slow for --peer-seconds moves fewer tokens, and its rows say so. "ucm" needs `pip install 'uc-manager[cu130]'`, and
@@ -50,7 +53,7 @@ def transfers(
     kind: Any, options: argparse.Namespace, tokens: int, folder: Path, repeats: int, bare: bool
 ) -> tuple[Rates, str]:
     """One store's rates in each case. A disk's rate drifts, so with `bare` its ceilings take turns with the store."""
-    paged = kv_stores.Paged(tokens, options.layers, options.device)
+    paged = kv_stores.Paged(tokens, options.layers, options.device, options.layout)
     size, entries, plain = paged.state.nbytes, folder / "entries", folder / "plain"
     rates: Rates = collections.defaultdict(list)
 
@@ -64,6 +67,7 @@ def transfers(
         if bare and "put" in options.cases:
             rates["direct writes"].append(write_rate(plain, size // 2, *[(4, 16 << 20), (16, 4 << 20)][number % 2]))
         rates["put"].append(put())
+    note = f"; {size / sum(map(os.path.getsize, harness.files_of(entries))):.3f} times the tokens fit" if bare else ""
     for case in ("cold", "cached", "ram"):
         if case not in options.cases or (case == "ram" and not kind.has_ram):
             continue
@@ -80,7 +84,7 @@ def transfers(
             rates[case].append(paged.timed_get(store.get))
         if bare and case == "ram" and store.store.stats()["ram_hits"] != len(rates[case]) * len(paged.keys):
             raise AssertionError("not every block came from RAM")
-    return rates, kind.note
+    return rates, kind.note + note
 
 
 def read_rate(folder: Path, threads: int, mib: int) -> float:
@@ -119,7 +123,7 @@ class Bench:
             pcie = self.report.add("link", "pinned to GPU", harness.in_child(harness.pcie_rates))
             self.ceilings = {"cached": pcie, "ram": pcie}
         self.store("tensorlift", kv_stores.Tensorlift, options.tokens, options.repeats)
-        for name in options.peers:
+        for name in options.peers if options.layout == "paged" else ():
             if tokens := self.affordable_tokens(name, kv_stores.PEERS[name]):
                 self.store(name, kv_stores.PEERS[name], tokens, options.peer_repeats)
 
@@ -198,6 +202,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layout", choices=kv_stores.LAYOUTS, default="paged")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=kv_stores.PEERS, default=list(kv_stores.PEERS))
     parser.add_argument("--peer-repeats", type=int, default=1)

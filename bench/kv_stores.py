@@ -1,4 +1,4 @@
-"""A paged cache in Llama 8B's layout, and the stores that kv.py moves it through."""
+"""A paged cache in Llama 8B's or DeepSeek's layout, and the stores that kv.py moves it through."""
 
 import hashlib
 import inspect
@@ -17,6 +17,8 @@ import tensorlift
 
 PAGE = (16, 8, 128)  # tokens, heads, width: 32 KiB of keys or of values
 CHUNK_TOKENS = 256  # 32 MiB with 32 layers
+LATENT_PAGE = (16, 576)  # 18 KiB for both
+LAYOUTS = ("paged", "mla", "views")
 LAYER_TOKEN_BYTES = 2 * math.prod(PAGE[1:]) * torch.int16.itemsize
 
 
@@ -26,12 +28,16 @@ def synchronize(device: str) -> None:
 
 
 class Paged:
-    """Each chunk's pages are scattered over the cache. The contents are the same in every process."""
+    """Each chunk's pages are scattered over the cache. The contents are the same in every process.
 
-    def __init__(self, tokens: int, layers: int, device: str) -> None:
+    With "views" the same memory is a plain cache of [2, heads, tokens, width] for each layer, as in transformers.
+    """
+
+    def __init__(self, tokens: int, layers: int, device: str, layout: str = "paged") -> None:
         pages = tokens // CHUNK_TOKENS * CHUNK_TOKENS // PAGE[0]
-        self.device = device
-        self.state = torch.empty((layers, 2, pages, *PAGE), dtype=torch.int16, device=device)
+        self.device, self.layout = device, layout
+        shape = (1, pages, *LATENT_PAGE) if layout == "mla" else (2, pages, *PAGE)
+        self.state = torch.empty((layers, *shape), dtype=torch.int16, device=device)
         self.chunks = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).view(-1, 16)
         self.keys = [hashlib.sha256(b"%d" % number).digest()[:16] for number in range(len(self.chunks))]
         for number, layer in enumerate(self.state):
@@ -39,9 +45,19 @@ class Paged:
         synchronize(device)
 
     def _expected(self, layer: int) -> torch.Tensor:
-        values = torch.empty_like(self.state[layer])
-        values.view(torch.int64).random_(generator=torch.Generator(self.device).manual_seed(layer))
-        return values
+        """Normal BF16 values with a scale for each channel, as their bits."""
+        generator = torch.Generator(self.device).manual_seed(layer)
+        values = torch.empty_like(self.state[layer], dtype=torch.bfloat16).normal_(generator=generator)
+        scales = values.new_empty(values.shape[3:]).log_normal_(0, 0.5, generator=generator)
+        return values.mul_(scales).view(torch.int16)
+
+    def blocks(self) -> list[Any]:
+        layers = self.state.view(torch.bfloat16)
+        if self.layout == "views":
+            plain = layers.view(len(layers), 2, PAGE[1], -1, PAGE[2])
+            return [list(chunk) for chunk in plain.split(CHUNK_TOKENS, dim=3)]
+        pages = tensorlift.KVPages(list(layers), axis=1)
+        return [pages[chunk] for chunk in self.chunks.tolist()]
 
     def timed_get(self, get: Callable[[], object]) -> float:
         """Bytes per second, after checking every byte."""
@@ -62,15 +78,19 @@ class Paged:
 class Tensorlift:
     has_ram = True
     note = "checksums verified"
+    _warm = False
 
     def __init__(self, folder: Path, paged: Paged, case: str) -> None:
         size = paged.state.nbytes
         ram = size * 9 // 8 if case == "ram" else None
-        self.store = tensorlift.KVStore(folder, namespace="bench", ram=ram, timeout=300)
-        self._paged, self._pages = paged, tensorlift.KVPages(list(paged.state), axis=1)
+        self.store = tensorlift.KVStore(folder, namespace="bench", ram=ram, timeout=300, device=paged.device)
+        self._paged = paged
+        if paged.device != "cpu" and not Tensorlift._warm:
+            time.sleep(1)  # the kernels load meanwhile, as they do while a server starts
+        Tensorlift._warm = True
 
     def start(self, move: Callable[..., tensorlift.KVJob]) -> tensorlift.KVJob:
-        return move(self._paged.keys, [self._pages[chunk] for chunk in self._paged.chunks.tolist()])
+        return move(self._paged.keys, self._paged.blocks())
 
     def finish(self, job: tensorlift.KVJob) -> None:
         if not all(job.wait()):

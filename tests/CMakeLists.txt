@@ -37,7 +37,7 @@ target_sources(device_conformance PRIVATE ${conformance_sources})
 target_sources(device_vulkan PRIVATE c/device/vulkan_host.c)
 target_sources(properties_transfers PRIVATE c/properties/blocks.c c/properties/checkpoints.c c/properties/model.c
                                             c/device/conformance/runner.c)
-file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/lossless*.c)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/lossless*.c ../src/codec/kernels/rows.c)
 target_sources(codec_kernels PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c c/codec/emulator.c ${kernel_sources})
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 file(GLOB quant_kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/dequantize*.c)

@@ -3,6 +3,7 @@
 #define TENSORLIFT_KV_H
 
 #include <tensorlift/device.h>
+#include <tensorlift/dtype.h>
 #include <tensorlift/engine.h>
 
 typedef struct tl_kv tl_kv;
@@ -27,7 +28,7 @@ typedef struct tl_kv_options {
     double timeout;       /* seconds that a job may take; by default the engine's */
     tl_io io;             /* with TL_IO_GDS or TL_IO_CUFILE, opening fails unless every folder offers it */
     tl_device *device;    /* needed for that check. With it, `ram` is pinned on opening */
-    bool trust_gds;       /* do not read back and verify what GPUDirect Storage delivers */
+    bool trust_gds;       /* do not read back and verify the uncompressed entries that GPUDirect Storage delivers */
     bool share;           /* the folder's group may read, add and evict entries; otherwise only their owner */
     tl_interrupt interrupt;
 } tl_kv_options;
@@ -46,6 +47,7 @@ typedef struct tl_kv_part {
     uint64_t stride;      /* from one row's start to the next's */
     uint64_t page_stride; /* from page N's start to that of page N + 1 */
     uint32_t layer;       /* counts from 0, and rises by 0 or 1 from one part to the next */
+    tl_dtype dtype;       /* optional, for a put: a block with floating-point elements is compressed, losslessly */
 } tl_kv_part;
 
 /* A layer's bytes are those of its parts in order: page by page, and row by row within a page. A get needs layers of
@@ -132,7 +134,7 @@ typedef struct tl_kv_report {
     uint64_t ram_bytes;
     uint64_t stored_bytes; /* in the folders, as far as this process knows */
     uint64_t evicted_entries, evicted_bytes;
-    const char *last_error; /* the cause of the latest TL_KV_FAILED, TL_KV_FULL or TL_KV_TIMEOUT; or "" */
+    const char *last_error; /* the cause of the latest TL_KV_FAILED, FULL or TIMEOUT, or mismatched get; or "" */
 } tl_kv_report;
 
 /* A snapshot, which touches no storage. Release it with tl_free. */

@@ -34,11 +34,17 @@ static int parse_key(PyObject *bytes, void *key) {
 
 static bool parse_part(PyObject *tuple, tl_memory place, tl_kv_part *part) {
     unsigned long long size = 0, rows = 0, stride = 0, page_stride = 0;
-    unsigned layer = 0;
-    if (!PyArg_ParseTuple(tuple, "IO&KKKK", &layer, read_pointer, &place.base, &size, &rows, &stride, &page_stride))
+    unsigned layer = 0, dtype = 0;
+    if (!PyArg_ParseTuple(tuple, "IO&KKKKI", &layer, read_pointer, &place.base, &size, &rows, &stride, &page_stride,
+                          &dtype))
         return false;
-    *part = (tl_kv_part){
-        .memory = place, .size = size, .rows = rows, .stride = stride, .page_stride = page_stride, .layer = layer};
+    *part = (tl_kv_part){.memory = place,
+                         .size = size,
+                         .rows = rows,
+                         .stride = stride,
+                         .page_stride = page_stride,
+                         .layer = layer,
+                         .dtype = (tl_dtype)dtype};
     return true;
 }
 

@@ -40,8 +40,8 @@ class _Allocator(Protocol):
 # Tensor number, offset, bytes, device, stream, address.
 _Source: TypeAlias = tuple[int, int, int, int, int, int]
 
-# Layer, address, bytes in a row, rows, bytes from row to row, bytes from page to page.
-_KVPart: TypeAlias = tuple[int, int, int, int, int, int]
+# Layer, address, bytes in a row, rows, bytes from row to row, bytes from page to page, dtype code.
+_KVPart: TypeAlias = tuple[int, int, int, int, int, int, int]
 
 # Device, stream, parts, and the number that stands for their dtypes.
 _KVLayout: TypeAlias = tuple[int, int, tuple[_KVPart, ...], int]

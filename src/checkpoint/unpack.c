@@ -13,7 +13,7 @@ static tl_status open_frames(storage_file **file, const file_start *start, const
     storage_file *stored = *file;
     TRY(storage_read_bytes(stored, stored->size - size, size, table, cancel, error));
     TRY(tlpack_parse_table(start, container, table, decoded_at, stored_at, error));
-    TRY(framed_open(&(frame_table){stored, &lossless_codec, container->seed, count, decoded_at, stored_at}, file,
+    TRY(framed_open(&(frame_table){stored, &lossless_codec, container->seed, count, decoded_at, stored_at, NULL}, file,
                     error));
     storage_release(stored);
     return TL_OK;

@@ -9,15 +9,17 @@
 #include "device/gpu_kernel.h"
 
 /* One slot is filled while the others are decoded. A launch of this many frames fills an H100. */
-enum { SLOTS = 4, SLOT_BYTES = GPU_CODEC_SCRATCH / SLOTS, MAX_JOBS = 128 };
+enum { SLOTS = 4, SLOT_BYTES = GPU_CODEC_SCRATCH / SLOTS, MAX_JOBS = GPU_CODEC_LAUNCH_JOBS, MAX_ROWS = 512 };
+_Static_assert(GPU_CODEC_LAUNCH_BYTES == SLOT_BYTES / 4, "see encode_some");
 
 /* What a kernel reads and writes in pinned RAM. */
 typedef struct launch_page {
     codec_job jobs[MAX_JOBS];
     uint32_t status[MAX_JOBS];
+    codec_rows rows[MAX_ROWS];
 } launch_page;
 
-/* One launch. A caller's work is a list of them. */
+/* One launch. A caller's work is a list of them. One with no jobs only lends its page to the rows of an earlier one. */
 struct gpu_work {
     gpu_work *next;
     gpu_device *device;
@@ -150,6 +152,13 @@ tl_status gpu_codec_wait(tl_device *device, const codec_ops *codec, codec_direct
     return status;
 }
 
+tl_status gpu_codec_wait_rows(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
+                              tl_error *error) {
+    gpu_kernels_prepare(device, codec, direction);
+    TRY(gpu_kernel_wait(device, ROWS_KERNEL, seconds, error));
+    return gpu_codec_wait(device, codec, direction, seconds, error);
+}
+
 static tl_status take_launch(gpu_device *device, gpu_work **taken, tl_error *error) {
     gpu_scratch *self = device->scratch;
     if (!self->unused) TRY(add_slab(device, error));
@@ -158,6 +167,8 @@ static tl_status take_launch(gpu_device *device, gpu_work **taken, tl_error *err
     self->unused = (*taken)->next;
     (*taken)->next = NULL;
     (*taken)->stream = NULL;
+    (*taken)->count = 0;
+    (*taken)->page->status[0] = CODEC_NO_DAMAGE;
     return TL_OK;
 }
 
@@ -168,9 +179,43 @@ typedef struct submission {
     const device_buffer *stored;
     const codec_job *jobs;
     size_t count;
+    const codec_rows *rows;
     scratch_slot *slot;
     uint8_t *scratch;
 } submission;
+
+/* What a job takes at the end of the slot, where its rows are packed. */
+static size_t packed_room(const codec_job *job, codec_direction direction) {
+    return job->decoded ? 0 : round_up(direction == CODEC_DECODE ? job->size : job->frame_size, CODEC_ALIGNMENT);
+}
+
+static tl_status launch_rows(const submission *self, const gpu_work *holder, uint32_t count, bool gathers,
+                             tl_error *error) {
+    const rows_batch batch = {holder->page->rows, gathers};
+    return count ? gpu_kernel_launch(&self->device->base, self->slot->stream, ROWS_KERNEL, count, &batch, error)
+                 : TL_OK;
+}
+
+/* Gathers or scatters the launch's jobs that have rows. */
+static tl_status copy_rows(submission *self, gpu_work *launch, bool gathers, tl_error *error) {
+    gpu_work *holder = launch;
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < launch->count; i++) {
+        const codec_job *job = &launch->page->jobs[i];
+        const uint32_t size = self->jobs[i].decoded ? 0 : gathers ? job->frame_size : job->size;
+        for (uint32_t at = 0; at < size; at += self->rows->size * self->rows->count, self->rows++) {
+            if (count == MAX_ROWS) {
+                TRY(launch_rows(self, holder, count, gathers, error));
+                TRY(take_launch(self->device, &holder->next, error));
+                holder = holder->next;
+                count = 0;
+            }
+            holder->page->rows[count] = *self->rows;
+            holder->page->rows[count++].packed = job->decoded + at;
+        }
+    }
+    return launch_rows(self, holder, count, gathers, error);
+}
 
 static gpu_result upload(const submission *self, size_t size) {
     const gpu_driver *driver = self->device->driver;
@@ -182,31 +227,38 @@ static gpu_result upload(const submission *self, size_t size) {
     return result ? result : driver->kernel.stream_follow(self->slot->stream, scratch->uploaded, 0);
 }
 
-static tl_status decode_some(const submission *self, gpu_work *launch, tl_error *error) {
+static tl_status decode_some(submission *self, gpu_work *launch, tl_error *error) {
     const bool in_place = self->stored->on_device;
-    size_t span = 0;
+    size_t span = 0, end = SLOT_BYTES;
     for (launch->count = 0; launch->count < smaller(self->count, MAX_JOBS); launch->count++) {
         codec_job next = self->jobs[launch->count];
         const size_t at = (size_t)(next.stored - self->jobs->stored);
-        if (!in_place && at + next.stored_size > SLOT_BYTES) break;
-        span = larger(span, at + next.stored_size);
+        const size_t reach = in_place ? 0 : larger(span, at + next.stored_size),
+                     room = packed_room(&next, CODEC_DECODE);
+        if (reach + room > end) break;
+        span = reach;
+        end -= room;
+        if (!next.decoded) next.decoded = self->scratch + end;
         if (!in_place) next.stored = self->scratch + at;
         launch->page->jobs[launch->count] = next;
     }
-    launch->page->status[0] = CODEC_NO_DAMAGE;
     if (!in_place) TRY(gpu_status(self->device, upload(self, span), "copy to", error));
     const codec_batch batch = {.jobs = launch->page->jobs, .status = launch->page->status, .count = launch->count};
-    return gpu_kernels_launch(&self->device->base, self->slot->stream, self->codec, CODEC_DECODE, &batch, error);
+    TRY(gpu_kernels_launch(&self->device->base, self->slot->stream, self->codec, CODEC_DECODE, &batch, error));
+    return copy_rows(self, launch, false, error);
 }
 
-/* The frames are encoded in the slot's first half and packed in its second, which bounds them whatever their size. */
-static tl_status encode_some(const submission *self, gpu_work *launch, tl_error *error) {
-    const size_t room = self->stored ? SLOT_BYTES / 2 : SLOT_BYTES;
-    size_t used = 0, expected = 0;
+/* The frames are encoded in the slot's first half and packed in its second, which bounds them whatever their size.
+ * Where rows are gathered, each of the three gets a quarter. */
+static tl_status encode_some(submission *self, gpu_work *launch, tl_error *error) {
+    const size_t room = self->rows ? SLOT_BYTES / 4 : self->stored ? SLOT_BYTES / 2 : SLOT_BYTES;
+    size_t used = 0, expected = 0, end = SLOT_BYTES;
     for (launch->count = 0; launch->count < smaller(self->count, MAX_JOBS); launch->count++) {
         codec_job next = self->jobs[launch->count];
         const uint32_t bound = self->codec->bound(next.frame_size);
         if (used + bound > room) break;
+        end -= packed_room(&next, CODEC_ENCODE);
+        if (!next.decoded) next.decoded = self->scratch + end;
         expected += next.stored_size;
         next.stored = self->scratch + used;
         next.stored_size = bound;
@@ -216,6 +268,7 @@ static tl_status encode_some(const submission *self, gpu_work *launch, tl_error 
     uint8_t *packed = self->stored ? self->scratch + room : NULL;
     const codec_batch batch = {launch->page->jobs, launch->page->status, packed, launch->count};
     gpu_stream stream = self->slot->stream;
+    TRY(copy_rows(self, launch, true, error));
     TRY(gpu_kernels_launch(&self->device->base, stream, self->codec, CODEC_ENCODE, &batch, error));
     if (!packed) return TL_OK;
     const gpu_driver *driver = self->device->driver;
@@ -259,7 +312,14 @@ static void abandon(const gpu_device *device, gpu_work *first) {
 tl_status gpu_codec_start(tl_device *device, const codec_ops *codec, codec_direction direction,
                           const device_buffer *stored, const codec_job *jobs, size_t count, gpu_work **work,
                           tl_error *error) {
-    submission self = {.device = (gpu_device *)device, .codec = codec, .stored = stored, .jobs = jobs, .count = count};
+    return gpu_codec_start_rows(device, codec, direction, stored, jobs, count, NULL, work, error);
+}
+
+tl_status gpu_codec_start_rows(tl_device *device, const codec_ops *codec, codec_direction direction,
+                               const device_buffer *stored, const codec_job *jobs, size_t count, const codec_rows *rows,
+                               gpu_work **work, tl_error *error) {
+    submission self = {
+        .device = (gpu_device *)device, .codec = codec, .stored = stored, .jobs = jobs, .count = count, .rows = rows};
     context_guard guard;
     TRY(gpu_enter(device, &guard, error));
     os_lock(&self.device->scratch->lock);
@@ -268,7 +328,7 @@ tl_status gpu_codec_start(tl_device *device, const codec_ops *codec, codec_direc
     for (gpu_work **link = &first; self.count && status == TL_OK;) {
         if ((status = take_launch(self.device, link, error)) != TL_OK) break;
         status = submit_one(&self, direction, *link, error);
-        link = &(*link)->next;
+        while (*link) link = &(*link)->next;
     }
     if (status == TL_OK)
         *work = first;
@@ -281,7 +341,7 @@ tl_status gpu_codec_start(tl_device *device, const codec_ops *codec, codec_direc
 
 bool gpu_codec_is_done(gpu_work *work) {
     for (; work; work = work->next)
-        if (gpu_fence_poll(&work->device->base, work->done, NULL) == TL_PENDING) return false;
+        if (work->count && gpu_fence_poll(&work->device->base, work->done, NULL) == TL_PENDING) return false;
     return true;
 }
 
@@ -291,7 +351,8 @@ static tl_status wait_for(const gpu_work *work, tl_error *error) {
     TRY(gpu_enter(&device->base, &guard, error));
     gpu_result failure = GPU_SUCCESS;
     for (; work; work = work->next) {
-        const gpu_result result = gpu_wait_for_event(device->driver, work->done, work->stream);
+        const gpu_result result =
+            work->count ? gpu_wait_for_event(device->driver, work->done, work->stream) : GPU_SUCCESS;
         if (!failure) failure = result;
     }
     gpu_leave(&guard);

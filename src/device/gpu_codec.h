@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codec/codec.h"
+#include "codec/rows.h"
 #include "device/device.h"
 
 /* Of the device's memory, from first use until the device closes. */
@@ -11,6 +12,10 @@ enum { GPU_CODEC_SCRATCH = 64 << 20 };
 /* gpu_kernels_wait, and then the scratch space. An error means that the CPU must do the work. */
 tl_status gpu_codec_wait(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
                          tl_error *error);
+
+/* The same for gpu_codec_start_rows. With 0 seconds, it starts loading all that is needed. */
+tl_status gpu_codec_wait_rows(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
+                              tl_error *error);
 
 typedef struct gpu_work gpu_work;
 
@@ -22,6 +27,15 @@ typedef struct gpu_work gpu_work;
 tl_status gpu_codec_start(tl_device *device, const codec_ops *codec, codec_direction direction,
                           const device_buffer *stored, const codec_job *jobs, size_t count, gpu_work **work,
                           tl_error *error);
+
+/* Jobs that fit these limits, by their bounds, are encoded in one launch. Their sizes then need not be known: each
+ * `stored_size` may be the bound, and the frames arrive without gaps all the same. */
+enum { GPU_CODEC_LAUNCH_BYTES = 4 << 20, GPU_CODEC_LAUNCH_JOBS = 128 };
+
+/* The same where a job's `decoded` may be NULL. Its bytes are then the next of `rows`, whose `packed` is ignored. */
+tl_status gpu_codec_start_rows(tl_device *device, const codec_ops *codec, codec_direction direction,
+                               const device_buffer *stored, const codec_job *jobs, size_t count, const codec_rows *rows,
+                               gpu_work **work, tl_error *error);
 
 bool gpu_codec_is_done(gpu_work *work);
 

@@ -4,6 +4,7 @@
 #include "base/arithmetic.h"
 #include "base/array.h"
 #include "base/dtype.h"
+#include "engine/frame_writer.h"
 #include "engine/frames.h"
 #include "engine/region.h"
 #include "engine/state.h"
@@ -44,6 +45,7 @@ static tl_status check_range(const tl_memory *memory, uint64_t bytes, checked_ra
 }
 
 static tl_status check_regions(const extent *self, checked_range *known, tl_error *error) {
+    if (self->frame.position) return TL_OK; /* it shares them with the frame before */
     uint64_t total = 0;
     for (const region *next = self->regions; next < self->regions + self->region_count; next++) {
         uint64_t bytes, reach;
@@ -52,7 +54,7 @@ static tl_status check_regions(const extent *self, checked_range *known, tl_erro
         const tl_memory memory = {.device = self->memory.device, .base = next->base, .offset = next->offset};
         TRY(check_range(&memory, reach, known, error));
     }
-    if (total == self->size) return TL_OK;
+    if (total == (self->frame.size ? self->frame.total : self->size)) return TL_OK;
     return FAIL(error, TL_ERROR_ARGUMENT, "some scattered memory is not the size of its range of %s", self->file->name);
 }
 
@@ -94,6 +96,7 @@ static tl_status part_for(batch *self, const extent *next, size_t *capacity, siz
         (part){.batch = self,
                .file = storage_retain(file),
                .framed = framed ? storage_retain(framed) : NULL,
+               .writer = next->writer,
                .pinned = file->pinned != NULL,
                .mappable = self->way == IO_READ && storage_can_map(file) && self->transfer->options.io == TL_IO_AUTO &&
                            self->transfer->engine->settings.gds != TL_GDS_PREFER};
@@ -136,7 +139,7 @@ static void note_requirements(batch *self, part *owner, const extent *next) {
     owner->mappable &=
         device && device->ops->buffer_register && device->identity.kind == TL_DEVICE_DISCRETE && !needs_cpu;
     owner->warm = !volume_is_remote(file->kind) && !owner->pinned;
-    self->bytes += next->frame.of ? next->frame.size : next->size;
+    self->bytes += next->frame.size ? next->frame.size : next->size;
     self->calls_back |= self->way == IO_READ && !next->memory.device;
     self->reshapes |= extent_reshapes(next);
     self->inspects |= next->inspect != NULL;
@@ -172,7 +175,9 @@ static tl_status fill(batch *self, size_t extent_count, tl_error *error) {
 
 tl_status batch_build(tl_transfer *transfer, direction way, extent *extents, size_t count, batch **built,
                       tl_error *error) {
-    const tl_status expanded = way == IO_READ ? frames_expand(transfer->engine, &extents, &count, error) : TL_OK;
+    const tl_status expanded = way == IO_READ    ? frames_expand(transfer->engine, &extents, &count, error)
+                               : way == IO_WRITE ? frame_writer_expand(&extents, &count, error)
+                                                 : TL_OK;
     batch *self = expanded == TL_OK ? calloc(1, sizeof *self) : NULL;
     if (!self) {
         free(extents);

@@ -15,7 +15,8 @@ struct part {
     part *next; /* in the I/O queue */
     batch *batch;
     storage_file *file;
-    storage_file *framed; /* what the file decodes to, if the extents are its frames: see frames.h */
+    storage_file *framed;        /* what the file decodes to, if the extents are its frames: see frames.h */
+    struct frame_writer *writer; /* if the extents are frames to encode */
     struct io_queue *io_queue;
     plan plan;
     uint64_t waiting; /* bytes in the plan */

@@ -44,11 +44,16 @@ typedef struct extent {
     extent_inspector *inspect; /* also for bytes that go nowhere */
     void *inspect_context;
 
-    /* Set by the engine alone: the extent is one stored frame of that file, and so much of it is wanted. */
+    /* Optional, for a write with regions: it is compressed as elements of `from`. See frame_writer.h. */
+    struct frame_writer *writer;
+
+    /* Set by the engine alone: the extent is one stored frame, of that file or for the writer, and so much of it is
+     * wanted. `size` is 0 for any other extent. */
     struct {
         storage_file *of;
         size_t number;
         uint32_t skip, size;
+        uint64_t position, total; /* where those bytes start among the regions', and how many the regions hold */
     } frame;
 } extent;
 

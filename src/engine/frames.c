@@ -1,10 +1,13 @@
 #include "engine/frames.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "device/gpu_codec.h"
 #include "engine/move.h"
+#include "engine/region.h"
 #include "os/system.h"
 #include "storage/framed.h"
 
@@ -21,12 +24,14 @@ static bool covers_whole_frames(const extent *self) {
 /* The last GPU that was asked, and its answer. */
 typedef struct last_gpu {
     const tl_device *device;
-    bool decodes;
+    bool scatters, decodes;
 } last_gpu;
 
-/* The kernel cannot load while the program's own run, which may be for minutes. */
-static bool gpu_decodes(tl_device *device, const codec_ops *codec) {
+/* The kernel cannot load while the program's own run, which may be for minutes. Scattered extents come from an event
+ * loop, which must not wait at all. */
+static bool gpu_decodes(tl_device *device, const codec_ops *codec, bool scatters) {
     static const double PATIENCE_SECONDS = 0.25;
+    if (scatters) return gpu_codec_wait_rows(device, codec, CODEC_DECODE, 0, NULL) == TL_OK;
     tl_status status;
     do status = gpu_codec_wait(device, codec, CODEC_DECODE, PATIENCE_SECONDS, NULL);
     while (status == TL_PENDING && device->ops->is_idle(device));
@@ -36,7 +41,7 @@ static bool gpu_decodes(tl_device *device, const codec_ops *codec) {
 static bool can_expand(const tl_engine *engine, const extent *self, last_gpu *last) {
     const frame_table *table = self->file->frames;
     tl_device *device = self->memory.device;
-    if (!table || !self->size || !device || extent_reshapes(self) || self->regions || self->inspect) return false;
+    if (!table || !self->size || !device || extent_reshapes(self) || self->inspect) return false;
     if (self->offset > self->file->size || self->size > self->file->size - self->offset) return false;
     if (self->size < MIN_PARTIAL_BYTES && !covers_whole_frames(self)) return false;
 
@@ -44,7 +49,9 @@ static bool can_expand(const tl_engine *engine, const extent *self, last_gpu *la
     const uint64_t largest = table->codec->bound(table->codec->max_frame_size) + stored->alignment;
     if (stored->kind == VOLUME_SEQUENTIAL || (!stored->pinned && largest > engine->settings.chunk_size)) return false;
     if (device->ops->host_memory) return true;
-    if (device != last->device) *last = (last_gpu){device, gpu_decodes(device, table->codec)};
+    const bool scatters = self->regions != NULL;
+    if (device != last->device || scatters != last->scatters)
+        *last = (last_gpu){device, scatters, gpu_decodes(device, table->codec, scatters)};
     return last->decodes;
 }
 
@@ -62,13 +69,17 @@ static extent *expand(const extent *whole, extent *out) {
     for (uint64_t at = whole->offset; at < end; at = table->decoded_at[++frame], out++) {
         *out = (extent){.file = table->stored,
                         .offset = table->stored_at[frame],
-                        .size = table->stored_at[frame + 1] - table->stored_at[frame],
+                        .size = frame_stored_size(table, frame),
                         .memory = whole->memory,
                         .unfenced = whole->unfenced,
+                        .regions = whole->regions,
+                        .region_count = whole->region_count,
                         .frame = {.of = whole->file,
                                   .number = frame,
                                   .skip = (uint32_t)(at - table->decoded_at[frame]),
-                                  .size = (uint32_t)(smaller(end, table->decoded_at[frame + 1]) - at)}};
+                                  .size = (uint32_t)(smaller(end, table->decoded_at[frame + 1]) - at),
+                                  .position = at - whole->offset,
+                                  .total = whole->size}};
         out->memory.offset += at - whole->offset;
     }
     return out;
@@ -103,7 +114,6 @@ static codec_job job_for(const move *self, const segment *next) {
     const frame_table *table = whole->frame.of->frames;
     const size_t frame = whole->frame.number;
     return (codec_job){.stored = self->bytes->bytes + offset_in_buffer(self, next),
-                       .decoded = (uint8_t *)whole->memory.base + whole->memory.offset,
                        .seed = table->seed + frame,
                        .stored_size = (uint32_t)whole->size,
                        .frame_size = (uint32_t)(table->decoded_at[frame + 1] - table->decoded_at[frame]),
@@ -111,15 +121,74 @@ static codec_job job_for(const move *self, const segment *next) {
                        .size = whole->frame.size};
 }
 
+/* Where a frame's bytes are, or NULL if they are not in one piece. */
+static uint8_t *address_of(const extent *frame) {
+    if (!frame->regions) return (uint8_t *)frame->memory.base + frame->memory.offset;
+    region_cursor cursor = region_seek(frame->regions, frame->frame.position);
+    const region_run run = region_next(&cursor, frame->frame.size);
+    return run.size == frame->frame.size ? (uint8_t *)run.base + run.offset : NULL;
+}
+
+static void scatter_frame(const extent *frame, const uint8_t *bytes) {
+    region_cursor cursor = region_seek(frame->regions, frame->frame.position);
+    for (uint64_t at = 0; at < frame->frame.size;) {
+        const region_run run = region_next(&cursor, frame->frame.size - at);
+        memcpy((uint8_t *)run.base + run.offset, bytes + at, run.size);
+        at += run.size;
+    }
+}
+
+static tl_status decode_one(const move *self, const segment *next, tl_error *error) {
+    const frame_table *table = next->whole->frame.of->frames;
+    codec_job job = job_for(self, next);
+    job.decoded = address_of(next->whole);
+    uint8_t *packed = job.decoded ? NULL : (job.decoded = malloc(job.size));
+    if (!job.decoded) return OUT_OF_MEMORY(error);
+    if (!next->whole->regions) segment_prepare_memory(next);
+    const bool sound = table->codec->decode(&job);
+    if (sound && packed) scatter_frame(next->whole, packed);
+    free(packed);
+    return sound ? TL_OK : frame_damaged(table, next->whole->frame.number, error);
+}
+
+typedef struct row_list {
+    codec_rows *items;
+    size_t count, capacity;
+} row_list;
+
+static bool list_rows(const extent *frame, row_list *rows) {
+    region_cursor cursor = region_seek(frame->regions, frame->frame.position);
+    for (uint64_t left = frame->frame.size, count, stride; left;) {
+        if (!ARRAY_RESERVE(rows->items, rows->capacity, rows->count + 1)) return false;
+        const region_run run = region_next_rows(&cursor, left, &count, &stride);
+        rows->items[rows->count++] =
+            (codec_rows){(uint8_t *)run.base + run.offset, NULL, stride, (uint32_t)run.size, (uint32_t)count};
+        left -= count * run.size;
+    }
+    return true;
+}
+
+tl_status frames_launch(const move *self, const codec_ops *codec, codec_direction way, gpu_work **work,
+                        tl_error *error) {
+    const plan *contents = &self->chunk.contents;
+    codec_job *jobs = self->worker->jobs;
+    row_list rows = {0};
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < contents->count && status == TL_OK; i++) {
+        jobs[i].decoded = address_of(contents->segments[i].whole);
+        if (!jobs[i].decoded && !list_rows(contents->segments[i].whole, &rows)) status = OUT_OF_MEMORY(error);
+    }
+    if (status == TL_OK)
+        status =
+            gpu_codec_start_rows(self->device, codec, way, self->bytes, jobs, contents->count, rows.items, work, error);
+    free(rows.items);
+    return status;
+}
+
 static tl_status decode_on_cpu(const move *self, tl_error *error) {
     const plan *contents = &self->chunk.contents;
     const double began = os_now();
-    for (const segment *next = contents->segments; next < contents->segments + contents->count; next++) {
-        const frame_table *table = next->whole->frame.of->frames;
-        const codec_job job = job_for(self, next);
-        segment_prepare_memory(next);
-        if (!table->codec->decode(&job)) return frame_damaged(table, next->whole->frame.number, error);
-    }
+    for (size_t i = 0; i < contents->count; i++) TRY(decode_one(self, &contents->segments[i], error));
     trace_add(self->worker->engine->trace,
               &(trace_event){"decode", NULL, TRACE_WORKERS, self->worker->number, began, os_now(), self->chunk.bytes});
     return TL_OK;
@@ -132,8 +201,7 @@ tl_status frames_decode(move *self, decoding *started, tl_error *error) {
     for (size_t i = 0; i < contents->count; i++) jobs[i] = job_for(self, &contents->segments[i]);
     started->table = contents->segments[0].whole->frame.of->frames;
     const double began = os_now();
-    TRY(gpu_codec_start(self->device, started->table->codec, CODEC_DECODE, self->bytes, jobs, contents->count,
-                        &started->work, error));
+    TRY(frames_launch(self, started->table->codec, CODEC_DECODE, &started->work, error));
     trace_add(self->worker->engine->trace,
               &(trace_event){"submit", NULL, TRACE_WORKERS, self->worker->number, began, os_now(), self->chunk.bytes});
     return TL_OK;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/arithmetic.h"
+#include "engine/frame_writer.h"
 #include "engine/settings.h"
 #include "os/system.h"
 
@@ -244,6 +245,15 @@ static tl_status download(move *self, tl_error *error) {
     return copy_and_wait(self, error);
 }
 
+static bool compresses(const move *self) {
+    return self->worker->request.part->writer != NULL;
+}
+
+static tl_status encode(move *self, tl_error *error) {
+    TRY(take_staging(self, error));
+    return frame_writer_encode(self, error);
+}
+
 static tl_status write_staged(move *self, tl_error *error) {
     return timed(self, call_through_staging, error);
 }
@@ -262,6 +272,7 @@ static const pipeline reads[] = {
 };
 
 static const pipeline writes[] = {
+    {compresses, encode, NULL, write_staged},
     {goes_in_place, NULL, NULL, in_place},
     {NULL, download, transform_on_cpu, write_staged},
 };

@@ -22,7 +22,7 @@ uint64_t extent_file_offset(const extent *self, uint64_t position) {
 }
 
 uint64_t extent_result_offset(const extent *self, uint64_t position) {
-    if (self->frame.of) return position ? self->frame.size : 0;
+    if (self->frame.size) return position ? self->frame.size : 0;
     return converts(self) ? position / width(self->from) * width(self->to) : position;
 }
 
@@ -34,7 +34,7 @@ static uint64_t bytes_before(const extent *self, uint64_t offset) {
 
 /* A plain copy can stop at any byte, which keeps the next chunk aligned. */
 static uint64_t unit_of(const extent *self) {
-    if (self->frame.of) return self->size;
+    if (self->frame.size) return self->size;
     return converts(self) ? width(self->from) : self->memory.device && !self->inspect ? 1 : larger(self->unit, 1);
 }
 
@@ -89,7 +89,7 @@ chunk plan_take(plan *self, const plan_limits *limits, segment *room) {
         room[count] = (segment){whole, next->from, to};
         taken.end = larger(taken.end, extent_file_offset(whole, to - 1) + 1);
         taken.bytes += to - next->from;
-        taken.delivered += whole->frame.of ? whole->frame.size : to - next->from;
+        taken.delivered += whole->frame.size ? whole->frame.size : to - next->from;
         if (extent_reshapes(whole)) output -= extent_result_offset(whole, to - next->from);
         next->from = to;
     }

@@ -46,3 +46,14 @@ region_run region_next(region_cursor *self, uint64_t most) {
     self->position += run.size;
     return run;
 }
+
+region_run region_next_rows(region_cursor *self, uint64_t most, uint64_t *count, uint64_t *stride) {
+    const region_run run = region_next(self, most);
+    const region *within = self->at;
+    const uint64_t page_bytes = within->size * within->rows, inside = (self->position - run.size) % page_bytes;
+    const bool is_row = run.size == within->size && inside % within->size == 0;
+    *count = is_row ? smaller(page_bytes - inside, most) / run.size : 1;
+    *stride = *count > 1 ? within->stride : 0;
+    self->position += (*count - 1) * run.size;
+    return run;
+}

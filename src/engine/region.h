@@ -24,3 +24,6 @@ region_cursor region_seek(const region *first, uint64_t position);
 /* Steps over the next run, or over its first `most` bytes. A run never leaves its region, since the next may lie in
  * another allocation. */
 region_run region_next(region_cursor *self, uint64_t most);
+
+/* The same, and over as many equal runs as follow at even steps. Returns the first. */
+region_run region_next_rows(region_cursor *self, uint64_t most, uint64_t *count, uint64_t *stride);

@@ -118,8 +118,9 @@ static tl_status list_runs(move *self, const segment *next, size_t *count, tl_er
     worker *owner = self->worker;
     const extent *whole = next->whole;
     const region packed = {.base = whole->memory.base, .offset = whole->memory.offset, .size = whole->size, .rows = 1};
-    region_cursor cursor = region_seek(whole->regions ? whole->regions : &packed, next->from);
-    for (size_t at = offset_in_buffer(self, next), end = at + (next->to - next->from); at < end;) {
+    region_cursor cursor = region_seek(whole->regions ? whole->regions : &packed, whole->frame.position + next->from);
+    const size_t size = whole->frame.size ? whole->frame.size : next->to - next->from;
+    for (size_t at = offset_in_buffer(self, next), end = at + size; at < end;) {
         if (*count == MAX_SEGMENTS) {
             TRY(start_copies(self, *count, error));
             TRY(self->device->ops->wait(self->signal, error));

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/arithmetic.h"
+#include "device/gpu_codec.h"
 #include "engine/state.h"
 #include "os/system.h"
 
@@ -293,6 +294,7 @@ bool request_would_map(const tl_engine *engine) {
 }
 
 static uint64_t chunk_size_of(const tl_engine *engine, const part *from) {
+    if (from->writer) return smaller(engine->settings.chunk_size, GPU_CODEC_LAUNCH_BYTES);
     if (from->pinned) return from->file->pinned->on_device ? ON_DEVICE_CHUNK : PINNED_CHUNK;
     return from->batch->reshapes && !from->framed ? engine->settings.chunk_size / 2 : engine->settings.chunk_size;
 }
@@ -303,11 +305,12 @@ plan_limits chunk_limits(const tl_engine *engine, const part *from) {
                          .alignment = from->file->alignment,
                          .gap = from->batch->way == IO_WRITE ? 0 : gap,
                          .output = engine->settings.chunk_size / 2,
-                         .segments = MAX_SEGMENTS};
+                         .segments = from->writer ? GPU_CODEC_LAUNCH_JOBS : MAX_SEGMENTS};
 }
 
 static plan_limits request_limits(const tl_engine *engine, const part *from, request_kind kind) {
     plan_limits limits = chunk_limits(engine, from);
+    if (from->writer) return limits; /* one chunk, or the next request would wait for this one's writes */
     const tl_device *device = from->plan.segments[0].whole->memory.device;
     if (kind == REQUEST_WINDOW) limits.size = WINDOW_BYTES;
     if (kind == REQUEST_WARM && device && !device->ops->host_memory && !from->framed)

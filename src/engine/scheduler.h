@@ -11,20 +11,20 @@ typedef struct io_queue {
     char volume[sizeof(((storage_file *)0)->volume)];
     bool writes, pinned;
     depth_controller depth_controller,
-        buffered_controller;  /* the second is for cold reads from a disk through the page cache */
-    part *queue;              /* by priority, then by age */
-    part *newest[PRIORITIES]; /* of each priority, while it is queued; a KV get queues a thousand */
+        buffered_controller;    /* the second is for cold reads from a disk through the page cache */
+    part *queue;                /* by priority, then by age */
+    part *newest[PRIORITIES];   /* of each priority, while it is queued; a KV get queues a thousand */
     size_t pending[PRIORITIES]; /* queued parts and running requests */
-    uint64_t waiting;         /* bytes in the queue */
-    unsigned users;           /* parts and stuck workers that point here */
-    unsigned running;         /* requests that wait for the volume */
+    uint64_t waiting;           /* bytes in the queue */
+    unsigned users;             /* parts and stuck workers that point here */
+    unsigned running;           /* requests that wait for the volume */
     unsigned stuck;
     double progress_at;
 } io_queue;
 
 typedef struct scheduler {
     io_queue *io_queues;
-    size_t calling_back;        /* running requests of batches that call back */
+    size_t calling_back; /* running requests of batches that call back */
 } scheduler;
 
 /* What limits a request. */

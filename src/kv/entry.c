@@ -72,7 +72,10 @@ tl_status kv_entry_publish(storage_file *temp, const char *folder, const kv_head
     char *path = kv_entry_path(folder, &header->name);
     uint8_t *bytes = malloc(header->size);
     if (bytes) kv_header_encode(header, bytes);
-    const int cause = path && bytes ? shared_file_publish(temp, bytes, header->size, path) : ENOMEM;
+    int cause = path && bytes ? 0 : ENOMEM;
+    if (!cause && header->frames.count)
+        cause = shared_file_resize(temp, header->frames.stored_at[header->frames.count]);
+    if (!cause) cause = shared_file_publish(temp, bytes, header->size, path);
     free(bytes);
     free(path);
     return cause ? os_file_error(error, cause, "write to", folder) : TL_OK;

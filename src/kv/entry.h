@@ -13,7 +13,7 @@ typedef struct kv_entry_info {
     tl_kv_result result;  /* with TL_KV_FAILED, `error` says why */
     bool unknown_version; /* not even a put may replace it */
     bool removed;         /* because it was damaged */
-    kv_header header;     /* with TL_KV_OK; the caller frees its layers in any case */
+    kv_header header;     /* with TL_KV_OK; the caller releases it in any case */
     storage_file *file;   /* with TL_KV_OK, if it was asked for */
 } kv_entry_info;
 
@@ -33,7 +33,7 @@ tl_status kv_entry_remove(const kv_entry_ref *entry, tl_error *error);
 tl_status kv_entry_create(const kv_entry_ref *entry, storage *store, uint64_t size, uint64_t writer, bool share,
                           storage_file **temp, tl_error *error);
 
-/* Writes the header in front of the layers, and renames the temp file. */
+/* Writes the header in front of the layers, cuts the temp file off after any frames, and renames it. */
 tl_status kv_entry_publish(storage_file *temp, const char *folder, const kv_header *header, tl_error *error);
 
 typedef struct kv_scan_entry {

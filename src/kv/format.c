@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/checksum.h"
+#include "base/error.h"
 #include "os/system.h"
 
 #define HEX "%016" PRIx64
@@ -72,7 +73,7 @@ bool kv_parse_temp_name(const char *text, uint64_t *writer) {
 
 /* A header is an array of little-endian 64-bit words. Every version will start with the first two. */
 enum { MAGIC, VERSION, CHECKSUM, SIZE, LAYER_COUNT, NAMESPACE, ID, PARENT = ID + 2, LAYERS = PARENT + 2 };
-enum { WORD = 8, THIS_VERSION = 1, MAX_HEADER_SIZE = KV_PAGE + 2 * WORD * KV_MAX_LAYERS };
+enum { WORD = 8, PLAIN = 1, FRAMED = 2, MAX_HEADER_SIZE = KV_PAGE + WORD * (2 * KV_MAX_LAYERS + KV_MAX_FRAMES) };
 
 static const char magic[WORD] = {'T', 'L', 'I', 'F', 'T', 'K', 'V', '\n'};
 
@@ -104,14 +105,30 @@ uint64_t kv_typed_header_size(uint32_t layer_count, uint64_t payload) {
     return padded(WORD * (dtypes_index(layer_count) + 1), payload);
 }
 
+/* In version 2 a word for each frame follows: its size in the low half, and the padding before it in the high one. */
+static size_t frame_index(uint32_t layer_count, size_t frame) {
+    return dtypes_index(layer_count) + 1 + frame;
+}
+
+uint64_t kv_framed_header_size(uint32_t layer_count, uint64_t frame_count) {
+    return round_up(WORD * frame_index(layer_count, frame_count), KV_PAGE);
+}
+
+static bool is_known(uint64_t version) {
+    return version == PLAIN || version == FRAMED;
+}
+
+/* Seeded by version, so that neither passes for the other. */
 static uint64_t checksum_of(const uint8_t *bytes, size_t header_size) {
-    return checksum(bytes + SIZE * WORD, header_size - SIZE * WORD);
+    const uint8_t *first = bytes + SIZE * WORD;
+    const size_t size = header_size - SIZE * WORD;
+    return word(bytes, VERSION) == FRAMED ? checksum_seeded(first, size, FRAMED) : checksum(first, size);
 }
 
 void kv_header_encode(const kv_header *header, uint8_t *out) {
     memset(out, 0, header->size);
     memcpy(out, magic, WORD);
-    set_word(out, VERSION, THIS_VERSION);
+    set_word(out, VERSION, header->frames.count ? FRAMED : PLAIN);
     set_word(out, SIZE, header->size);
     set_word(out, LAYER_COUNT, header->layer_count);
     set_word(out, NAMESPACE, header->name.ns);
@@ -124,6 +141,9 @@ void kv_header_encode(const kv_header *header, uint8_t *out) {
         set_word(out, LAYERS + 2 * i + 1, header->layers[i].sum);
     }
     if (header->dtypes) set_word(out, dtypes_index(header->layer_count), header->dtypes);
+    const kv_frames *frames = &header->frames;
+    for (uint64_t i = 0, end = header->size; i < frames->count; end = frames->stored_at[i] + frames->sizes[i], i++)
+        set_word(out, frame_index(header->layer_count, i), (frames->stored_at[i] - end) << 32 | frames->sizes[i]);
     set_word(out, CHECKSUM, checksum_of(out, header->size));
 }
 
@@ -137,10 +157,29 @@ static bool checksum_matches(const uint8_t *bytes, size_t size) {
     return claimed >= KV_PREAMBLE && claimed <= size && word(bytes, CHECKSUM) == checksum_of(bytes, claimed);
 }
 
+static bool frames_match_file(const uint8_t *bytes, uint32_t layer_count, uint64_t file_size) {
+    uint64_t end = word(bytes, SIZE);
+    const size_t first = frame_index(layer_count, 0), limit = smaller(end / WORD, first + KV_MAX_FRAMES);
+    size_t index = first;
+    for (size_t layer = 0; layer < layer_count; layer++) {
+        for (uint64_t left = word(bytes, LAYERS + 2 * layer), decoded; left; left -= decoded, index++) {
+            if (index >= limit) return false;
+            decoded = smaller(left, LOSSLESS_FRAME_BYTES);
+            const uint64_t size = (uint32_t)word(bytes, index), padding = word(bytes, index) >> 32;
+            if (!size || size > lossless_codec.bound((uint32_t)decoded) || padding >= STORAGE_MAX_ALIGNMENT)
+                return false;
+            if ((size | padding | end) % CODEC_ALIGNMENT) return false;
+            end += padding + size;
+        }
+    }
+    return index > first && end == file_size;
+}
+
 static bool sizes_match_file(const uint8_t *bytes, uint64_t file_size) {
     const uint64_t count = word(bytes, LAYER_COUNT);
     uint64_t end = word(bytes, SIZE);
     if (!count || count > KV_MAX_LAYERS || end < kv_header_size((uint32_t)count, 0)) return false;
+    if (word(bytes, VERSION) == FRAMED) return frames_match_file(bytes, (uint32_t)count, file_size);
     for (size_t i = 0; i < count; i++)
         if (!checked_add(end, word(bytes, LAYERS + 2 * i), &end)) return false;
     return end == file_size;
@@ -160,10 +199,36 @@ static kv_name name_at(const uint8_t *bytes, size_t index) {
 kv_validity kv_header_validate(const uint8_t *bytes, size_t size, uint64_t file_size, const kv_name *name) {
     if (is_blank(bytes, size)) return KV_CORRUPT;
     if (memcmp(bytes, magic, smaller(size, WORD)) != 0) return checksum_matches(bytes, size) ? KV_CORRUPT : KV_FOREIGN;
-    if (size >= CHECKSUM * WORD && word(bytes, VERSION) != THIS_VERSION) return KV_UNKNOWN_VERSION;
+    if (size >= CHECKSUM * WORD && !is_known(word(bytes, VERSION))) return KV_UNKNOWN_VERSION;
     if (!checksum_matches(bytes, size) || !sizes_match_file(bytes, file_size)) return KV_CORRUPT;
     const kv_name found = name_at(bytes, ID);
     return kv_name_equal(&found, name) ? KV_VALID : KV_FOREIGN;
+}
+
+bool kv_frames_allocate(kv_frames *self, size_t count) {
+    uint64_t *stored_at = calloc(count + 1, sizeof *self->stored_at + sizeof *self->sizes);
+    if (stored_at) *self = (kv_frames){count, stored_at, (uint32_t *)(stored_at + count + 1)};
+    return stored_at != NULL;
+}
+
+static bool decode_frames(const uint8_t *bytes, kv_header *header) {
+    kv_frames *frames = &header->frames;
+    size_t count = 0;
+    for (size_t i = 0; i < header->layer_count; i++) count += kv_frames_in(header->layers[i].size);
+    if (!kv_frames_allocate(frames, count)) return false;
+    frames->stored_at[0] = header->size;
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t both = word(bytes, frame_index(header->layer_count, i));
+        frames->stored_at[i] += both >> 32;
+        frames->sizes[i] = (uint32_t)both;
+        frames->stored_at[i + 1] = frames->stored_at[i] + frames->sizes[i];
+    }
+    return true;
+}
+
+void kv_header_release(kv_header *self) {
+    free(self->layers);
+    free(self->frames.stored_at);
 }
 
 bool kv_header_decode(const uint8_t *bytes, kv_header *header) {
@@ -176,7 +241,7 @@ bool kv_header_decode(const uint8_t *bytes, kv_header *header) {
     header->layers = calloc(header->layer_count, sizeof *header->layers);
     for (size_t i = 0; header->layers && i < header->layer_count; i++)
         header->layers[i] = (kv_layer){word(bytes, LAYERS + 2 * i), word(bytes, LAYERS + 2 * i + 1)};
-    return header->layers != NULL;
+    return header->layers && (word(bytes, VERSION) == PLAIN || decode_frames(bytes, header));
 }
 
 bool kv_header_is_entry(const uint8_t *bytes, size_t size) {
@@ -184,7 +249,7 @@ bool kv_header_is_entry(const uint8_t *bytes, size_t size) {
 }
 
 kv_name kv_header_parent(const uint8_t *bytes, size_t size) {
-    const bool readable = size >= KV_PREAMBLE && !memcmp(bytes, magic, WORD) && word(bytes, VERSION) == THIS_VERSION;
+    const bool readable = size >= KV_PREAMBLE && !memcmp(bytes, magic, WORD) && is_known(word(bytes, VERSION));
     return readable ? name_at(bytes, PARENT) : (kv_name){0};
 }
 
@@ -200,6 +265,27 @@ static uint64_t layer_seed(const kv_name *name, uint32_t layer) {
     uint8_t bytes[sizeof words];
     for (size_t i = 0; i < COUNT_OF(words); i++) set_word(bytes, i, words[i]);
     return checksum(bytes, sizeof bytes);
+}
+
+uint64_t kv_frame_seed(const kv_name *name) {
+    return layer_seed(name, KV_MAX_LAYERS);
+}
+
+tl_status kv_frames_open(const kv_header *header, storage_file *stored, uint64_t offset, storage_file **decoded,
+                         tl_error *error) {
+    const kv_frames *frames = &header->frames;
+    uint64_t *decoded_at = calloc(2 * (frames->count + 1), sizeof *decoded_at);
+    if (!decoded_at) return OUT_OF_MEMORY(error);
+    uint64_t *stored_at = decoded_at + frames->count + 1, *next = decoded_at;
+    for (const kv_layer *layer = header->layers; layer < header->layers + header->layer_count; layer++)
+        for (uint64_t at = 0; at < layer->size; at += LOSSLESS_FRAME_BYTES, next++)
+            next[1] = *next + smaller(layer->size - at, LOSSLESS_FRAME_BYTES);
+    for (size_t i = 0; i <= frames->count; i++) stored_at[i] = frames->stored_at[i] - frames->stored_at[0] + offset;
+    const frame_table table = {stored,    &lossless_codec, kv_frame_seed(&header->name), frames->count, decoded_at,
+                               stored_at, frames->sizes};
+    const tl_status status = framed_open(&table, decoded, error);
+    free(decoded_at);
+    return status;
 }
 
 _Static_assert((int)KV_SUM_UNIT <= (int)LARGEST_UNIT, "the engine must not split a checksum unit");

@@ -6,6 +6,7 @@
 
 #include "base/sha256.h"
 #include "engine/extent.h"
+#include "storage/framed.h"
 
 /* Few enough to create on opening, and enough for a mount that serialises lookups within a folder. */
 enum { KV_SHARDS = 64 };
@@ -46,24 +47,48 @@ enum {
     KV_PREAMBLE = 80, /* the bytes before the table of layers */
     KV_PAGE = 4096,
     KV_MAX_LAYERS = 1 << 16,
+    KV_MAX_FRAMES = 1 << 16,
     KV_SUM_UNIT = 64 << 10, /* a layer's sum adds up the checksums of such units */
 };
 
 typedef struct kv_layer {
-    uint64_t size, sum;
+    uint64_t size, sum; /* the sum is 0 in version 2 */
 } kv_layer;
+
+/* The frames of a version 2 entry. Its arrays are one allocation, which starts at `stored_at`. */
+typedef struct kv_frames {
+    size_t count;        /* 0 in version 1 */
+    uint64_t *stored_at; /* in the file, and then the file's size */
+    uint32_t *sizes;
+} kv_frames;
+
+bool kv_frames_allocate(kv_frames *self, size_t count);
+
+static inline uint64_t kv_frames_in(uint64_t layer_size) {
+    return layer_size / LOSSLESS_FRAME_BYTES + (layer_size % LOSSLESS_FRAME_BYTES != 0);
+}
+
+/* Of frame 0. */
+uint64_t kv_frame_seed(const kv_name *name);
 
 typedef struct kv_header {
     kv_name name, parent;
-    kv_layer *layers; /* their bytes follow the header, with no gaps */
+    kv_layer *layers; /* in version 1, their bytes follow the header, with no gaps */
     uint32_t layer_count;
     uint64_t size;
     uint64_t dtypes; /* as in tl_kv_job_options */
+    kv_frames frames;
 } kv_header;
+
+void kv_header_release(kv_header *self);
+
+/* Shows a version 2 entry's layers as one file. In `stored`, the first frame lies at `offset`. */
+tl_status kv_frames_open(const kv_header *header, storage_file *stored, uint64_t offset, storage_file **decoded,
+                         tl_error *error);
 
 typedef enum kv_validity {
     KV_VALID,
-    KV_CORRUPT, /* an entry of this version */
+    KV_CORRUPT, /* an entry of a known version */
     KV_FOREIGN, /* another key's entry, or no entry */
     KV_UNKNOWN_VERSION,
 } kv_validity;
@@ -72,6 +97,9 @@ uint64_t kv_header_size(uint32_t layer_count, uint64_t payload);
 
 /* The same with the `dtypes` word. */
 uint64_t kv_typed_header_size(uint32_t layer_count, uint64_t payload);
+
+/* The same for version 2. */
+uint64_t kv_framed_header_size(uint32_t layer_count, uint64_t frame_count);
 
 static inline bool kv_dtypes_match(uint64_t a, uint64_t b) {
     return !a || !b || a == b;
@@ -86,7 +114,7 @@ size_t kv_header_read_size(const uint8_t *bytes, size_t size);
 /* `bytes` starts a file that should be the entry `name`: kv_header_read_size bytes, or the whole of a shorter file. */
 kv_validity kv_header_validate(const uint8_t *bytes, size_t size, uint64_t file_size, const kv_name *name);
 
-/* For a valid header. The caller frees `layers`. False when memory runs out. */
+/* For a valid header. Release the result in any case. False when memory runs out. */
 bool kv_header_decode(const uint8_t *bytes, kv_header *header);
 
 /* Whether a store of any version wrote this file. */
@@ -98,7 +126,7 @@ kv_name kv_header_parent(const uint8_t *bytes, size_t size);
 /* A hash of the layers' count and sizes. */
 uint64_t kv_header_layout(const kv_header *header);
 
-/* The checksums of an entry's layers, computed by the engine's workers as the bytes pass. */
+/* The checksums of a version 1 entry's layers, computed by the engine's workers as the bytes pass. */
 typedef struct kv_checksums kv_checksums;
 
 /* Hooks into `layers`, one extent for each. Unless `copy` is NULL, the bytes are copied there too. Only the header's

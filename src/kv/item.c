@@ -15,11 +15,16 @@ kv_folder *kv_item_folder(const kv_item *item) {
 }
 
 static uint64_t entry_size(const kv_item *item) {
-    return item->shape->header.size + item->shape->bytes;
+    return item->shape->entry_size;
 }
 
-static tl_transfer **transfer_of(const kv_item *item) {
-    return item->state == KV_ITEM_FROM_RAM ? &item->job->ram_transfer : &item->job->transfer;
+static bool has_frames(const kv_item *item) {
+    return item->header && item->header->frames.count;
+}
+
+/* Whether a get reads frames into the RAM cache, and decodes them from there. */
+static bool goes_through_ram(const kv_item *item) {
+    return item->state == KV_ITEM_READING && item->ram && has_frames(item);
 }
 
 void kv_item_set_task(kv_item *item, kv_task *task) {
@@ -40,14 +45,19 @@ static void release(kv_item *item) {
         kv_space_release(store, item->pin, entry_size(item));
 
     /* Ended batches hold their file until a wait. */
-    if (item->io.added) (void)tl_transfer_wait(*transfer_of(item), 0, NULL);
+    if (item->io.added && item->job->transfer) (void)tl_transfer_wait(item->job->transfer, 0, NULL);
+    if (item->io.added && item->job->ram_transfer) (void)tl_transfer_wait(item->job->ram_transfer, 0, NULL);
+    engine_release_file(store->engine, item->io.decoded);
+    free(item->io.writer);
     free(item->io.regions);
     free(item->io.layers);
     free(item->io.checksums);
     free(item->io.batches);
     item->io = (kv_item_io){0};
     engine_release_file(store->engine, item->file);
-    free(item->stored);
+    if (item->header) kv_header_release(item->header);
+    free(item->header);
+    item->header = NULL;
 }
 
 /* None of its batches may be running. */
@@ -103,6 +113,7 @@ static kv_task *create_task(kv_item *item, kv_step *run, kv_step *then) {
     task->size = entry_size(item);
     task->layout = item->shape->layout;
     task->dtypes = item->shape->header.dtypes;
+    task->frame_count = item->shape->frame_count;
     return task;
 }
 
@@ -134,21 +145,28 @@ static void open_matching(kv_task *self, storage *files) {
     self->found = kv_entry_open(&self->entry, files, &self->error);
     const kv_header *header = &self->found.header;
     if (self->found.result != TL_KV_OK) return;
-    if (kv_header_layout(header) == self->layout && kv_dtypes_match(header->dtypes, self->dtypes))
+    const bool same_layout = kv_header_layout(header) == self->layout;
+    if (same_layout && kv_dtypes_match(header->dtypes, self->dtypes)) {
         kv_entry_touch(&self->entry);
-    else
-        self->found.result = TL_KV_FOREIGN;
+        return;
+    }
+    self->found.result = TL_KV_FOREIGN;
+    error_set(&self->error, TL_ERROR_ARGUMENT,
+              "a block in %s was put with other %s than the get asked for. Give each kind a namespace of its own.",
+              self->entry.folder, same_layout ? "dtypes" : "layer sizes");
 }
 
 /* Item I/O */
 
 /* A get moves in batches of one chunk, so that the early layers of all its keys can come first. A put gains nothing
- * from that, and a bucket mount needs long requests. */
+ * from that, and a bucket mount needs long requests. Frames from RAM go several chunks at a time, to keep PCIe busy
+ * while they are decoded. */
 static void cut_batches(kv_item *item, const storage_file *file) {
     kv_item_io *io = &item->io;
     const uint32_t layers = item->shape->header.layer_count;
     const bool whole = item->job->kind == KV_PUT || file->kind == VOLUME_OBJECT;
-    const uint64_t limit = whole ? UINT64_MAX : engine_settings(item->job->store->engine)->chunk_size;
+    const uint64_t chunks = item->state == KV_ITEM_FROM_RAM && file->frames ? 4 : 1;
+    const uint64_t limit = whole ? UINT64_MAX : chunks * engine_settings(item->job->store->engine)->chunk_size;
     uint32_t first = 0;
     do { /* an entry has at least one layer */
         const uint32_t end = kv_batch_end(io->layers, layers, first, limit, file->alignment);
@@ -157,42 +175,67 @@ static void cut_batches(kv_item *item, const storage_file *file) {
     } while (first < layers);
 }
 
-/* The RAM cache is filled in the same pass, while the bytes are in the CPU's cache. */
-static tl_status attach_checksums(kv_item *item, tl_error *error) {
+/* Returns where the entry's copy goes, or NULL if the RAM cache has no room. */
+static uint8_t *allocate_ram(kv_item *item, uint64_t size) {
     tl_kv *store = item->job->store;
-    const kv_shape *shape = item->shape;
     const storage_file *pinned = store->pinned;
-    if (pinned) item->ram = kv_ram_allocate(&store->ram, &item->name, shape->layout, shape->bytes);
-    if (item->ram) item->ram->dtypes = item->dtypes;
+    if (!pinned || !(item->ram = kv_ram_allocate(&store->ram, &item->name, item->shape->layout, size))) return NULL;
+    item->ram->dtypes = item->header->dtypes;
+    return pinned->memory + item->ram->offset;
+}
 
-    kv_header header = shape->header;
-    header.name = item->name;
-    uint8_t *copy = pinned && item->ram ? pinned->memory + item->ram->offset : NULL;
-    return (item->io.checksums = kv_checksums_attach(&header, item->io.layers, copy)) ? TL_OK : OUT_OF_MEMORY(error);
+static uint64_t span_of(const kv_frames *frames) {
+    return frames->stored_at[frames->count] - frames->stored_at[0];
+}
+
+/* Version 1. The RAM cache is filled in the same pass, while the bytes are in the CPU's cache. */
+static tl_status attach_checksums(kv_item *item, tl_error *error) {
+    const tl_kv_options *options = &item->job->store->options;
+    if (item->job->kind == KV_GET && options->trust_gds && io_is_on_device(options->io)) return TL_OK;
+    item->io.checksums = kv_checksums_attach(item->header, item->io.layers, allocate_ram(item, item->shape->bytes));
+    return item->io.checksums ? TL_OK : OUT_OF_MEMORY(error);
+}
+
+static tl_status attach_writer(kv_item *item, tl_error *error) {
+    const kv_frames *frames = &item->header->frames;
+    frame_writer *writer = item->io.writer = calloc(1, sizeof *writer);
+    if (!writer) return OUT_OF_MEMORY(error);
+    writer->codec = &lossless_codec;
+    writer->seed = kv_frame_seed(&item->name);
+    writer->stored_at = frames->stored_at;
+    writer->sizes = frames->sizes;
+    writer->copy_size = entry_size(item) - item->header->size;
+    writer->copy = allocate_ram(item, writer->copy_size);
+    for (uint32_t i = 0; i < item->header->layer_count; i++) item->io.layers[i].writer = writer;
+    return TL_OK;
+}
+
+/* What GPUDirect Storage delivers is not read back to fill the RAM cache. */
+static tl_status open_frames(kv_item *item, tl_error *error) {
+    const tl_kv *store = item->job->store;
+    const kv_header *header = item->header;
+    if (io_is_on_device(store->options.io) || !allocate_ram(item, span_of(&header->frames)))
+        return kv_frames_open(header, item->file, header->frames.stored_at[0], &item->io.decoded, error);
+    return kv_frames_open(header, store->pinned, item->ram->offset, &item->ram->decoded, error);
 }
 
 static tl_status plan_io(kv_item *item, tl_error *error) {
-    const tl_kv_job *job = item->job;
-    const tl_kv *store = job->store;
     const kv_shape *shape = item->shape;
     const bool from_ram = item->state == KV_ITEM_FROM_RAM;
-    const tl_transfer_options options = {.size = sizeof options,
-                                         .io = from_ram ? TL_IO_AUTO : store->options.io,
-                                         .priority = job->kind == KV_PUT ? TL_PRIORITY_BACKGROUND : TL_PRIORITY_NORMAL,
-                                         .total_bytes = job->bytes};
-    if (!*transfer_of(item)) TRY(tl_transfer_create(store->engine, &options, transfer_of(item), error));
     kv_item_io *io = &item->io;
     io->regions = malloc(shape->part_count * sizeof *io->regions);
     io->layers = malloc(shape->header.layer_count * sizeof *io->layers);
     io->batches = calloc(shape->header.layer_count, sizeof *io->batches);
     if (!io->regions || !io->layers || !io->batches) return OUT_OF_MEMORY(error);
+    if (item->state == KV_ITEM_READING && has_frames(item)) TRY(open_frames(item, error));
 
-    storage_file *file = from_ram ? store->pinned : item->file;
-    const uint64_t offset = from_ram ? item->ram->offset : file->size - shape->bytes;
+    storage_file *decoded = item->ram && item->ram->decoded ? item->ram->decoded : io->decoded;
+    storage_file *file = decoded ? decoded : from_ram ? item->job->store->pinned : item->file;
+    const uint64_t offset = decoded ? 0 : from_ram ? item->ram->offset : item->header->size;
     kv_shape_extents(shape, item->pages, file, offset, io->regions, io->layers);
-    cut_batches(item, file);
-    const bool trusted = job->kind == KV_GET && store->options.trust_gds && io_is_on_device(store->options.io);
-    return from_ram || trusted ? TL_OK : attach_checksums(item, error);
+    cut_batches(item, goes_through_ram(item) ? item->file : file);
+    if (from_ram || decoded) return TL_OK;
+    return has_frames(item) ? attach_writer(item, error) : attach_checksums(item, error);
 }
 
 /* On any thread. */
@@ -201,7 +244,8 @@ static void on_batch_end(void *context, const tl_error *failure) {
     tl_kv *store = batch->item->job->store;
     os_lock(&store->lock);
     batch->status = failure ? failure->code : TL_OK;
-    if (failure && failure->code != TL_ERROR_CANCELLED && failure->code != TL_ERROR_CHANGED)
+    if (failure && failure->code != TL_ERROR_CANCELLED && failure->code != TL_ERROR_CHANGED &&
+        failure->code != TL_ERROR_FORMAT)
         store->stats.last_error = *failure;
     batch->next = store->loop.finished_batches;
     store->loop.finished_batches = batch;
@@ -209,17 +253,46 @@ static void on_batch_end(void *context, const tl_error *failure) {
     os_unlock(&store->lock);
 }
 
-static tl_status add_next_batch(kv_item *item, tl_error *error) {
-    kv_batch *batch = &item->io.batches[item->io.added++];
-    const size_t count = batch->end - batch->first;
+/* The batch's frames, from the entry to its block of the RAM cache. */
+static extent frames_into_ram(const kv_batch *batch) {
+    const kv_item *item = batch->item;
+    const tl_kv *store = item->job->store;
+    const frame_table *table = item->ram->decoded->frames;
+    const extent *first = &item->io.layers[batch->first], *last = &item->io.layers[batch->end - 1];
+    const uint64_t end = last->offset + last->size;
+    if (end == first->offset) return (extent){.file = item->file};
+    const uint64_t from = table->stored_at[frame_holding(table, first->offset)];
+    return (extent){.file = item->file,
+                    .offset = item->header->frames.stored_at[0] + (from - item->ram->offset),
+                    .size = table->stored_at[frame_holding(table, end - 1) + 1] - from,
+                    .memory = {.device = store->host, .base = store->pinned->memory, .offset = from},
+                    .unfenced = true};
+}
+
+static tl_status add_batch(kv_batch *batch, tl_error *error) {
+    kv_item *item = batch->item;
+    tl_kv_job *job = item->job;
+    const bool from_ram = item->state == KV_ITEM_FROM_RAM || batch->in_ram, fills = !from_ram && goes_through_ram(item);
+    tl_transfer **transfer = from_ram ? &job->ram_transfer : &job->transfer;
+    const tl_transfer_options options = {.size = sizeof options,
+                                         .io = from_ram ? TL_IO_AUTO : job->store->options.io,
+                                         .priority = job->kind == KV_PUT ? TL_PRIORITY_BACKGROUND : TL_PRIORITY_NORMAL,
+                                         .total_bytes = job->bytes};
+    if (!*transfer) TRY(tl_transfer_create(job->store->engine, &options, transfer, error));
+
+    const size_t count = fills ? 1 : batch->end - batch->first;
     extent *extents = malloc(count * sizeof *extents);
     if (!extents) return OUT_OF_MEMORY(error);
-    memcpy(extents, &item->io.layers[batch->first], count * sizeof *extents);
-    const direction way = item->job->kind == KV_PUT ? IO_WRITE : IO_READ;
-    TRY(transfer_add_apart(*transfer_of(item), way, extents, count, on_batch_end, batch, error));
+    for (size_t i = 0; i < count; i++) extents[i] = fills ? frames_into_ram(batch) : item->io.layers[batch->first + i];
+    const direction way = job->kind == KV_PUT ? IO_WRITE : IO_READ;
+    TRY(transfer_add_apart(*transfer, way, extents, count, on_batch_end, batch, error));
     item->io.running++;
-    item->job->batches++;
+    job->batches++;
     return TL_OK;
+}
+
+static tl_status add_next_batch(kv_item *item, tl_error *error) {
+    return add_batch(&item->io.batches[item->io.added++], error);
 }
 
 static void start_io(kv_item *item) {
@@ -274,11 +347,13 @@ static void after_open(kv_task *self) {
     if (found->result == TL_KV_FAILED) {
         fail(item, &self->error);
     } else if (found->result != TL_KV_OK || item->job->kind == KV_LOOKUP) {
+        if (found->result == TL_KV_FOREIGN && self->error.code) kv_set_last_error(self->store, &self->error);
         finish(item, found->result);
+    } else if (!(item->header = malloc(sizeof *item->header))) {
+        fail_for_memory(item);
     } else {
         item->file = found->file;
-        item->stored = found->header.layers;
-        item->dtypes = found->header.dtypes;
+        *item->header = found->header;
         *found = (kv_entry_info){0};
         start_read(item);
     }
@@ -302,7 +377,7 @@ static void verify(kv_batch *batch) {
     kv_item *item = batch->item;
     kv_item_io *io = &item->io;
     for (uint32_t layer = batch->first; io->checksums && layer < batch->end; layer++)
-        if (kv_checksums_sum(io->checksums, layer) != item->stored[layer].sum) item->failure = TL_KV_DAMAGED;
+        if (kv_checksums_sum(io->checksums, layer) != item->header->layers[layer].sum) item->failure = TL_KV_DAMAGED;
     batch->verified = !item->failure;
     while (io->verified < io->count && io->batches[io->verified].verified) io->verified++;
     if (!io->verified) return;
@@ -359,22 +434,41 @@ static void after_check(kv_task *self) {
 
 static void run_create(kv_task *self) {
     const tl_kv *store = self->store;
-    (void)kv_entry_create(&self->entry, engine_storage(self->base.engine), self->size, store->writer,
-                          store->options.share, &self->found.file, &self->error);
+    const tl_status status = kv_entry_create(&self->entry, engine_storage(self->base.engine), self->size, store->writer,
+                                             store->options.share, &self->found.file, &self->error);
+
+    /* The file may grow beyond its reserved size: by the last write's padding, or where blocks exceed a page. */
+    if (status == TL_OK && self->frame_count)
+        self->found.file->size += (self->frame_count + 1) * self->found.file->alignment;
+}
+
+/* Its sums or frames are filled in as it is written. False when memory runs out. */
+static bool create_header(kv_item *item) {
+    const kv_shape *shape = item->shape;
+    kv_header *header = item->header = malloc(sizeof *header);
+    if (!header) return false;
+    *header = shape->header;
+    header->name = item->name;
+    header->parent = item == item->job->items ? item->job->parent : item[-1].name;
+    const size_t size = header->layer_count * sizeof *header->layers;
+    if (!(header->layers = malloc(size))) return false;
+    memcpy(header->layers, shape->header.layers, size);
+    return !shape->frame_count || kv_frames_allocate(&header->frames, shape->frame_count);
 }
 
 static void after_create(kv_task *self) {
     kv_item *item = self->item;
     if (!item) return;
     item->state = KV_ITEM_WRITING;
-    item->dtypes = self->dtypes;
     item->file = self->found.file;
     self->found.file = NULL;
     kv_space_unclaim(self->folder, self->size, item->file != NULL);
-    if (item->file)
+    if (!item->file)
+        fail(item, &self->error);
+    else if (create_header(item))
         start_io(item);
     else
-        fail(item, &self->error);
+        fail_for_memory(item);
 }
 
 /* The bytes of the items that could start right after this one, so that their evictions overlap. */
@@ -417,6 +511,18 @@ static void run_publish(kv_task *self) {
     kv_space_measure(self);
 }
 
+static void publish_in_ram(kv_item *item, const kv_header *header) {
+    tl_kv *store = item->job->store;
+    kv_ram_block *block = item->ram;
+    if (header->frames.count) {
+        const uint64_t size = span_of(&header->frames);
+        if (size > item->io.writer->copy_size) return;
+        if (kv_frames_open(header, store->pinned, block->offset, &block->decoded, NULL) != TL_OK) return;
+        kv_ram_shrink(&store->ram, block, size);
+    }
+    kv_ram_publish(&store->ram, block);
+}
+
 /* The entry counts even if its job has stopped waiting. */
 static void after_publish(kv_task *self) {
     kv_item *item = self->item;
@@ -425,41 +531,49 @@ static void after_publish(kv_task *self) {
         if (item) fail(item, &self->error);
         return;
     }
-    kv_space_add_entry(self->store, self->folder, &(kv_scan_entry){header->name, header->parent, self->size, 0});
-    if (item && item->ram) kv_ram_publish(&self->store->ram, item->ram);
+    const uint64_t size = self->found.file->size;
+    kv_space_add_entry(self->store, self->folder, &(kv_scan_entry){header->name, header->parent, size, 0});
+    if (item && item->ram) publish_in_ram(item, header);
     if (item) finish(item, TL_KV_OK);
 }
 
 static void start_publish(kv_item *item) {
     kv_task *task = create_task(item, run_publish, after_publish);
     if (!task) return;
-    kv_header *header = &task->found.header;
-    *header = item->shape->header;
-    header->name = item->name;
-    header->parent = item == item->job->items ? item->job->parent : item[-1].name;
-    if (!(header->layers = malloc(header->layer_count * sizeof *header->layers))) {
-        fail_for_memory(item);
-        task_release(&task->base);
-        return;
-    }
-    for (uint32_t i = 0; i < header->layer_count; i++)
-        header->layers[i] = (kv_layer){item->io.layers[i].size, kv_checksums_sum(item->io.checksums, i)};
+    for (uint32_t i = 0; item->io.checksums && i < item->header->layer_count; i++)
+        item->header->layers[i].sum = kv_checksums_sum(item->io.checksums, i);
+    task->found.header = *item->header;
+    *item->header = (kv_header){0};
     task->found.file = storage_retain(item->file);
     kv_task_start(task);
 }
 
 /* Dispatch */
 
+static tl_kv_result result_of(const kv_batch *batch) {
+    if (batch->status == TL_ERROR_FORMAT && batch->item->job->kind == KV_GET) return TL_KV_DAMAGED;
+    return batch->status == TL_ERROR_CHANGED ? TL_KV_VANISHED : failure_of(batch->status);
+}
+
+static void decode_from_ram(kv_batch *batch) {
+    tl_error error;
+    batch->in_ram = true;
+    if (add_batch(batch, &error) != TL_OK) fail(batch->item, &error);
+}
+
 void kv_batch_finish(kv_batch *batch) {
     kv_item *item = batch->item;
     tl_kv_job *job = item->job;
-    if (!item->failure && batch->status != TL_OK)
-        item->failure = batch->status == TL_ERROR_CHANGED ? TL_KV_VANISHED : failure_of(batch->status);
-    if (!item->failure && job->kind == KV_GET) verify(batch);
+    if (!item->failure && batch->status != TL_OK) item->failure = result_of(batch);
+    if (!item->failure && goes_through_ram(item) && !batch->in_ram)
+        decode_from_ram(batch);
+    else if (!item->failure && job->kind == KV_GET)
+        verify(batch);
     job->batches--;
     if (--item->io.running || (!item->failure && item->io.added < item->io.count)) return;
 
-    if (item->failure == TL_KV_DAMAGED) {
+    if (item->failure == TL_KV_DAMAGED && item->ram) kv_ram_withdraw(&job->store->ram, item->ram);
+    if (item->failure == TL_KV_DAMAGED && item->file) {
         start_discard(item);
     } else if (!item->failure && item->state == KV_ITEM_WRITING) {
         start_publish(item);

@@ -7,6 +7,7 @@
  * Any state can lead straight to DONE. */
 #pragma once
 
+#include "engine/frame_writer.h"
 #include "kv/loop.h"
 #include "kv/ram.h"
 #include "kv/shape.h"
@@ -31,13 +32,16 @@ typedef struct kv_batch {
     kv_item *item;
     uint32_t first, end;
     tl_status status;
+    bool in_ram; /* its frames have been read into the RAM cache, to be decoded from there */
     bool verified;
 } kv_batch;
 
 typedef struct kv_item_io {
     region *regions;
     extent *layers;
-    kv_checksums *checksums; /* NULL if the bytes are not checked */
+    kv_checksums *checksums; /* NULL if the bytes are not checked, or are frames, which check themselves */
+    storage_file *decoded;   /* the layers of frames that are read */
+    frame_writer *writer;
     kv_batch *batches;
     uint32_t count, added, running, verified; /* batches */
 } kv_item_io;
@@ -47,15 +51,14 @@ struct kv_item {
     tl_kv_job *job;
     kv_name name;
     const kv_shape *shape;
-    const uint64_t *pages;
+    uint64_t *pages;
 
     kv_item_state state;
     kv_link queued;
     kv_task *task;
     tl_kv_result failure; /* the first, kept until its running batches end */
     storage_file *file;
-    kv_layer *stored; /* from the entry's header */
-    uint64_t dtypes;  /* of the entry that is read or written */
+    kv_header *header; /* of the entry that is read or written */
     kv_item_io io;
     kv_ram_block *ram; /* these two last as long as the job */
     struct kv_record *pin;

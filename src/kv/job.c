@@ -35,13 +35,18 @@ static tl_status read_block(kv_item *item, const tl_kv_block *block, uint64_t dt
     if (item > job->items && same_shape(block, block - 1) && item[-1].shape->header.dtypes == dtypes) {
         item->shape = item[-1].shape;
     } else {
-        TRY(kv_shape_read(block, dtypes, &job->memory, &item->shape, error));
+        kv_shape *shape;
+        TRY(kv_shape_read(block, dtypes, &job->memory, &shape, error));
         TRY(add_fence(job, &block->parts->memory, error));
+        const bool compressible = kv_shape_is_compressible(shape);
+        const bool needs_kernels = compressible || (job->kind == KV_GET && io_is_on_device(job->store->options.io));
+        if (needs_kernels && kv_load_kernels(job->store, block->parts->memory.device) && compressible)
+            kv_shape_compress(shape);
+        item->shape = shape;
     }
     if (!block->pages) return TL_OK;
-    uint64_t *pages = arena_allocate(&job->memory, block->page_count, sizeof *pages);
-    if (!pages) return OUT_OF_MEMORY(error);
-    item->pages = memcpy(pages, block->pages, block->page_count * sizeof *pages);
+    if (!(item->pages = calloc(block->page_count, sizeof *item->pages))) return OUT_OF_MEMORY(error);
+    memcpy(item->pages, block->pages, block->page_count * sizeof *item->pages);
     return TL_OK;
 }
 
@@ -102,6 +107,7 @@ static void release(tl_kv_job *self) {
     if (self->has_event) os_event_destroy(&self->event);
     os_condition_destroy(&self->changed);
     arena_release(&self->memory);
+    for (size_t i = 0; self->items && i < self->count; i++) free(self->items[i].pages);
     free(self->items);
     free(self);
 }

@@ -16,7 +16,7 @@ void kv_loop_wake(tl_kv *store) {
 
 static void clean_up(engine_task *base) {
     kv_task *self = (kv_task *)base;
-    free(self->found.header.layers);
+    kv_header_release(&self->found.header);
     kv_scan_release(&self->scan);
 }
 

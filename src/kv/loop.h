@@ -23,7 +23,7 @@ struct kv_task {
     tl_error error;
 
     kv_entry_ref entry;
-    uint64_t size, layout, dtypes;
+    uint64_t size, layout, dtypes, frame_count;
     kv_entry_info found; /* the task frees what is left in it */
     kv_scan scan;
     struct kv_record *victim; /* to evict, with copies of its times */

@@ -34,7 +34,7 @@ static void clean_up(engine_task *base) {
     folder_task *self = (folder_task *)base;
     engine_release_file(base->engine, self->found.file);
     kv_scan_release(&self->scan);
-    free(self->found.header.layers);
+    kv_header_release(&self->found.header);
     free(self->checksums);
 }
 
@@ -59,7 +59,8 @@ static tl_status run_compare(engine_task *base, storage *store, cancel_token *ca
     folder_task *self = (folder_task *)base;
     kv_entry_info *found = &self->found;
     if (self->status != TL_OK) found->result = self->status == TL_ERROR_CHANGED ? TL_KV_VANISHED : TL_KV_FAILED;
-    for (uint32_t i = 0; found->result == TL_KV_OK && i < found->header.layer_count; i++)
+    if (self->status == TL_ERROR_FORMAT) found->result = TL_KV_DAMAGED;
+    for (uint32_t i = 0; self->checksums && found->result == TL_KV_OK && i < found->header.layer_count; i++)
         if (kv_checksums_sum(self->checksums, i) != found->header.layers[i].sum) found->result = TL_KV_DAMAGED;
     if (found->file && found->result == TL_KV_DAMAGED) found->removed = shared_file_discard(found->file);
     storage_release(found->file);
@@ -71,9 +72,23 @@ static void on_batch_end(void *context, const tl_error *failure) {
     ((folder_task *)context)->status = failure ? failure->code : TL_OK;
 }
 
+/* Decoding a frame verifies it. */
+static tl_status read_frames(tl_transfer *transfer, folder_task *self, tl_error *error) {
+    const kv_header *header = &self->found.header;
+    storage_file *decoded;
+    TRY(kv_frames_open(header, self->found.file, header->frames.stored_at[0], &decoded, error));
+    extent *whole = malloc(sizeof *whole);
+    if (whole) *whole = (extent){.file = decoded, .size = decoded->size};
+    const tl_status status =
+        whole ? transfer_add_apart(transfer, IO_DISCARD, whole, 1, on_batch_end, self, error) : OUT_OF_MEMORY(error);
+    engine_release_file(self->base.engine, decoded);
+    return status;
+}
+
 static tl_status read_layers(tl_transfer *transfer, folder_task *self, tl_error *error) {
     const kv_header *header = &self->found.header;
     if (self->found.result != TL_KV_OK) return TL_OK;
+    if (header->frames.count) return read_frames(transfer, self, error);
     extent *extents = calloc(header->layer_count, sizeof *extents);
     uint64_t offset = header->size;
     for (uint32_t i = 0; extents && i < header->layer_count; offset += extents[i++].size)

@@ -1,4 +1,4 @@
-/* First fit. A store's blocks have few sizes, so evicting one nearly always leaves a gap for the next. */
+/* First fit. A store's blocks are of similar sizes, and neighbours of similar ages, so few evictions make a gap. */
 #include "kv/ram.h"
 
 #include <stdlib.h>
@@ -35,6 +35,7 @@ static kv_ram_block *evict(kv_ram *self, kv_ram_block *block) {
     kv_unlink(&block->by_offset);
     kv_unlink(&block->with_gap);
     self->bytes -= block->size;
+    storage_release(block->decoded);
     free(block);
     return before;
 }
@@ -42,7 +43,9 @@ static kv_ram_block *evict(kv_ram *self, kv_ram_block *block) {
 void kv_ram_release(kv_ram *self) {
     for (kv_link *at = self->start.by_offset.next, *next; at != &self->start.by_offset; at = next) {
         next = at->next;
-        free(KV_CONTAINER(at, kv_ram_block, by_offset));
+        kv_ram_block *block = KV_CONTAINER(at, kv_ram_block, by_offset);
+        storage_release(block->decoded);
+        free(block);
     }
     free(self->table.buckets);
 }
@@ -80,13 +83,22 @@ kv_ram_block *kv_ram_allocate(kv_ram *self, const kv_name *name, uint64_t layout
     return block;
 }
 
+void kv_ram_shrink(kv_ram *self, kv_ram_block *block, uint64_t size) {
+    const uint64_t spare = block->size - round_up(size, ALIGNMENT);
+    block->size -= spare;
+    self->bytes -= spare;
+    set_gap(self, block, block->gap + spare);
+}
+
+void kv_ram_withdraw(kv_ram *self, kv_ram_block *block) {
+    if (block->published) kv_table_remove(&self->table, &block->node);
+    block->published = false;
+    if (!block->users) evict(self, block);
+}
+
 void kv_ram_publish(kv_ram *self, kv_ram_block *block) {
     kv_ram_block *old = kv_ram_find(self, &block->node.name);
-    if (old) {
-        kv_table_remove(&self->table, &old->node);
-        old->published = false;
-        if (!old->users) evict(self, old);
-    }
+    if (old) kv_ram_withdraw(self, old);
     block->published = kv_table_add(&self->table, &block->node);
 }
 

@@ -8,7 +8,8 @@ typedef struct kv_ram_block {
     kv_node node;
     uint64_t layout, dtypes;
     uint64_t offset, size;
-    uint64_t gap; /* free bytes after it */
+    storage_file *decoded; /* NULL; or its layers, if it holds frames. Released with the block */
+    uint64_t gap;          /* free bytes after it */
     unsigned users;
     bool published; /* complete, so it can be found */
     kv_link by_offset, with_gap, lru;
@@ -31,6 +32,11 @@ kv_ram_block *kv_ram_find(const kv_ram *self, const kv_name *name);
  * does not fit. */
 kv_ram_block *kv_ram_allocate(kv_ram *self, const kv_name *name, uint64_t layout, uint64_t size);
 void kv_ram_publish(kv_ram *self, kv_ram_block *block);
+
+void kv_ram_withdraw(kv_ram *self, kv_ram_block *block); /* it can no longer be found */
+
+/* Keeps only the first `size` bytes of a block that has a user. */
+void kv_ram_shrink(kv_ram *self, kv_ram_block *block, uint64_t size);
 
 /* A block is not evicted while it has a user. */
 void kv_ram_ref(kv_ram *self, kv_ram_block *block);

@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "codec/frame.h"
 
 static const uint64_t MAX_BLOCK_SIZE = 1024 * GIB;
 
@@ -21,6 +22,26 @@ static tl_status check_part(const tl_kv_part *parts, size_t index, tl_error *err
     return TL_OK;
 }
 
+static uint64_t count_frames(const kv_shape *self) {
+    uint64_t count = 0;
+    for (size_t i = 0; i < self->header.layer_count; i++) count += kv_frames_in(self->header.layers[i].size);
+    return count;
+}
+
+bool kv_shape_is_compressible(const kv_shape *self) {
+    bool has_floats = false;
+    for (size_t i = 0; i < self->part_count; i++) has_floats |= frame_width(self->parts[i].dtype) != 0;
+    return has_floats && self->bytes >= KV_SUM_UNIT && count_frames(self) <= KV_MAX_FRAMES;
+}
+
+void kv_shape_compress(kv_shape *self) {
+    self->frame_count = count_frames(self);
+    self->header.size = kv_framed_header_size(self->header.layer_count, self->frame_count);
+
+    /* A frame grows by under 32 bytes. A page of padding follows at least 512 KiB or 128 frames. */
+    self->entry_size = self->header.size + self->bytes + self->bytes / 128 + 64 * self->frame_count;
+}
+
 static tl_status add_up_sizes(kv_shape *self, tl_error *error) {
     for (const tl_kv_part *next = self->parts; next < self->parts + self->part_count; next++) {
         uint64_t bytes;
@@ -33,21 +54,22 @@ static tl_status add_up_sizes(kv_shape *self, tl_error *error) {
     self->header.size =
         (self->header.dtypes ? kv_typed_header_size : kv_header_size)(self->header.layer_count, self->bytes);
     self->layout = kv_header_layout(&self->header);
+    self->entry_size = self->header.size + self->bytes;
     return TL_OK;
 }
 
-tl_status kv_shape_read(const tl_kv_block *block, uint64_t dtypes, arena *memory, const kv_shape **shape,
-                        tl_error *error) {
+tl_status kv_shape_read(const tl_kv_block *block, uint64_t dtypes, arena *memory, kv_shape **shape, tl_error *error) {
     const size_t count = block->part_count;
     if (!block->parts || !count) return FAIL(error, TL_ERROR_ARGUMENT, "it has no parts");
     if (block->pages && !block->page_count) return FAIL(error, TL_ERROR_ARGUMENT, "its list of pages is empty");
     for (size_t i = 0; i < count; i++) TRY(check_part(block->parts, i, error));
 
     const uint32_t layer_count = block->parts[count - 1].layer + 1;
-    kv_shape *self = arena_allocate(memory, 1, sizeof *self);
-    tl_kv_part *parts = arena_allocate(memory, count, sizeof *parts);
-    kv_layer *layers = arena_allocate(memory, layer_count, sizeof *layers);
-    if (!self || !parts || !layers) return OUT_OF_MEMORY(error);
+    kv_shape *self =
+        arena_allocate(memory, 1, sizeof *self + count * sizeof(tl_kv_part) + layer_count * sizeof(kv_layer));
+    if (!self) return OUT_OF_MEMORY(error);
+    tl_kv_part *parts = (tl_kv_part *)(self + 1);
+    kv_layer *layers = (kv_layer *)(parts + count);
     for (size_t i = 0; i < count; i++) parts[i] = block->parts[i];
     *self = (kv_shape){.parts = parts,
                        .part_count = count,
@@ -67,8 +89,11 @@ void kv_shape_extents(const kv_shape *self, const uint64_t *pages, storage_file 
                                   .memory = {.device = next->memory.device},
                                   .regions = regions,
                                   .unfenced = true};
-        for (; next < end && next->layer == layer; next++) {
+        for (uint64_t largest = 0; next < end && next->layer == layer; next++) {
             if (!next->size) continue;
+            const uint64_t bytes = next->size * larger(next->rows, 1);
+            if (bytes > largest) extents[layer].from = extents[layer].to = next->dtype;
+            largest = larger(largest, bytes);
             *regions++ = (region){.base = next->memory.base,
                                   .offset = next->memory.offset,
                                   .size = next->size,

@@ -12,13 +12,21 @@ typedef struct kv_shape {
     kv_header header; /* with no names and no sums */
     uint64_t bytes;   /* in all layers */
     uint64_t layout;
+    size_t frame_count;  /* 0 unless a put would compress it */
+    uint64_t entry_size; /* the most that a put writes */
 } kv_shape;
 
 /* Checks a block's parts, and copies them into `memory`. */
-tl_status kv_shape_read(const tl_kv_block *block, uint64_t dtypes, arena *memory, const kv_shape **shape,
-                        tl_error *error);
+tl_status kv_shape_read(const tl_kv_block *block, uint64_t dtypes, arena *memory, kv_shape **shape, tl_error *error);
 
-/* Fills an extent for each layer, and the regions that they point to: at most one for each part. */
+/* Has a put write version 2. */
+void kv_shape_compress(kv_shape *self);
+
+/* Plain bytes, integers and tiny blocks would gain nothing, so they stay in version 1, which any release can read. */
+bool kv_shape_is_compressible(const kv_shape *self);
+
+/* Fills an extent for each layer, and the regions that they point to: at most one for each part. An extent has the
+ * dtype of its largest part. */
 void kv_shape_extents(const kv_shape *self, const uint64_t *pages, storage_file *file, uint64_t offset, region *regions,
                       extent *extents);
 

@@ -4,6 +4,8 @@
 
 #include "base/arithmetic.h"
 #include "base/options.h"
+#include "device/gpu_codec.h"
+#include "device/gpu_kernel.h"
 #include "engine/settings.h"
 #include "kv/store.h"
 #include "os/system.h"
@@ -21,6 +23,15 @@ void kv_set_last_error(tl_kv *store, const tl_error *error) {
     os_lock(&store->lock);
     store->stats.last_error = *error;
     os_unlock(&store->lock);
+}
+
+/* Until they have loaded, the CPU does their work. With GPUDirect Storage it cannot, so then this waits. */
+bool kv_load_kernels(const tl_kv *store, tl_device *device) {
+    (void)gpu_kernel_wait(device, ROWS_KERNEL, 0, NULL);
+    for (codec_direction way = 0; way < CODEC_DIRECTIONS; way++) gpu_kernels_prepare(device, &lossless_codec, way);
+    for (codec_direction way = 0; way < CODEC_DIRECTIONS && io_is_on_device(store->options.io); way++)
+        if (gpu_codec_wait_rows(device, &lossless_codec, way, INFINITY, NULL) != TL_OK) return false;
+    return true;
 }
 
 tl_status kv_pin_ram(tl_kv *store, tl_device *device, tl_error *error) {
@@ -75,6 +86,8 @@ static tl_status set_up(tl_kv *self, tl_error *error) {
                         options->share ? KV_CREATE_SHARED : KV_CREATE_PRIVATE, &options->interrupt, &self->paths,
                         error));
     if (io_is_on_device(options->io)) TRY(kv_folders_probe_gds(&self->paths, options, error));
+    if (options->ram) TRY(tl_device_open(self->engine, "cpu", &self->host, error));
+    if (options->device) kv_load_kernels(self, options->device);
     if (options->device) TRY(kv_pin_ram(self, options->device, error));
     TRY(kv_index_init(&self->index, self->paths.count, error));
     self->index.own_ns = kv_name_of(&self->name_space, (tl_kv_key){0}).ns;

@@ -28,6 +28,7 @@ struct kv_folder {
 struct tl_kv {
     /* Constant. */
     tl_engine *engine;
+    tl_device *host;
     tl_kv_options options; /* with the defaults filled in; its pointers are not valid after opening */
     sha256_digest name_space;
     uint64_t writer; /* a random ID in the names of its temp files */
@@ -53,5 +54,6 @@ static inline double kv_now(const tl_kv *store) {
 
 /* For any thread. */
 void kv_set_last_error(tl_kv *store, const tl_error *error);
+bool kv_load_kernels(const tl_kv *store, tl_device *device); /* false if its blocks cannot be compressed */
 tl_status kv_pin_ram(tl_kv *store, tl_device *device, tl_error *error);
 void kv_free(tl_kv *store);

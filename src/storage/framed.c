@@ -84,7 +84,7 @@ static bool decode(const frame_table *table, size_t frame, uint8_t *stored, cons
         .stored = stored,
         .decoded = io->buffer + (from - io->offset),
         .seed = table->seed + frame,
-        .stored_size = (uint32_t)(table->stored_at[frame + 1] - table->stored_at[frame]),
+        .stored_size = frame_stored_size(table, frame),
         .frame_size = (uint32_t)(end - start),
         .skip = (uint32_t)(from - start),
         .size = (uint32_t)(to - from),
@@ -151,12 +151,14 @@ tl_status framed_open(const frame_table *table, storage_file **file, tl_error *e
                                     .supports = framed_supports,
                                     .close = framed_close};
     const size_t entries = table->count + 1, bytes = entries * sizeof(uint64_t);
-    framed_file *self = calloc(1, sizeof *self + 2 * bytes);
+    const size_t size_bytes = table->sizes ? table->count * sizeof *table->sizes : 0;
+    framed_file *self = calloc(1, sizeof *self + 2 * bytes + size_bytes);
     if (!self) return OUT_OF_MEMORY(error);
     const storage_file *stored = storage_retain(table->stored);
     self->table = *table;
     self->table.decoded_at = memcpy(self->offsets, table->decoded_at, bytes);
     self->table.stored_at = memcpy(self->offsets + entries, table->stored_at, bytes);
+    if (table->sizes) self->table.sizes = memcpy(self->offsets + 2 * entries, table->sizes, size_bytes);
 
     storage_file *base = &self->base;
     base->frames = &self->table;

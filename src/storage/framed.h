@@ -12,10 +12,16 @@ typedef struct frame_table {
     uint64_t seed;
     size_t count;
     const uint64_t *decoded_at, *stored_at; /* count + 1 entries each */
+    const uint32_t *sizes;                  /* NULL; or of the stored frames, where padding can follow one */
 } frame_table;
 
+static inline uint32_t frame_stored_size(const frame_table *table, size_t frame) {
+    return table->sizes ? table->sizes[frame] : (uint32_t)(table->stored_at[frame + 1] - table->stored_at[frame]);
+}
+
 /* Retains the stored file, and copies the arrays. The caller has checked that decoded_at starts at 0, that every size
- * is at least 1 and within the codec's limits, and that the frames lie inside the stored file. */
+ * is at least 1 and within the codec's limits, that no padding exceeds STORAGE_MAX_ALIGNMENT, and that the frames lie
+ * inside the stored file. */
 tl_status framed_open(const frame_table *table, storage_file **file, tl_error *error);
 
 /* `decoded_offset` lies inside the decoded file. */

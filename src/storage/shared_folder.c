@@ -162,6 +162,11 @@ tl_status shared_file_create(storage *store, const char *folder, const char *pat
     return os_file_error(error, cause, "write to", folder);
 }
 
+int shared_file_resize(storage_file *file, uint64_t size) {
+    file->size = size;
+    return os_file_resize(((temp_file *)file)->file.handle, size);
+}
+
 int shared_file_publish(storage_file *file, const void *head, size_t size, const char *path) {
     temp_file *self = (temp_file *)file;
     int cause = os_file_write(self->file.handle, head, size, 0);

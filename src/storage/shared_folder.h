@@ -53,5 +53,7 @@ bool shared_file_discard(storage_file *file);
 tl_status shared_file_create(storage *store, const char *folder, const char *path, uint64_t size, bool share,
                              storage_file **file, tl_error *error);
 
+int shared_file_resize(storage_file *file, uint64_t size);
+
 /* Writes its first bytes, and renames it. */
 int shared_file_publish(storage_file *file, const void *head, size_t size, const char *path);

@@ -109,7 +109,7 @@ tl_status packed_open(const stream_block *block, storage_file *stored, storage_f
             decoded_at[frame + 1] = decoded_at[frame] + smaller(next->bytes - at, LOSSLESS_FRAME_BYTES);
             stored_at[frame + 1] = stored_at[frame] + self->sizes[frame];
         }
-    const frame_table table = {stored, &lossless_codec, seed_of(block), self->count, decoded_at, stored_at};
+    const frame_table table = {stored, &lossless_codec, seed_of(block), self->count, decoded_at, stored_at, NULL};
     const tl_status status = framed_open(&table, decoded, error);
     free(decoded_at);
     return status;

@@ -76,7 +76,7 @@ def test_usage_adds_up_several_folders(cli, tmp_path):
 
 def test_verify_removes_only_proven_damage(cli, tmp_path):
     whole, flipped, short, moved, junk = (write_entry(tmp_path, bytes([key])) for key in range(5))
-    newer = write_entry(tmp_path, b"newer", version=2)
+    newer = write_entry(tmp_path, b"newer", version=3)
     spoiled = bytearray(flipped.read_bytes())
     spoiled[-1] ^= 1
     flipped.write_bytes(spoiled)

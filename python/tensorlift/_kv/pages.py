@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _native
+from .._core import dtypes
 from .._core import framework as _framework
 from .._core.engine import engine
 from .._core.framework import Framework, OpenDevice
@@ -81,6 +82,13 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@functools.cache
+def _dtype_code(dtype: object) -> int:
+    """What the store compresses by. 0 for a dtype that the library does not know."""
+    known = (name for name, spelled in dtypes.FRAMEWORK_NAMES.items() if spelled == _dtype_name(dtype))
+    return next((dtypes.describe(name).code for name in known), 0)
+
+
 class _Addresses(Layout):
     def __init__(self, parts: "Iterable[_KVPart]", place: OpenDevice, tag: bytes) -> None:
         super().__init__(parts, tag)
@@ -90,15 +98,20 @@ class _Addresses(Layout):
         return self._place
 
 
-def at_addresses(blocks: Iterable[Iterable[Iterable[tuple[int, int]]]], device: Any, tag: bytes = b"") -> list[Block]:
+def at_addresses(
+    blocks: Iterable[Iterable[Iterable[tuple[int, int]]]], device: Any, tag: bytes = b"", dtype: object = None
+) -> list[Block]:
     """Blocks from each one's layers of (address, bytes) pairs, on a PyTorch device and its current stream.
 
-    The caller keeps that memory valid until the job has ended.
+    The caller keeps that memory valid until the job has ended. Given the elements' `dtype`, puts can compress them.
     """
     place = _framework.by_name("pt").open_device(engine(), device)
+    code = _dtype_code(dtype)
 
     def parts(layers: Iterable[Iterable[tuple[int, int]]]) -> "Iterator[_KVPart]":
-        return ((number, int(start), int(size), 1, 0, 0) for number, each in enumerate(layers) for start, size in each)
+        return (
+            (number, int(start), int(size), 1, 0, 0, code) for number, each in enumerate(layers) for start, size in each
+        )
 
     return [Block(_Addresses(parts(layers), place, tag)) for layers in blocks]
 
@@ -192,7 +205,8 @@ def _starts(tensor: _View, axes: list[_Axis]) -> Iterator[int]:
 
 def _view_parts(layer: int, tensor: _View) -> "list[_KVPart]":
     outer, size, rows, stride = _rows(tensor.axes, tensor.alias.dtype.itemsize)
-    return [(layer, start, size, rows, stride, 0) for start in _starts(tensor, outer)]
+    code = _dtype_code(tensor.alias.dtype)
+    return [(layer, start, size, rows, stride, 0, code) for start in _starts(tensor, outer)]
 
 
 def _page_parts(layer: int, tensor: _View, axis: int) -> "list[_KVPart]":
@@ -204,4 +218,5 @@ def _page_parts(layer: int, tensor: _View, axis: int) -> "list[_KVPart]":
             f"a page of layer {layer} is not rows at even, rising steps. Permute the tensor so that its strides fall "
             "from one dimension to the next, and name that order in the namespace."
         )
-    return [(layer, start, size, rows, stride, page_stride) for start in _starts(tensor, tensor.axes[:axis])]
+    code = _dtype_code(tensor.alias.dtype)
+    return [(layer, start, size, rows, stride, page_stride, code) for start in _starts(tensor, tensor.axes[:axis])]

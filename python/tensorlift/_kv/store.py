@@ -133,7 +133,7 @@ class KVStore:
         timeout: Seconds that a job may take.
         io: "auto", "buffered", "direct", "gds" or "cufile". Opening fails if a folder does not offer the last two.
         device: The GPU that "gds" and "cufile" are checked for.
-        trust_gds: Do not read back and verify what GPUDirect Storage delivers.
+        trust_gds: Do not read back and verify the uncompressed entries that GPUDirect Storage delivers.
         share: Let the folders' group read, add and evict entries. They reveal prompts, so by default it cannot.
     """
 

@@ -69,9 +69,11 @@ static union {
     void *symbol;
     void (*of_batch)(codec_batch batch);
     void (*of_job)(quant_job job);
+    void (*of_rows)(rows_batch batch);
 } kernel;
 static const codec_batch *given_batch;
 static const quant_job *given_job;
+static const rows_batch *given_rows;
 
 /* GCC must not assume that any register survives such a call. */
 #ifdef __clang__
@@ -100,7 +102,10 @@ SWITCHES static void resume(void) {
 
 static void run_thread(void) {
     for (;;) {
-        given_batch ? kernel.of_batch(*given_batch) : kernel.of_job(*given_job);
+        if (given_rows)
+            kernel.of_rows(*given_rows);
+        else
+            given_batch ? kernel.of_batch(*given_batch) : kernel.of_job(*given_job);
         stop_at(AT_END);
     }
 }
@@ -141,14 +146,15 @@ SWITCHES static void create_thread(ucontext_t *context, void *stack) {
     makecontext(context, run_thread, 0);
 }
 
-static bool emulate(const char *name, const codec_batch *batch, const quant_job *job, uint32_t blocks) {
+static bool emulate(const char *name, const codec_batch *batch, const quant_job *job, const rows_batch *rows,
+                    uint32_t blocks) {
     char symbol[128];
     static _Alignas(16) char stacks[KERNEL_THREADS][STACK_BYTES];
     for (size_t i = 0; !kernel.symbol && i < KERNEL_THREADS; i++) create_thread(&threads[i].context, stacks[i]);
     snprintf(symbol, sizeof symbol, "emulated_%s", name);
     kernel.symbol = dlsym(RTLD_DEFAULT, symbol);
     require(kernel.symbol, "there is no such kernel");
-    given_batch = batch, given_job = job;
+    given_batch = batch, given_job = job, given_rows = rows;
     for (current_block = blocks; current_block--;) run_block();
     return true;
 }
@@ -157,16 +163,21 @@ static void stop_at(stop where) {
     (void)where;
 }
 
-static bool emulate(const char *name, const codec_batch *batch, const quant_job *job, uint32_t blocks) {
-    (void)name, (void)batch, (void)job, (void)blocks;
+static bool emulate(const char *name, const codec_batch *batch, const quant_job *job, const rows_batch *rows,
+                    uint32_t blocks) {
+    (void)name, (void)batch, (void)job, (void)rows, (void)blocks;
     return false;
 }
 #endif
 
 bool emulate_kernel(const char *name, const codec_batch *batch) {
-    return emulate(name, batch, NULL, batch->count);
+    return emulate(name, batch, NULL, NULL, batch->count);
 }
 
 bool emulate_dequantize(const char *name, const quant_job *job, uint32_t blocks) {
-    return emulate(name, NULL, job, blocks);
+    return emulate(name, NULL, job, NULL, blocks);
+}
+
+bool emulate_rows(const rows_batch *batch, uint32_t blocks) {
+    return emulate(ROWS_KERNEL, NULL, NULL, batch, blocks);
 }

@@ -326,11 +326,46 @@ static void test_a_device_without_kernels_says_why(void **state) {
     }
 }
 
+static void launch_rows(const codec_rows *rows, uint32_t count, bool gathers) {
+    tl_error error;
+    const rows_batch batch = {(codec_rows *)(void *)upload(rows, count * sizeof *rows), gathers};
+    const bool ran = gpu || emulate_rows(&batch, count);
+    if (gpu) assert_ok(gpu_kernel_wait(device, ROWS_KERNEL, INFINITY, &error));
+    if (gpu) assert_ok(gpu_kernel_launch(device, stream, ROWS_KERNEL, count, &batch, &error));
+    free(download((void *)batch.rows, count * sizeof *rows));
+    if (!ran) skip_because("this build cannot emulate kernels");
+}
+
+static void test_rows_are_gathered_and_scattered_at_any_alignment(void **state) {
+    (void)state;
+    enum { ITEMS = 12, ROOM = 40000, BYTES = ITEMS * ROOM };
+    for (int gathers = 0; gathers < 2; gathers++) {
+        uint8_t *apart = noise(BYTES, 1), *together = noise(BYTES, 2);
+        uint8_t *strided = upload(apart, BYTES), *packed = upload(together, BYTES);
+        codec_rows rows[ITEMS];
+        for (uint32_t i = 0; i < ITEMS; i++) {
+            const uint32_t unit = i % 3 == 0 ? 16 : i % 3, count = i < 3 ? 1 : 1 + below(40);
+            const uint32_t size = unit * (1 + below(30000 / count / unit)), stride = size + unit * below(8);
+            const size_t from = i * ROOM + unit * below(8), to = i * ROOM + unit * below(8);
+            rows[i] = (codec_rows){strided + from, packed + to, stride, size, count};
+            for (size_t row = 0; row < count; row++) {
+                uint8_t *one = apart + from + row * stride, *other = together + to + row * size;
+                memcpy(gathers ? other : one, gathers ? one : other, size);
+            }
+        }
+        launch_rows(rows, ITEMS, gathers);
+        strided = download(strided, BYTES), packed = download(packed, BYTES);
+        assert_true(!memcmp(strided, apart, BYTES) && !memcmp(packed, together, BYTES));
+        free(strided), free(packed), free(apart), free(together);
+    }
+}
+
 static int run_group(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_size_and_range_matches_the_cpu),
         cmocka_unit_test(test_the_first_damaged_job_is_reported_and_the_others_decode),
         cmocka_unit_test(test_hostile_frames_get_the_same_verdict_and_stay_in_bounds),
+        cmocka_unit_test(test_rows_are_gathered_and_scattered_at_any_alignment),
         cmocka_unit_test(test_loading_never_blocks_and_happens_once),
         cmocka_unit_test(test_loading_waits_for_the_default_stream_outside_the_driver),
         cmocka_unit_test(test_a_device_without_kernels_says_why),

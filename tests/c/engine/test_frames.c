@@ -32,7 +32,7 @@ static storage_file *open_coded(const rig *self, const coded *from) {
     storage_file *stored, *file;
     const char *path = scratch_file("frames", from->bytes, from->stored_at[FRAMES]);
     assert_ok(storage_open(engine_storage(self->engine), path, NULL, NULL, &stored, &error));
-    const frame_table table = {stored, &lossless_codec, SEED, FRAMES, from->decoded_at, from->stored_at};
+    const frame_table table = {stored, &lossless_codec, SEED, FRAMES, from->decoded_at, from->stored_at, NULL};
     assert_ok(framed_open(&table, &file, &error));
     storage_release(stored);
     return file;

@@ -108,7 +108,7 @@ static void test_a_lesser_transfer_keeps_to_one_request_while_an_urgent_one_runs
     rig self = rig_open("cpu", (tl_engine_options){.requests = 4});
     script urgent = {.bytes = self.bytes, .blocked = true}, lesser = {.bytes = self.bytes, .blocked = true};
     storage_file *first = scripted_file(&urgent, RIG_BYTES, VOLUME_NETWORK, "one");
-    storage_file *second = scripted_file(&lesser, RIG_BYTES, VOLUME_NETWORK, "other");
+    storage_file *second = scripted_file(&lesser, RIG_BYTES, VOLUME_NETWORK, "one");
     tl_transfer *high = rig_start(&self, first, 0, MIB, PLAIN);
     tl_transfer *low =
         rig_start(&self, second, MIB, 16 * MIB, (tl_transfer_options){.priority = TL_PRIORITY_BACKGROUND});
@@ -119,6 +119,24 @@ static void test_a_lesser_transfer_keeps_to_one_request_while_an_urgent_one_runs
     rig_finish(&self, high, 0, MIB);
     await_that(lesser.inside == 4);
     lesser.blocked = false;
+    rig_finish(&self, low, MIB, 16 * MIB);
+    storage_release(first);
+    storage_release(second);
+    rig_close(&self);
+}
+
+static void test_urgent_work_on_one_volume_does_not_hold_back_another(void **state) {
+    (void)state;
+    rig self = rig_open("cpu", (tl_engine_options){.requests = 4});
+    script urgent = {.bytes = self.bytes, .blocked = true}, lesser = {.bytes = self.bytes, .blocked = true};
+    storage_file *first = scripted_file(&urgent, RIG_BYTES, VOLUME_NETWORK, "one");
+    storage_file *second = scripted_file(&lesser, RIG_BYTES, VOLUME_NETWORK, "other");
+    tl_transfer *high = rig_start(&self, first, 0, MIB, (tl_transfer_options){.priority = TL_PRIORITY_URGENT});
+    tl_transfer *low =
+        rig_start(&self, second, MIB, 16 * MIB, (tl_transfer_options){.priority = TL_PRIORITY_BACKGROUND});
+    await_that(lesser.inside == 4);
+    urgent.blocked = lesser.blocked = false;
+    rig_finish(&self, high, 0, MIB);
     rig_finish(&self, low, MIB, 16 * MIB);
     storage_release(first);
     storage_release(second);
@@ -356,6 +374,7 @@ int main(void) {
         cmocka_unit_test(test_cached_reads_are_limited_by_threads_and_cold_ones_by_requests),
         cmocka_unit_test(test_a_callback_that_no_target_uses_limits_nothing),
         cmocka_unit_test(test_a_lesser_transfer_keeps_to_one_request_while_an_urgent_one_runs),
+        cmocka_unit_test(test_urgent_work_on_one_volume_does_not_hold_back_another),
         cmocka_unit_test(test_an_urgent_transfer_goes_to_the_front_of_its_volume),
         cmocka_unit_test(test_objects_are_read_in_forward_runs_and_each_byte_once),
         cmocka_unit_test(test_callbacks_run_on_the_waiting_thread_while_reads_go_on_and_can_abort),

@@ -22,6 +22,14 @@ static tl_engine *engine;
 static tl_device *device;
 static const char *folder;
 static size_t layers, layer_size; /* of the blocks from here on */
+static tl_dtype element;          /* with TL_DTYPE_BF16, blocks of 64 KiB or more make version 2 entries */
+
+/* As BF16 they have 8 exponents, and so take 11/16 of their size at best. */
+static inline uint8_t *block_bytes(size_t size, uint64_t seed) {
+    uint8_t *bytes = noise(size, seed);
+    for (size_t i = 1; element && i < size; i += 2) bytes[i] = (bytes[i] & 0x83) | 0x3C;
+    return bytes;
+}
 
 #define EVENTUALLY(condition)                                                                                          \
     for (const double give_up_at = os_now() + 30; !(condition); os_sleep(0.002)) assert_true(os_now() < give_up_at)
@@ -72,7 +80,7 @@ static inline tl_kv *open_store(tl_kv_options options) {
     return store;
 }
 
-/* The size of an entry's file, from docs/stored-formats.md. */
+/* The size of a version 1 entry's file, from docs/stored-formats.md. */
 static inline uint64_t entry_size(void) {
     return (layers * layer_size < 65536 ? 80 + 16 * layers : 4096) + layers * layer_size;
 }
@@ -133,13 +141,13 @@ static inline work start_on(void *stream, tl_kv *store, char kind, const char *k
     uint64_t pages[MAX_KEYS];
     if (kind != 'l') assert_ok(tl_memory_allocate(device, count * self.block_size, &self.memory, &error));
     for (uint32_t i = 0; i < layers; i++)
-        parts[i] =
-            (tl_kv_part){{device, self.memory.base, i * layer_size, stream}, layer_size, 1, 0, self.block_size, i};
+        parts[i] = (tl_kv_part){
+            {device, self.memory.base, i * layer_size, stream}, layer_size, 1, 0, self.block_size, i, element};
     for (size_t i = 0; i < count; i++) {
         pages[i] = i;
         names[i] = (tl_kv_key){&keys[i], 1};
         blocks[i] = (tl_kv_block){names[i], parts, layers, &pages[i], 1};
-        uint8_t *bytes = noise(self.block_size, kind == 'p' ? (uint64_t)keys[i] : 0);
+        uint8_t *bytes = block_bytes(self.block_size, kind == 'p' ? (uint64_t)keys[i] : 0);
         const tl_memory place = {device, self.memory.base, i * self.block_size, NULL};
         if (kind != 'l') assert_ok(tl_memory_write(place, bytes, self.block_size, &error));
         free(bytes);
@@ -155,7 +163,7 @@ static inline work start(tl_kv *store, char kind, const char *keys) {
 }
 
 static inline bool holds_its_bytes(const work *self, size_t index, size_t size) {
-    uint8_t *wanted = noise(size, (uint64_t)self->keys[index]), *got = noise(size, 0);
+    uint8_t *wanted = block_bytes(size, (uint64_t)self->keys[index]), *got = noise(size, 0);
     assert_ok(
         tl_memory_read((tl_memory){device, self->memory.base, index * self->block_size, NULL}, got, size, &error));
     const bool same = memcmp(wanted, got, size) == 0;

@@ -2,10 +2,26 @@
 #include "c/device/conformance/conformance.h"
 #include "c/kv/fixture.h"
 
+#include <math.h>
+
+#include "device/gpu_codec.h"
+
 static int on_subject(void **state) {
     (void)state;
     set_up_fixture(subject, (tl_engine_options){.chunk_size = MIB});
     return 0;
+}
+
+static int with_kernels(void **state) {
+    on_subject(state);
+    for (codec_direction way = 0; way < CODEC_DIRECTIONS && text_starts_with(subject, "cuda"); way++)
+        if (gpu_codec_wait_rows(device, &lossless_codec, way, INFINITY, &error) != TL_OK)
+            assert_non_null(strstr(error.message, "pin host memory")); /* so the CPU does their work */
+    return 0;
+}
+
+static int for_element(void **state) {
+    return element ? with_kernels(state) : on_subject(state);
 }
 
 static void test_blocks_of_any_size_come_back_by_every_path(void **state) {
@@ -37,7 +53,7 @@ enum { USED_PAGES = 3, PACKED = PLANES * USED_PAGES * ROWS * ROW };
 /* Two layers, each with a plane of keys and a plane of values. */
 static tl_kv_block paged(tl_memory pool, const uint64_t *pages, tl_kv_part *parts) {
     for (uint32_t i = 0; i < PLANES; i++)
-        parts[i] = (tl_kv_part){{device, pool.base, i * PLANE, NULL}, ROW, ROWS, STRIDE, PAGE, i / 2};
+        parts[i] = (tl_kv_part){{device, pool.base, i * PLANE, NULL}, ROW, ROWS, STRIDE, PAGE, i / 2, element};
     return (tl_kv_block){{"k", 1}, parts, PLANES, pages, USED_PAGES};
 }
 
@@ -57,7 +73,8 @@ static void test_strided_pages_come_back_packed_or_in_other_pages(void **state) 
     static const uint64_t from[] = {5, 0, 3}, to[] = {1, 4, 2};
     for (uint64_t ram = 0; ram <= MIB; ram += MIB) {
         tl_kv *store = open_store((tl_kv_options){.name_space = {&ram, sizeof ram}, .ram = ram});
-        uint8_t *source = noise(PLANES * PLANE, 1), *wanted = noise(PLANES * PLANE, 2), *packed = noise(PACKED, 0);
+        uint8_t *source = block_bytes(PLANES * PLANE, 1), *wanted = noise(PLANES * PLANE, 2),
+                *packed = noise(PACKED, 0);
         tl_memory pool;
         tl_kv_part parts[PLANES];
         assert_ok(tl_memory_allocate(device, PLANES * PLANE, &pool, &error));
@@ -194,7 +211,56 @@ static void test_cancelling_at_any_moment_leaves_whole_entries_or_none(void **st
     EVENTUALLY(!files_in(folder, ".draft").count);
 }
 
-#define TEST(name) cmocka_unit_test_setup_teardown(name, on_subject, tear_down_fixture)
+/* One part for each row makes more runs than a launch lists. The layers end inside frames, and one is empty. */
+static void test_rows_of_any_size_and_alignment_come_back_and_leave_the_gaps(void **state) {
+    (void)state;
+    static const size_t sizes[] = {255, 258, 272, 32768};
+    enum { BYTES = 700000, GAP = 48, POOL = 4 * MIB };
+    static tl_kv_part parts[BYTES / 255 + 2];
+    tl_memory pool;
+    assert_ok(tl_memory_allocate(device, POOL, &pool, &error));
+    for (size_t i = 0; i < 2 * COUNT_OF(sizes); i++) {
+        tl_kv *store = open_store((tl_kv_options){.name_space = {&i, sizeof i}, .ram = i / 4 * 4 * MIB});
+        const size_t size = sizes[i % COUNT_OF(sizes)], rows = BYTES / size, stride = size + GAP;
+        for (size_t row = 0; row < rows; row++)
+            parts[row] = (tl_kv_part){{device, pool.base, row * stride, NULL}, size, .dtype = element};
+        parts[rows] = (tl_kv_part){.memory = pool, .layer = 1};
+        parts[rows + 1] = (tl_kv_part){{device, pool.base, POOL / 2, NULL}, size, rows, stride, 0, 2, element};
+        const tl_kv_block block = {{"k", 1}, parts, rows + 2, NULL, 0};
+
+        uint8_t *source = block_bytes(POOL, i), *wanted = noise(POOL, 99);
+        assert_ok(tl_memory_write(pool, source, POOL, &error));
+        assert_int_equal(run_one(store, true, &block), TL_KV_OK);
+        assert_ok(tl_memory_write(pool, wanted, POOL, &error));
+        for (size_t row = 0; row < 2 * rows; row++) {
+            const size_t at = row / rows * POOL / 2 + row % rows * stride;
+            memcpy(wanted + at, source + at, size);
+        }
+        assert_int_equal(run_one(store, false, &block), TL_KV_OK);
+        assert_memory_holds(pool, wanted, POOL);
+        free(source), free(wanted);
+        tl_kv_close(store);
+    }
+    tl_memory_free(pool);
+}
+
+static void test_damage_in_a_late_chunk_is_a_miss_for_its_key_alone(void **state) {
+    (void)state;
+    layers = 4, layer_size = 700000;
+    tl_kv *plain = open_store((tl_kv_options){0});
+    for (uint64_t ram = 0; ram <= 8 * MIB; ram += 8 * MIB) {
+        tl_kv *store = open_store((tl_kv_options){.ram = ram});
+        assert_put(plain, "ab", "oo");
+        flip_byte(path_of('a'), (long)files_in(folder, ".kv").bytes / 2 - 20000);
+        assert_get(store, "ab", "do");
+        assert_get(store, "ab", "ao");
+        assert_int_equal(stats_of(store)->ram_hits, ram != 0);
+        tl_kv_close(store);
+    }
+    tl_kv_close(plain);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, for_element, tear_down_fixture)
 
 static int run_blocks(void) {
     const struct CMUnitTest tests[] = {
@@ -205,8 +271,13 @@ static int run_blocks(void) {
         TEST(test_jobs_wait_for_their_stream_and_hold_up_no_other),
         TEST(test_the_fence_is_the_stream_as_it_stood_at_the_call),
         TEST(test_cancelling_at_any_moment_leaves_whole_entries_or_none),
+        TEST(test_rows_of_any_size_and_alignment_come_back_and_leave_the_gaps),
+        TEST(test_damage_in_a_late_chunk_is_a_miss_for_its_key_alone),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    element = 0;
+    const int failures = cmocka_run_group_tests_name("version 1", tests, NULL, NULL);
+    element = TL_DTYPE_BF16;
+    return failures + cmocka_run_group_tests_name("version 2", tests, NULL, NULL);
 }
 
 int main(int count, char **arguments) {

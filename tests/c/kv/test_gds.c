@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 
+#include "codec/rows.h"
+#include "device/gpu_kernel.h"
 #include "support/gds_machine.h"
 #include "support/mock.h"
 #include "support/mock/cufile.h"
@@ -18,6 +20,7 @@ static int begin(void **state) {
     setenv("MOCK_CUFILE_WAY", "nvidia-fs", 1);
     set_up_fixture("cuda:0", (tl_engine_options){.chunk_size = MIB});
     layers = 8, layer_size = 9 * 18432;
+    element = 0;
     return 0;
 }
 
@@ -65,6 +68,50 @@ static void test_trusting_gds_skips_the_check_on_gets_alone(void **state) {
     tl_kv_close(without_gds);
 }
 
+static void test_frames_are_verified_on_the_gpu_even_if_gds_is_trusted(void **state) {
+    (void)state;
+    element = TL_DTYPE_BF16;
+    tl_kv *store = open_store((tl_kv_options){.io = TL_IO_GDS, .device = device, .trust_gds = true});
+    assert_put(store, "ab", "oo");
+    assert_get(store, "ab", "oo");
+    assert_in_range(bytes_read_by("gds"), 2 * layers * layer_size * 11 / 16, 2 * layers * layer_size * 3 / 4);
+    flip_byte(path_of('b'), 300000);
+    assert_get(store, "ab", "od");
+    tl_kv_close(store);
+
+    store = open_store((tl_kv_options){.io = TL_IO_GDS, .device = device, .ram = 2 * MIB});
+    assert_put(store, "c", "o");
+    assert_get(store, "ac", "oo");
+    assert_int_equal(stats_of(store)->ram_hits, 1);
+    tl_kv_close(store);
+}
+
+static void test_the_cpu_does_the_work_until_the_kernels_load_or_if_they_cannot(void **state) {
+    (void)state;
+    element = TL_DTYPE_BF16;
+    cuda->set("FAIL", "cuLinkCreate:0:218");
+    assert_fails(gpu_kernel_wait(device, ROWS_KERNEL, 60, &error), TL_ERROR_DEVICE, "error 218");
+    cuda->set("FAIL", NULL);
+    tl_kv *plain = open_store((tl_kv_options){0}), *store = open_store((tl_kv_options){.ram = 4 * MIB});
+    assert_put(plain, "a", "o");
+    assert_put(store, "b", "o");
+    assert_get(plain, "ab", "oo");
+    for (int round = 0; round < 2; round++) assert_get(store, "ab", "oo");
+    assert_int_equal(stats_of(store)->ram_hits, 3);
+    assert_true(stats_of(store)->ram_bytes < 2 * layers * layer_size * 3 / 4);
+    flip_byte(path_of('b'), 300000);
+    assert_get(plain, "ab", "od");
+
+    /* GPUDirect Storage leaves the CPU out, so it can only write and read version 1. */
+    tl_kv *direct = open_store((tl_kv_options){.io = TL_IO_GDS, .device = device});
+    assert_put(direct, "c", "o");
+    assert_get(direct, "ac", "!o");
+    assert_last_error(direct, "io=auto would work: it is compressed");
+    tl_kv_close(direct);
+    tl_kv_close(plain);
+    tl_kv_close(store);
+}
+
 static void test_ram_works_beside_gds(void **state) {
     (void)state;
     tl_kv *store = open_store((tl_kv_options){.io = TL_IO_GDS, .device = device, .ram = 2 * MIB});
@@ -97,6 +144,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(test_what_gds_delivers_is_read_back_and_verified),
         TEST(test_trusting_gds_skips_the_check_on_gets_alone),
+        TEST(test_frames_are_verified_on_the_gpu_even_if_gds_is_trusted),
+        TEST(test_the_cpu_does_the_work_until_the_kernels_load_or_if_they_cannot),
         TEST(test_ram_works_beside_gds),
         TEST(test_opening_fails_with_the_reason_if_any_folder_lacks_gds),
     };

@@ -27,6 +27,7 @@ static void require(bool condition, const char *complaint) {
     _exit(1);
 }
 
+/* Odd chains are in version 2, and even ones in version 1. */
 static void move_chain(tl_kv *store, bool puts, unsigned chain) {
     static uint8_t got[CHAIN * BLOCK];
     uint8_t *wanted = truth + (size_t)chain * CHAIN * BLOCK;
@@ -34,7 +35,8 @@ static void move_chain(tl_kv *store, bool puts, unsigned chain) {
     tl_kv_block blocks[CHAIN];
     uint64_t keys[CHAIN], pages[CHAIN];
     for (uint32_t i = 0; i < LAYERS; i++)
-        parts[i] = (tl_kv_part){{device, puts ? wanted : got, i * LAYER, NULL}, LAYER, 1, 0, BLOCK, i};
+        parts[i] = (tl_kv_part){
+            {device, puts ? wanted : got, i * LAYER, NULL}, LAYER, 1, 0, BLOCK, i, chain % 2 ? TL_DTYPE_BF16 : 0};
     for (unsigned i = 0; i < CHAIN; i++) {
         keys[i] = chain * CHAIN + i, pages[i] = i;
         blocks[i] = (tl_kv_block){{&keys[i], sizeof keys[i]}, parts, LAYERS, &pages[i], 1};
@@ -92,7 +94,8 @@ static void test_kills_leave_whole_entries_or_none(void **state) {
     folders[0] = scratch_path("one"), folders[1] = scratch_path("two");
     assert_true(!mkdir(folders[0], 0700) && !mkdir(folders[1], 0700));
     score = mmap(NULL, sizeof *score, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    truth = noise((size_t)CHAINS * CHAIN * BLOCK, 1);
+    element = TL_DTYPE_BF16;
+    truth = block_bytes((size_t)CHAINS * CHAIN * BLOCK, 1);
     unsigned seed = 1;
     pid_t children[COUNT_OF(roles)];
     for (size_t i = 0; i < COUNT_OF(roles); i++) children[i] = spawn(i, (unsigned)rand_r(&seed));

@@ -1,5 +1,8 @@
 /* The KV store. */
+#include <math.h>
+
 #include "c/properties/trial.h"
+#include "device/gpu_codec.h"
 
 enum { MAX_BLOCKS = 3, MAX_LAYERS = 4, MAX_PAGES = 4, MAX_PARTS = 3 * MAX_LAYERS, POOL = MAX_BLOCKS * MAX_PAGES };
 enum { ANY_PAGES_DIVIDE = 12 };
@@ -9,6 +12,7 @@ typedef struct contents {
     uint32_t layer_count;
     size_t block_count;
     uint8_t *bytes; /* block by block, and layer by layer */
+    tl_dtype dtype;
 } contents;
 
 /* Blocks that share their parts and differ in their pages, as in a paged cache. */
@@ -39,7 +43,7 @@ static void scatter_make(scatter *self, const trial *on, const contents *of) {
              left -= bytes) {
             bytes = parts ? 1 + below(left) : left;
             tl_kv_part *part = &self->parts[self->part_count++];
-            *part = (tl_kv_part){.memory.offset = end + any_size(64), .layer = layer};
+            *part = (tl_kv_part){.memory.offset = end + any_size(64), .layer = layer, .dtype = of->dtype};
             end = part->memory.offset + choose_steps(part, bytes, pool);
         }
     self->room = canvas_make(on, end);
@@ -98,6 +102,14 @@ void get_gives_what_was_put_however_either_is_scattered(const trial *on) {
         state.layers[i] = round_up(size + 1, one_in(3) ? 3 * 4096 : ANY_PAGES_DIVIDE);
     }
     state.bytes = noise(state.block_count * state.block_size, below(UINT32_MAX));
+    /* GPUDirect Storage cannot read frames on a GPU that fails to run the kernels. */
+    const bool is_cuda = on->device->ops == &cuda_ops;
+    const bool stuck = is_cuda && gpu_codec_wait_rows(on->device, &lossless_codec, CODEC_DECODE, INFINITY, NULL);
+    if (is_cuda && one_in(2)) (void)gpu_codec_wait_rows(on->device, &lossless_codec, CODEC_ENCODE, INFINITY, NULL);
+    state.dtype = stuck || one_in(3) ? 0 : one_in(2) ? TL_DTYPE_BF16 : one_in(2) ? TL_DTYPE_F32 : TL_DTYPE_F8_E4M3;
+    for (uint64_t i = 1, compressible = below(2 * state.block_size); i < smaller(compressible, state.block_size);
+         i += 2)
+        state.bytes[i] &= 0x83;
 
     tl_kv *store = open_any_way(on);
     move_blocks(on, store, &state, true);

@@ -5,13 +5,15 @@
 
 #include "codec/codec.h"
 #include "codec/quant/quant.h"
+#include "codec/rows.h"
 #include "core.h"
 
 struct function {
     function *next;
     int device;
+    bool copies_rows;
     const quant_type *quant;
-    const codec_ops *codec; /* NULL for that, and for the packing kernel */
+    const codec_ops *codec; /* NULL for those, and for the packing kernel */
     codec_direction direction;
 };
 
@@ -25,6 +27,8 @@ struct launch {
     function kernel;
     codec_batch batch;
     quant_job job;
+    rows_batch rows;
+    unsigned blocks;
 };
 
 result module_load(module **loaded, const char *ptx) {
@@ -52,28 +56,31 @@ result module_function(module *self, const char *name, function **found) {
     char entry[128];
     snprintf(entry, sizeof entry, ".entry %s(", name);
     if (!strstr(self->ptx, entry)) return (result)NOT_FOUND;
-    function made = {.next = self->functions, .device = self->device};
+    function made = {.next = self->functions, .device = self->device, .copies_rows = !strcmp(name, ROWS_KERNEL)};
     for (const codec_ops *const *codec = codecs; *codec; codec++)
         for (codec_direction direction = 0; direction < CODEC_DIRECTIONS; direction++)
             if ((*codec)->kernels[direction] && !strcmp((*codec)->kernels[direction], name))
                 made.codec = *codec, made.direction = direction;
     for (const quant_type *type = quant_types(); type->run; type++)
         if (!strcmp(type->kernels[0], name) || !strcmp(type->kernels[1], name)) made.quant = type;
-    if (!made.codec && !made.quant && strcmp(name, CODEC_PACK_KERNEL) != 0) misuse("a kernel has no CPU form");
+    if (!made.codec && !made.quant && !made.copies_rows && strcmp(name, CODEC_PACK_KERNEL) != 0)
+        misuse("a kernel has no CPU form");
     *found = self->functions = must_have(malloc(sizeof made));
     **found = made;
     return SUCCESS;
 }
 
 result kernel_launch(const function *kernel, unsigned blocks, unsigned threads, void **parameters, stream *on) {
-    launch work = {.kernel = *kernel};
+    launch work = {.kernel = *kernel, .blocks = blocks};
     if (kernel->quant)
         memcpy(&work.job, parameters[0], sizeof work.job);
+    else if (kernel->copies_rows)
+        memcpy(&work.rows, parameters[0], sizeof work.rows);
     else
         memcpy(&work.batch, parameters[0], sizeof work.batch);
     if (kernel->device != current_device()) return INVALID_HANDLE;
     if (!blocks) return INVALID_VALUE;
-    if ((!kernel->quant && blocks != work.batch.count) || threads != KERNEL_THREADS)
+    if ((!kernel->quant && !kernel->copies_rows && blocks != work.batch.count) || threads != KERNEL_THREADS)
         misuse("a launch does not have a block for each job");
     stream_launch(on, memcpy(must_have(malloc(sizeof work)), &work, sizeof work));
     return SUCCESS;
@@ -97,7 +104,21 @@ static void dequantize(const launch *work) {
     quant_run(work->kernel.quant, &job, 0, quant_tile_count(work->kernel.quant, &job));
 }
 
+static void copy_rows(const launch *work) {
+    const codec_rows *first = reach(work, work->rows.rows, work->blocks * sizeof *first, 8);
+    for (const codec_rows *rows = first; rows < first + work->blocks; rows++) {
+        uint8_t *packed = reach(work, rows->packed, (size_t)rows->size * rows->count, 1);
+        uint8_t *strided = reach(work, rows->strided, (rows->count - 1) * rows->stride + rows->size, 1);
+        for (uint32_t i = 0; i < rows->count; i++, packed += rows->size, strided += rows->stride)
+            memcpy(work->rows.gathers ? packed : strided, work->rows.gathers ? strided : packed, rows->size);
+    }
+}
+
 void kernel_run(const launch *work) {
+    if (work->kernel.copies_rows) {
+        copy_rows(work);
+        return;
+    }
     if (work->kernel.quant) {
         dequantize(work);
         return;

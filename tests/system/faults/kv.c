@@ -1,12 +1,14 @@
 /* The KV store: a block comes back right or is reported as failed, and no fault costs a stored block or leaves a
  * draft. */
+#include <math.h>
 #include <string.h>
 
+#include "device/gpu_codec.h"
 #include "system/faults/inject.h"
 #include "system/faults/model.h"
 
-enum { BLOCKS = 2, LAYERS = 2, LAYER_BYTES = 18432, BLOCK_BYTES = LAYERS * LAYER_BYTES, BYTES = BLOCKS * BLOCK_BYTES };
-enum { WITH_RAM = 1, ROOM_FOR_ONE_PUT };
+enum { BLOCKS = 2, LAYERS = 2, LAYER_BYTES = 36864, BLOCK_BYTES = LAYERS * LAYER_BYTES, BYTES = BLOCKS * BLOCK_BYTES };
+enum { WITH_RAM = 1, ROOM_FOR_ONE_PUT = 2, COMPRESSED = 4 };
 
 static const tl_kv_key first_keys[BLOCKS] = {{"one", 3}, {"two", 3}}, later_keys[BLOCKS] = {{"six", 3}, {"ten", 3}};
 
@@ -69,19 +71,22 @@ static tl_status with_store(const run *within, const tl_kv_key *keys, tl_status 
                                    .folders = &within->folder,
                                    .folder_count = 1,
                                    .name_space = {"model", 5},
-                                   .capacity = variant == ROOM_FOR_ONE_PUT ? BYTES + BLOCK_BYTES / 2 : 0,
+                                   .capacity = variant & ROOM_FOR_ONE_PUT ? BYTES + BLOCK_BYTES / 2 : 0,
                                    .min_free = 1,
-                                   .ram = variant == WITH_RAM ? MIB : 0};
+                                   .ram = variant & WITH_RAM ? MIB : 0};
     session self = {0};
     TRY(tl_memory_allocate(within->device, BYTES, &self.memory, error));
     for (uint32_t i = 0; i < LAYERS; i++) {
         self.parts[i] = (tl_kv_part){self.memory, LAYER_BYTES, .page_stride = LAYER_BYTES, .layer = i};
+        self.parts[i].dtype = variant & COMPRESSED ? TL_DTYPE_F32 : 0;
         self.parts[i].memory.offset += (uint64_t)i * BLOCKS * LAYER_BYTES;
     }
     for (size_t i = 0; i < BLOCKS; i++) {
         self.keys[i] = keys[i];
         self.blocks[i] = (tl_kv_block){keys[i], self.parts, LAYERS, &pages[i], 1};
     }
+    for (codec_direction way = 0; variant & COMPRESSED && way < CODEC_DIRECTIONS; way++)
+        (void)gpu_codec_wait_rows(within->device, &lossless_codec, way, INFINITY, NULL);
     tl_status status = tl_kv_open(within->engine, &options, &self.store, error);
     if (status == TL_OK) status = work(&self, error);
     tl_kv_close(self.store);
@@ -151,6 +156,14 @@ const scenario kv_scenarios[] = {
     {"kv/get-nfs", "cpu", .network_volume = true, .reaches = "pread", .prepare = fill, .attempt = fetch,
      .inspect = require_all_kept},
     {"kv/verify", "cpu", .reaches = "pread", .prepare = fill, .attempt = verify, .inspect = require_all_kept},
+    {"kv/put-frames-cpu", "cpu", NULL, COMPRESSED | WITH_RAM, .reaches = "rename", .attempt = store_more,
+     .inspect = require_sound},
+    {"kv/put-frames-gpu", "cuda:0", NULL, COMPRESSED, .reaches = "rename", .attempt = store_more,
+     .inspect = require_sound},
+    {"kv/get-frames", "cuda:0", NULL, COMPRESSED | WITH_RAM, .reaches = "pread", .prepare = fill, .attempt = fetch,
+     .inspect = require_all_kept},
+    {"kv/verify-frames", "cpu", NULL, COMPRESSED, .reaches = "pread", .prepare = fill, .attempt = verify,
+     .inspect = require_all_kept},
     {"kv/trim", "cpu", .reaches = "remove", .prepare = fill, .attempt = trim},
     {0},
 };

@@ -8,7 +8,7 @@
 #include "world.h"
 
 /* As docs/stored-formats.md has them. */
-enum { CHECKSUM_AT = 16, SIZE_AT = 24, NAME_AT = 40 };
+enum { VERSION_AT = 8, CHECKSUM_AT = 16, SIZE_AT = 24, NAME_AT = 40 };
 
 static uint64_t word_at(const uint8_t *bytes) {
     uint64_t word;
@@ -16,11 +16,26 @@ static uint64_t word_at(const uint8_t *bytes) {
     return word;
 }
 
+/* What framed_open relies on. */
+static void check_frames(const kv_header *header, uint64_t file_size) {
+    const kv_frames *frames = &header->frames;
+    uint64_t count = 0, end = header->size;
+    for (size_t i = 0; i < header->layer_count; i++) count += kv_frames_in(header->layers[i].size);
+    assert(count == frames->count && frames->stored_at[count] == file_size);
+    for (size_t i = 0; i < count; end = frames->stored_at[i] + frames->sizes[i], i++) {
+        assert(frames->stored_at[i] - end < STORAGE_MAX_ALIGNMENT && frames->stored_at[i] % CODEC_ALIGNMENT == 0);
+        assert(frames->sizes[i] && frames->sizes[i] <= lossless_codec.bound(LOSSLESS_FRAME_BYTES));
+    }
+    assert(end == file_size);
+}
+
 static void check_sound(const uint8_t *bytes, uint64_t file_size, const kv_name *name) {
     kv_header header;
     assert(kv_header_decode(bytes, &header) && header.layer_count && header.size <= file_size);
-    uint64_t left = file_size - header.size;
-    for (size_t i = 0; i < header.layer_count; left -= header.layers[i++].size) assert(header.layers[i].size <= left);
+    if (header.frames.count) check_frames(&header, file_size);
+    uint64_t left = header.frames.count ? 0 : file_size - header.size;
+    for (size_t i = 0; !header.frames.count && i < header.layer_count; left -= header.layers[i++].size)
+        assert(header.layers[i].size <= left);
     const kv_name parent = kv_header_parent(bytes, header.size);
     assert(!left && kv_name_equal(&header.name, name) && kv_name_equal(&header.parent, &parent));
 
@@ -32,7 +47,7 @@ static void check_sound(const uint8_t *bytes, uint64_t file_size, const kv_name 
     again[kv_header_layout(&header) % header.size] ^= 1;
     assert(kv_header_validate(again, header.size, file_size, name) != KV_VALID);
     free(again);
-    free(header.layers);
+    kv_header_release(&header);
 }
 
 /* For a file that ends with these bytes, and for one as long as they claim, even if that sum wraps around. */
@@ -57,7 +72,9 @@ static void check_entry(const input *given) {
     const uint64_t header_size = given->size >= KV_PREAMBLE ? word_at(given->bytes + SIZE_AT) : 0;
     if (header_size < SIZE_AT || header_size > given->size) return;
     uint8_t *mended = exact_copy(given->bytes, given->size);
-    memcpy(mended + CHECKSUM_AT, &(uint64_t){checksum(mended + SIZE_AT, header_size - SIZE_AT)}, sizeof(uint64_t));
+    const uint64_t sum =
+        checksum_seeded(mended + SIZE_AT, header_size - SIZE_AT, word_at(mended + VERSION_AT) == 2 ? 2 : 0);
+    memcpy(mended + CHECKSUM_AT, &sum, sizeof sum);
     judge(mended, given->size);
     free(mended);
 }

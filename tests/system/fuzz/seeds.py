@@ -127,6 +127,8 @@ def index():
 def stored():
     preamble = b"TLIFTKV\n" + struct.pack("<9Q", 1, 0, 112, 2, 5, 6, 7, 8, 9)
     yield "k", preamble + struct.pack("<4Q", 1, 0, 3, 0) + b"data"
+    preamble = b"TLIFTKV\n" + struct.pack("<9Q", 2, 0, 144, 2, 5, 6, 7, 8, 9)
+    yield "k", preamble + struct.pack("<8Q", 1, 0, (1 << 18) + 3, 0, 0, 32, 16, 16 << 32 | 32) + bytes(96)
     yield "e", f"{COMMIT[:16]}-{COMMIT[:32]}.kv"
     yield "e", f"{COMMIT[:16]}-{COMMIT[:16]}.draft"
     yield "i", b"TLCACHE1" + struct.pack("<Q", 3 << 18) + b"s3://a/b" + bytes(7 * 8)
