@@ -97,6 +97,19 @@ def test_the_runner_that_gpus_use(start, lfm2, tmp_path, newest):
         assert [cached(engine, prompt, expected, count=1) for _ in range(2)] == [0, 64]
 
 
+def test_under_speculation_only_the_prompts_states_are_stored(start, make_model, tmp_path):
+    (config, dtype), prompt = MODELS["qwen3_next"], new_prompt(126)
+    draft = make_model("llama", num_key_value_heads=4, head_dim=128)  # with pages of the same size
+    drafts = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    options = {"runner": 2, "dtype": dtype, "speculative_config": drafts, **OPTIONS}
+    with start(make_model("qwen3_next", **config), tmp_path, **options) as engine:
+        (expected,) = engine.generate([prompt], 5)
+        engine.reset_prefix_cache()
+        assert engine.metrics()["spec_decode_num_draft_tokens"]
+        assert cached(engine, prompt, expected, count=5) == 64
+        assert engine.generate([prompt + expected[0]], 1)[0][2] == 64
+
+
 def test_without_prefix_caching_it_is_refused_with_the_way_out(start, lfm2, tmp_path):
     refused = start(lfm2, tmp_path, enable_prefix_caching=False)
     with pytest.raises(RuntimeError, match="Pass --enable-prefix-caching"), refused:
