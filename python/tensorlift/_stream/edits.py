@@ -29,6 +29,39 @@ def _is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
     return source == target or (source.is_floating_point and target in wide and source.itemsize < target.itemsize)
 
 
+class Key(weakref.ref["Values"]):
+    """Stands for a weight's values for as long as a placeholder or a view holds them."""
+
+    __hash__ = object.__hash__  # a weak reference's own fails once its referent has gone
+
+    def __init__(self, values: "Values") -> None:
+        self.lease, self.name = values.block.lease, values.block.weights[values.place].name
+        self.detector: WriteDetector | None = None
+        """Of the edited values, if they are resident."""
+        self.twins: list[Key] = []
+        """Copies in other layouts, which in PyTorch would be one storage. They share this list."""
+
+    def is_held(self) -> bool:
+        is_viewed = self.lease.has_views(self) or (self.detector is not None and self.detector.is_alive())
+        return not self.lease.removed and (self() is not None or is_viewed)
+
+    def add_twin(self, twin: "Key") -> None:
+        self.twins[:] = [each for each in self.twins or [self] if each.is_held()] + [twin]
+        twin.twins = self.twins
+        if self.detector:
+            self.detector.restart()
+
+    def has_twin(self) -> bool:
+        return any(each is not self and each.is_held() for each in self.twins)
+
+    def refuse_twin(self) -> None:
+        if self.has_twin():
+            raise Error(
+                f"cannot change {self.name!r}: after `t_()`, `a.data = b.T` or the like, PyTorch would also change "
+                "another weight or an older view, and streaming cannot. Edit first, or assign a clone() to `.data`."
+            )
+
+
 class Values:
     """What a placeholder holds, and shares with its `.data` and `.detach()`, as ordinary tensors share a storage."""
 
@@ -41,8 +74,7 @@ class Values:
         """On the device; or in RAM, from where it is copied at each use."""
         self._writes = 0
         self._snapshot: weakref.ref[torch.Tensor] | None = None
-        self._key = weakref.ref(self)
-        self._own_detector: WriteDetector | None = None  # of resident values that older views must follow
+        self.key = Key(self)
 
     @property
     def is_resident(self) -> bool:
@@ -51,6 +83,17 @@ class Values:
     @property
     def revision(self) -> tuple[int, int]:
         return self._writes, version_of(self.edited) if self.edited is not None else 0
+
+    def is_followed(self, detector: WriteDetector | None) -> bool:
+        """Whether that is its resident memory, and a write there concerns other memory too."""
+        is_own = detector is not None and detector is self.key.detector
+        return is_own and (self.key.has_twin() or self.block.lease.has_views(self.key))
+
+    def pass_on(self) -> None:
+        """After a write to the resident values."""
+        lease = self.block.lease
+        if not lease.removed:
+            self.block.runtime.locked(lambda: None if lease.is_in_call() else self.update_views())
 
     def converted(self, like: torch.Tensor) -> "Values":
         """Of a weight that is not edited."""
@@ -80,15 +123,21 @@ class Values:
         tensor = self._compute(slot)
         if lease.is_in_call() and (detector := _detector_of(tensor)) and detector is not slot.detector:
             lease.kept.add(place)
-            converted.offer(runtime.native, id(block.membership), place, Kept(tensor, detector, self._key, stream))
+            converted.offer(runtime.native, id(block.membership), place, Kept(tensor, detector, self.key, stream))
         return tensor
 
     def _compute(self, slot: "SlotMemory") -> torch.Tensor:
+        if (own := self.key.detector) and self.is_followed(own) and own.was_written():
+            own.restart()
+            raise Error(
+                f"{self.key.name!r} was changed through a view, and its other views or weights that share it have "
+                "missed that. Edit the weight itself, between calls, or use tensorlift.load_into."
+            )
         source = self.block.materialise(self.place, slot) if self.edited is None else self.edited
         if self.edited is None and not (self.dtypes and self.scratch_bytes()):
             weight = self.block.weights[self.place]
             if weight.compute is None:  # as `_lend`, at less cost
-                slot.detector.lent[self._key] = weight.views[0]
+                slot.detector.lent[self.key] = weight.views[0]
             elif type(source) is torch.Tensor:
                 self._lend(source)
             return source
@@ -106,20 +155,19 @@ class Values:
 
     def _lend(self, tensor: torch.Tensor) -> None:
         if detector := _detector_of(tensor):
-            detector.lent[self._key] = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+            detector.lent[self.key] = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
 
     def update_views(self) -> None:
         """Gives the current values to the views that were taken of earlier ones."""
-        if not (detectors := self.block.lease.give_to_views(self._key)):
+        if self.key.detector:
+            self.key.detector.restart()
+        if not (detectors := self.block.lease.give_to_views(self.key)):
             return
         current = self.get(self.block.lease.retain()) if self.edited is None else self.edited
         for detector in detectors:
-            if (old := detector.tensor_of(self._key)) is not None:
+            if (old := detector.tensor_of(self.key)) is not None:
                 old.copy_(current.detach())
                 detector.restart()
-        if self.is_resident and self._own_detector is None:
-            self._own_detector = WriteDetector(current)
-            self._lend(current)
 
     def write_through(self, detector: WriteDetector, write: Callable[[], Any]) -> Any:
         """Runs an in-place operation on a view in that memory. It changes nothing if no budget has room."""
@@ -129,9 +177,9 @@ class Values:
             if lease.is_in_call():  # its detectors refuse that
                 return write()
             self.update_views()
-            memory = detector.tensor_of(self._key)
+            memory = detector.tensor_of(self.key)
             assert memory is not None  # the view holds it
-            is_own = detector is self._own_detector
+            is_own = detector is self.key.detector
             before = memory if is_own else memory.clone()
             try:
                 result = write()
@@ -174,12 +222,15 @@ class Values:
         """Takes values that are on the device. Changes nothing if no budget has room."""
         runtime = self.block.runtime
         before = self.edited, self.dtypes
-        self.block.lease.give_to_views(self._key)  # which raises after a write that it has to refuse
+        self.block.lease.give_to_views(self.key)  # which raises after a write that it has to refuse
         for device in dict.fromkeys([runtime.device, torch.device("cpu")]):
             with torch.inference_mode(False):
                 self.edited, self.dtypes = values.detach().to(device, copy=values.is_inference()), ()
             if runtime.budget.admit(runtime.native, [self]):
                 self._writes, self._snapshot = self._writes + 1, None
+                if self.is_resident and type(self.edited) is torch.Tensor and not _detector_of(self.edited):
+                    self.key.detector = WriteDetector(self.edited)
+                    self._lend(self.edited)
                 self.update_views()
                 return
         self.edited, self.dtypes = before
@@ -191,7 +242,7 @@ class Values:
     def revert(self, dtypes: Sequence[torch.dtype]) -> None:
         """Drops the edited values."""
         runtime, stored = self.block.runtime, self.edited is not None
-        self.edited, self.dtypes, self._own_detector = None, dtypes, None
+        self.edited, self.dtypes, self.key.detector = None, dtypes, None
         if stored:
             runtime.locked(lambda: runtime.budget.resize(runtime.native))
             runtime.locked(self.update_views)

@@ -19,8 +19,8 @@ from .._core.torch_private import (
 )
 from .._native import Error
 from .block import Block, Weight
-from .edits import Values
-from .writes import WRITES, TrackedTensor, bytes_of, track_views
+from .edits import Key, Values
+from .writes import WRITES, FollowedTensor, TrackedTensor, bytes_of, key_of, track_views
 
 _METADATA = re.compile(
     r"__(get|hash|len|dir)__|dim|ndimension|size|numel|nelement|element_size|stride|storage_offset|get_device|has_names"
@@ -91,7 +91,10 @@ class Placeholder(torch.Tensor):
 
         def fetch() -> torch.Tensor:
             copy = values.snapshot()
-            return block.wrap(values.place, values.get(block.lease.retain()) if copy is None else copy, True)
+            tensor = block.wrap(values.place, values.get(block.lease.retain()) if copy is None else copy, True)
+            if values.is_followed(values.key.detector):
+                tensor.__class__ = FollowedTensor
+            return tensor
 
         return self._locked(fetch)
 
@@ -122,7 +125,7 @@ class Placeholder(torch.Tensor):
             tensor_data.__set__(self, Placeholder(values))
         self.streamed = values
 
-    def _assign(self, tensor: torch.Tensor) -> None:
+    def _assign(self, tensor: torch.Tensor, twin: Key | None = None) -> None:
         block, place = self._home
         if isinstance(tensor, Placeholder) and tensor.streamed is self.streamed:
             return
@@ -135,18 +138,23 @@ class Placeholder(torch.Tensor):
                 tensor._locked(lambda: shared.store(copy))
             self._rebind(shared)
             return
-        tensor = _plain(tensor, copy=type(tensor) in (Placeholder, TrackedTensor))  # those may lie in a slot
+        if isinstance(tensor, TrackedTensor):
+            twin = key_of(tensor)
+        tensor = _plain(tensor, copy=bool(twin) or isinstance(tensor, Placeholder | TrackedTensor))  # as from a slot
         new = Values(block, place, tensor)
-        self._locked(lambda: new.store(tensor))
+        block.runtime.locked(lambda: new.store(tensor))
+        if twin:
+            twin.add_twin(new.key)
         self._rebind(new)
 
     def _keep(self, written: torch.Tensor, strides: tuple[int, ...]) -> None:
         """Takes the result of an in-place operation on a copy that had those strides, which may not be its own."""
         if (written.shape, written.stride()) != (self.shape, strides):
-            self._assign(written)
-        elif self.streamed.is_resident:
+            self._assign(written, self.streamed.key)
+        elif self.streamed.is_resident and not self.streamed.key.has_twin():
             self._locked(self.streamed.update_views)
         elif not torch.equal(bytes_of(written), bytes_of(self._fetch())):
+            self.streamed.key.refuse_twin()
             self._locked(lambda: self.streamed.store(written))
         torch.autograd.graph.increment_version(self)
 
@@ -341,7 +349,7 @@ def _run(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], targets:
             values = weight._fetch()
             if weight.streamed in written:
                 weight._locked(weight._refuse_in_call)
-                values = _plain(values, copy=not weight.streamed.is_resident)
+                values = _plain(values, copy=not weight.streamed.is_resident or weight.streamed.key.has_twin())
             version = 0 if values.is_inference() else version_of(values)
             fetched[weight.streamed] = weight, values, version, values.stride()
         return fetched[weight.streamed][1]

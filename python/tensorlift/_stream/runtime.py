@@ -209,11 +209,18 @@ class Lease:
         if self._compares_bytes:
             detector.take_checksums()
 
+    def has_views(self, values: "weakref.ref[Any]") -> bool:
+        """Whether any memory that a weight has been in is still viewed."""
+        alive = {each for each in self._detectors if values in each.lent and each.is_alive()}
+        slots = self._runtime.allocator.slots.values()
+        return bool(
+            alive and alive - {slot.detector for slot in slots if slot.detector in alive and not slot.has_views()}
+        )
+
     def give_to_views(self, values: "weakref.ref[Any]") -> list[WriteDetector]:
         """The memory in which views of a weight may still lie. The block leaves it, so that it can be written."""
         self._runtime.converted.drop(self.kept)
-        unviewed = self.slot.detector if self.slot and not self.slot.has_views() else None
-        if not any(values in each.lent and each.is_alive() and each is not unviewed for each in self._detectors):
+        if not self.has_views(values):
             return []
         self._runtime.stop_retaining()
         self._check_for_writes()

@@ -64,8 +64,8 @@ class WriteDetector:
         """How many of the bytes are weights."""
         self.pointers = Backoff()
         """Counts the pointers that were taken to its block."""
-        self.lent: dict[weakref.ref[Any], Layout] = {}
-        """The `Values` that have been handed out in this memory, and where."""
+        self.lent: dict[Any, Layout] = {}
+        """The `Key` of all `Values` that have been handed out in this memory, and where."""
 
     def tensor_of(self, values: "weakref.ref[Any]") -> torch.Tensor | None:
         """With a version counter of its own."""
@@ -75,13 +75,13 @@ class WriteDetector:
         with torch.inference_mode(False):
             return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
 
-    def values_under(self, view: torch.Tensor) -> Any:
+    def key_under(self, view: torch.Tensor) -> Any:
         """None unless exactly one weight lies where the view starts."""
         start, found = int(view.storage_offset()) * view.element_size(), []
         for values, (dtype, shape, strides, offset) in self.lent.items():
             last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            if 0 <= start // dtype.itemsize - offset <= last and values() is not None:
-                found.append(values())
+            if 0 <= start // dtype.itemsize - offset <= last and (values() is not None or values.has_twin()):
+                found.append(values)
         return found[0] if len(found) == 1 else None
 
     def is_alive(self) -> bool:
@@ -122,11 +122,16 @@ def _detector_of(tensor: torch.Tensor) -> WriteDetector | None:
     return reference and reference()
 
 
+def key_of(view: torch.Tensor) -> Any:
+    detector = _detector_of(view)
+    return detector and detector.key_under(view)
+
+
 def track_views(result: Any, weight: torch.Tensor) -> None:
     """Makes a `TrackedTensor` of each view of `weight` in an operation's result."""
     for each in result if isinstance(result, tuple | list) else (result,):
         if type(each) is torch.Tensor and _private.has_storage(each) and _private.is_alias_of(each, weight):
-            each.__class__ = TrackedTensor
+            each.__class__ = FollowedTensor if type(weight) is FollowedTensor else TrackedTensor
 
 
 def _tracking(method: Callable[..., Any]) -> Any:
@@ -141,10 +146,11 @@ def _tracking(method: Callable[..., Any]) -> Any:
 
 def _editing(method: Callable[..., Any]) -> Any:
     def edit(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        detector = _detector_of(self)
-        if detector is None or (values := detector.values_under(self)) is None:
+        if key := key_of(self):
+            key.refuse_twin()
+        if (values := key and key()) is None:
             return method(self, *args, **kwargs)
-        return values.write_through(detector, functools.partial(method, self, *args, **kwargs))
+        return values.write_through(_detector_of(self), functools.partial(method, self, *args, **kwargs))
 
     return edit
 
@@ -172,6 +178,8 @@ class TrackedTensor(torch.Tensor):
         array = torch.Tensor.numpy(self, force=force)
         if self.is_cpu and (detector := _detector_of(self)):
             detector.follow(array)
+            if (key := detector.key_under(self)) and (values := key()) and values.is_followed(detector):
+                array.flags.writeable = False  # nothing could pass a write on
         return array
 
     def data_ptr(self) -> int:
@@ -188,6 +196,26 @@ class TrackedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+class FollowedTensor(TrackedTensor):
+    """A view of an edited weight that has older views elsewhere. It passes any write on to them, such as `out=`."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(not issubclass(cls, each) for each in types):
+            return NotImplemented
+        views = [each for each in _private.tree_flatten((args, kwargs))[0] if type(each) is cls]
+        with _private.DisableTorchFunction():
+            versions = [_private.version_of(each) for each in views]
+            result = function(*args, **kwargs or {})
+            for view, version in zip(views, versions, strict=True):
+                track_views(result, view)
+                if _private.version_of(view) != version and (key := key_of(view)):
+                    key.refuse_twin()
+                    if values := key():
+                        values.pass_on()
+        return result
 
 
 for _name in _VIEW_METHODS.split():

@@ -120,6 +120,75 @@ def test_views_follow_their_weight_and_each_other(pair, tokens, device, mode, ca
         assert all(torch.equal(*each) for each in zip(history(model), expected, strict=True))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_older_view_follows_any_write_to_an_edited_weight(pair, tokens, mode):
+    def history(model):
+        old, weight = model.mix[3], model.mix.mul_(2)
+        writes = [
+            lambda: torch.neg(weight[4], out=weight[3]),
+            lambda: torch.add(weight, 1, out=weight.T.unfold(0, 1, 1)[..., 0].T),
+            lambda: nn.functional.relu(weight, inplace=True),
+            lambda: torch._foreach_add_([weight[3]], 1),
+        ]
+        return [each for write in writes for each in (write(), old.clone(), model(tokens))[1:]]
+
+    resident, model = pair(vram=2 * BUDGET)
+    expected = history(resident)
+    with mode():
+        assert all(torch.equal(*each) for each in zip(history(model), expected, strict=True))
+
+
+def test_a_write_that_an_older_view_would_miss_is_refused(pair, tokens, device):
+    _, model = pair(vram=2 * BUDGET)
+    layer, seen = model.blocks[2].up, []
+    old = layer.weight[3]
+    layer.weight.mul_(2)
+    layer.register_forward_pre_hook(lambda module, _: seen.append(module.weight[3]))
+    model(tokens)
+    torch.neg(old, out=seen[0])
+    with pytest.raises(tensorlift.Error, match="missed that"):
+        model(tokens)
+    if device == "cpu":
+        with pytest.raises(ValueError, match="read-only"):
+            layer.weight.detach().numpy().fill(0)
+        del old
+        layer.weight.detach().numpy().fill(0)
+        assert not layer.weight.any()
+
+
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("take", [lambda weight: weight[3], torch.Tensor.detach], ids=["view", "alias"])
+def test_an_edit_after_a_transpose_is_refused_while_the_old_layout_is_held(pair, tokens, edited, take):
+    resident, model = pair(vram=4 * BUDGET)
+    held = [take(each.mix.add_(1) if edited else each.mix) for each in (resident, model)]
+    for each in (resident, model):
+        each.mix.t_().t_().t_()
+    for edit in (lambda: model.mix.mul_(2), lambda: model.mix[0].mul_(2), lambda: held[1].mul_(2)):
+        with pytest.raises(tensorlift.Error, match="PyTorch would also change"):
+            edit()
+    assert torch.equal(*held)
+    held.clear()
+    assert torch.equal(model.mix.mul_(2), resident.mix.mul_(2))
+    assert torch.equal(model(tokens), resident(tokens))
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_an_edit_is_refused_while_another_weight_is_a_view_of_it(pair, tokens, edited):
+    resident, model = pair(vram=4 * BUDGET)
+    for each in (resident, model):
+        up, down = each.blocks[1].up.weight, each.blocks[2].down.weight
+        down.data = (up.add_(1) if edited else up).T
+    for weight in (up, down):
+        with pytest.raises(tensorlift.Error, match="PyTorch would also change"):
+            weight.mul_(2)
+    model.load_state_dict(resident.state_dict())
+    assert torch.equal(model(tokens), resident(tokens))
+    for each in (resident, model):
+        each.blocks[2].down.weight.data = each.blocks[2].down.weight.clone()
+        each.blocks[1].up.weight.mul_(2)
+    assert torch.equal(model(tokens), resident(tokens))
+
+
 def test_an_edit_that_does_not_fit_leaves_the_views_too(pair, tokens):
     resident, model = pair(ram=0)
     views = [block.up.weight[0] for block in model.blocks]
