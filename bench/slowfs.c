@@ -9,6 +9,7 @@
  *
  * For tests, two files in FOLDER cause faults for as long as they exist: with
  * `.stall` nothing is answered, as on a hard mount without its server, and with `.flaky` one read in 16 fails.
+ * With a third, `.bad-sector`, no file can be read at 2 MiB.
  *
  * Two more hold a number of seconds, which it then takes to fetch each file, once, while all other calls are answered.
  * With `.fetch-on-open` the file's opens wait for that, as on blobfuse2. With `.fetch-on-read` its reads do, as on FSx
@@ -158,6 +159,7 @@ static int on_open(const char *path, struct fuse_file_info *file) {
 static int on_read(const char *path, char *out, size_t size, off_t offset, struct fuse_file_info *file) {
     (void)path;
     if (fault(".flaky") && ++reads % 16 == 0) return -EIO;
+    if (fault(".bad-sector") && offset <= 2 << 20 && offset + (off_t)size > 2 << 20) return -EIO;
     await_fetch((int)file->fh, ".fetch-on-read");
     const double done = arrival(size);
     const ssize_t got = pread((int)file->fh, out, size, offset);

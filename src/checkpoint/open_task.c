@@ -367,9 +367,13 @@ static tl_status open_source(open_task *self) {
     return FAIL(self->error, TL_ERROR_ARGUMENT, "%s is a folder, where one file is needed", self->shown);
 }
 
+bool open_is_read_error(const open_task *self, tl_status status) {
+    return status == TL_ERROR_IO && !storage_scheme_length(self->file->name);
+}
+
 static tl_status record_damage(open_task *self, tl_status status) {
-    const bool is_damage =
-        self->file ? status == TL_ERROR_FORMAT : status == TL_ERROR_NOT_FOUND && self->goal == OPEN_PART;
+    const bool is_damage = self->file ? status == TL_ERROR_FORMAT || open_is_read_error(self, status)
+                                      : status == TL_ERROR_NOT_FOUND && self->goal == OPEN_PART;
     if (!self->tolerant || !is_damage) return status;
     self->is_index = false;
     self->damage = text_copy(self->error->message);

@@ -63,3 +63,6 @@ tl_status open_plan_add_memory(open_plan *self, const void *bytes, size_t size, 
 
 /* TL_ERROR_FORMAT if a hole cuts through a tensor. It reads only around holes. */
 tl_status holes_check(storage_file *file, const header *table, cancel_token *cancel, tl_error *error);
+
+/* Whether its open file's disk or mount failed. A server's failure says nothing of the file. */
+bool open_is_read_error(const open_task *self, tl_status status);

@@ -32,7 +32,7 @@ typedef struct checked_file {
     const char *checks[COUNT_OF(((recorded_hashes *)0)->items) + 3];
     bool is_intact; /* it matches a hash of the whole file */
 
-    atomic_bool failed; /* a .tlpack's reads fail alone, since a damaged frame is something to report */
+    atomic_bool failed; /* its reads fail alone, since a bad sector or a damaged frame is something to report */
     tl_error failure;
 } checked_file;
 
@@ -107,7 +107,7 @@ static tl_status open_files(verifier *self, const char *source) {
 /* What only the files together can show, such as a tensor that the index promises and no shard has. */
 static tl_status check_whole(verifier *self, const char *source) {
     for (size_t i = 0; i < self->file_count; i++)
-        if (self->files[i]->opened->damage) return TL_OK;
+        if (self->files[i]->opened->damage || self->files[i]->failed) return TL_OK;
     tl_checkpoint *whole;
     const tl_status status = tl_checkpoint_open(self->engine, source, &self->open.plan.options, &whole, self->error);
     if (status == TL_ERROR_CHANGED && self->damage_count) return TL_OK; /* a small download fails its hash at once */
@@ -139,12 +139,13 @@ static void keep_failure(void *context, const tl_error *failure) {
 }
 
 /* A hash of a .tlpack covers its table too. Its header shares a block with the first frame. */
-static tl_status queue_table(verifier *self, tl_transfer *transfer, const frame_table *frames) {
+static tl_status queue_table(verifier *self, tl_transfer *transfer, checked_file *file) {
+    const frame_table *frames = file->opened->file->frames;
     extent *table = malloc(sizeof *table);
     if (!table) return OUT_OF_MEMORY(self->error);
     const uint64_t start = frames->stored_at[frames->count];
     *table = (extent){.file = frames->stored, .offset = start, .size = frames->stored->size - start};
-    return transfer_add(transfer, IO_DISCARD, table, 1, self->error);
+    return transfer_add_apart(transfer, IO_DISCARD, table, 1, keep_failure, file, self->error);
 }
 
 static uint64_t stored_offset(const storage_file *file, uint64_t offset) {
@@ -164,9 +165,10 @@ static tl_status queue_range(verifier *self, tl_transfer *transfer, checked_file
                      .inspect_context = range};
     file->queued += next->size;
     const frame_table *frames = next->file->frames;
-    if (!frames) return transfer_add(transfer, IO_DISCARD, next, 1, self->error);
+    if (!frames && storage_scheme_length(file->result.name))
+        return transfer_add(transfer, IO_DISCARD, next, 1, self->error);
     TRY(transfer_add_apart(transfer, IO_DISCARD, next, 1, keep_failure, file, self->error));
-    return file->queued == file->result.bytes ? queue_table(self, transfer, frames) : TL_OK;
+    return frames && file->queued == file->result.bytes ? queue_table(self, transfer, file) : TL_OK;
 }
 
 /* The engine finishes one file before it starts the next, and one core hashes a file. So that several cores have work,
@@ -322,6 +324,10 @@ static tl_status judge_tensor(verifier *self, checked_file *file, const tl_tenso
     if (!found.nans && may_be_infinite(tensor->name))
         return text_list_warn(&self->warnings, self->error,
                               "tensor \"%s\" has %s, which is usual for a mask or a bound", tensor->name, counts);
+    const char *wrapper = file->opened->header.wrapper;
+    if (!tensor->rank && wrapper && !text_starts_with(tensor->name, wrapper))
+        return text_list_warn(&self->warnings, self->error, "\"%s\", a number outside the model, is not finite",
+                              tensor->name);
     tl_error message;
     error_set(&message, TL_ERROR_FORMAT, "%s: tensor \"%s\" has %s%s.%s", file->result.name, tensor->name, counts,
               tl_dtype_describe(tensor->dtype)->quantized ? " among its scales" : "",
@@ -343,17 +349,31 @@ static tl_status judge_values(verifier *self, checked_file *file) {
     return status;
 }
 
+/* Such as a whole pickled model, which is not damaged for that. */
+static tl_status judge_unsupported(verifier *self, const checked_file *file) {
+    const bool is_judged = file->result.check_count || file->result.damaged;
+    tl_error message = {.code = TL_ERROR_UNSUPPORTED};
+    text_print(message.message, sizeof message.message, "%s", file->opened->damage);
+    error_prefix(&message,
+                 "%s: ", is_judged ? "only a hash was checked" : "cannot verify this file without a .sha256 beside it");
+    return is_judged ? text_list_add(&self->warnings, message.message, self->error) : error_copy(self->error, &message);
+}
+
 static tl_status judge(verifier *self, checked_file *file) {
-    if (file->opened->damage) {
+    const bool is_unsupported = file->opened->header.is_unsupported;
+    if (file->opened->damage && !is_unsupported) {
         tl_error message;
         text_print(message.message, sizeof message.message, "%s", file->opened->damage);
         TRY(add_damage(self, file, (tl_damage){0}, &message));
     }
     if (!file->scan) return TL_OK;
-    if (file->failed && file->failure.code != TL_ERROR_FORMAT) return error_copy(self->error, &file->failure);
+    const tl_status failure = file->failed ? file->failure.code : TL_OK;
+    if (failure && failure != TL_ERROR_FORMAT && !open_is_read_error(file->opened, failure))
+        return error_copy(self->error, &file->failure);
     if (file->opened->file->frames) TRY(add_check(self, file, "its own ", "frame checksums"));
-    if (file->failed) return file->opened->damage ? TL_OK : add_damage(self, file, (tl_damage){0}, &file->failure);
+    if (failure) return file->result.damaged ? TL_OK : add_damage(self, file, (tl_damage){0}, &file->failure);
     TRY(judge_hashes(self, file));
+    if (is_unsupported) return judge_unsupported(self, file);
     TRY(judge_members(self, file));
     return judge_values(self, file);
 }

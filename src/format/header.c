@@ -55,7 +55,9 @@ tl_status header_parse(const file_start *start, header *out, file_reads *reads, 
         out->format = readers[i]->name;
         const tl_status status = readers[i]->parse(start, out, reads, error);
         if (status != TL_OK) header_release(out);
-        return status;
+        out->is_unsupported = status == TL_ERROR_UNSUPPORTED;
+        if (out->is_unsupported && error) error->code = TL_ERROR_FORMAT;
+        return out->is_unsupported ? TL_ERROR_FORMAT : status;
     }
     return diagnose(start, error);
 }

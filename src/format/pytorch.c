@@ -55,7 +55,7 @@ static const char *inner_name(const torch_archive *archive, const zip_entry *ent
 }
 
 static tl_status refuse_big_endian(const parser *self) {
-    return FAIL(self->error, TL_ERROR_FORMAT,
+    return FAIL(self->error, TL_ERROR_UNSUPPORTED,
                 "%s was saved on a big-endian machine. " SAVE_AGAIN "it again on a little-endian one.",
                 self->start->name);
 }
@@ -65,7 +65,7 @@ static tl_status check_members(const parser *self, const torch_archive *archive)
     for (const zip_entry *entry = archive->zip.entries; entry < archive->zip.entries + archive->zip.count; entry++) {
         const char *name = inner_name(archive, entry);
         if (strcmp(name, "constants.pkl") == 0)
-            return FAIL(self->error, TL_ERROR_FORMAT,
+            return FAIL(self->error, TL_ERROR_UNSUPPORTED,
                         "%s is a TorchScript program, not a checkpoint. If you trust it, load it with torch.jit.load, "
                         "and save its state_dict().",
                         self->start->name);
@@ -73,7 +73,7 @@ static tl_status check_members(const parser *self, const torch_archive *archive)
         if (entry->is_encoded) encoded = entry;
     }
     if (encoded)
-        return FAIL(self->error, TL_ERROR_FORMAT,
+        return FAIL(self->error, TL_ERROR_UNSUPPORTED,
                     "%s was zipped again, and its member \"%s\" is compressed or encrypted. Unzip it, and zip its "
                     "folder with `zip -0 -r`.",
                     self->start->name, encoded->member.name);

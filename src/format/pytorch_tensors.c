@@ -43,7 +43,7 @@ static tl_status read_dtype(const pickle *graph, pickle_id value, tl_dtype *dtyp
         *dtype = type->dtype;
         if (strcmp(last, type->name) == 0 || (type->storage && strcmp(last, type->storage) == 0)) return TL_OK;
     }
-    return FAIL(error, TL_ERROR_FORMAT,
+    return FAIL(error, TL_ERROR_UNSUPPORTED,
                 "%s holds %s tensor of type \"%s\", which Tensorlift cannot read. " SAVE_AGAIN "it in another dtype.",
                 graph->name, *last == 'Q' ? "a quantised" : "a", name.text);
 }
@@ -92,6 +92,7 @@ enum {
     BARREN = 2,  /* a container that holds no tensor, so that a second reference to it costs nothing */
     SKIPPED = 4, /* an object of an unknown class */
     USED = 8,    /* a storage that is behind a tensor with a name */
+    NEEDED = 16, /* the model's dict leads to it */
 };
 
 enum { MAX_CLASSES_SHOWN = 4, MAX_WRAPPINGS = 4 };
@@ -108,6 +109,8 @@ typedef struct walk {
     uint64_t steps, name_room; /* what is left of each, against a pickle that repeats itself without end */
     uint64_t byte_room;
     text_list skipped; /* classes */
+    const char *model; /* the wrapper whose values are NEEDED */
+    tl_error left_out; /* why the first tensor outside it cannot be read */
 } walk;
 
 static const char *name_now(const walk *self) {
@@ -124,8 +127,9 @@ static tl_status spend(const walk *self, uint64_t *room, uint64_t amount, const 
 }
 
 static tl_status refuse_tensor(const walk *self, const char *what, const char *instead) {
-    return FAIL(self->error, TL_ERROR_FORMAT, "\"%s\" in %s is %s, which Tensorlift cannot read. " SAVE_AGAIN "%s.",
-                name_now(self), self->start->name, what, instead);
+    return FAIL(self->error, TL_ERROR_UNSUPPORTED,
+                "\"%s\" in %s is %s, which Tensorlift cannot read. " SAVE_AGAIN "%s.", name_now(self),
+                self->start->name, what, instead);
 }
 
 static tl_status misdescribed(const walk *self) {
@@ -207,7 +211,6 @@ static tl_status add_view(walk *self, pickle_id arguments, bool has_dtype) {
         return refuse_tensor(self, "a conjugated or negated view", "its resolve_conj().resolve_neg()");
     storage_reference source;
     TRY(pytorch_read_storage(graph, given[ARG_STORAGE], &source, self->error));
-    graph->values[given[ARG_STORAGE]].marks |= USED;
 
     uint64_t shape[MAX_DIMENSIONS], strides[MAX_DIMENSIONS];
     uint32_t stride_count;
@@ -224,7 +227,9 @@ static tl_status add_view(walk *self, pickle_id arguments, bool has_dtype) {
         if (tensor.strides || !tensor.rank) return refuse_tensor(self, "a strided FP4 view", "its contiguous()");
         shape[tensor.rank - 1] *= 2;
     }
-    return keep(self, tensor);
+    TRY(keep(self, tensor));
+    graph->values[given[ARG_STORAGE]].marks |= USED;
+    return TL_OK;
 }
 
 static tl_status note_class(walk *self, const char *name) {
@@ -241,7 +246,8 @@ static bool is_among(const char *name, const char *const *names, size_t count) {
 #define IS_AMONG(name, names) is_among((name), (names), COUNT_OF(names))
 
 static const char *const parameters[] = {"torch._utils._rebuild_parameter",
-                                         "torch._utils._rebuild_parameter_with_state", "torch.nn.parameter.Parameter"};
+                                         "torch._utils._rebuild_parameter_with_state", "torch.nn.parameter.Parameter",
+                                         "torch._utils._rebuild_device_tensor_from_cpu_tensor"};
 static const char *const subclasses[] = {"torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type",
                                          "torch.tensor._rebuild_from_type"};
 
@@ -259,7 +265,7 @@ static tl_status refuse_layout(const walk *self, const char *callee) {
     if (strstr(callee, "sparse")) return refuse_tensor(self, "a sparse tensor", "its to_dense()");
     if (strstr(callee, "qtensor")) return refuse_tensor(self, "a quantised tensor", "its dequantize()");
     if (strstr(callee, "meta"))
-        return FAIL(self->error, TL_ERROR_FORMAT,
+        return FAIL(self->error, TL_ERROR_UNSUPPORTED,
                     "\"%s\" in %s is a meta tensor, so its values were never saved. Save the model again, with its "
                     "weights loaded.",
                     name_now(self), self->start->name);
@@ -367,15 +373,69 @@ static tl_status visit_sequence(walk *self, const pickle_value *sequence) {
 }
 
 /* The keys under which training code keeps a model, in the order that loaders prefer them. */
+static const char *const wrappers[] = {"state_dict.", "model_state_dict.", "params_ema.", "params.",
+                                       "model.",      "module.",           "net.",        "model_state."};
+
+static bool is_wrapper(const pickle *graph, pickle_id key, const char *wrapper) {
+    const pickle_value *found = &graph->values[key];
+    return found->kind == PICKLE_TEXT && found->text.size == strlen(wrapper) - 1 &&
+           memcmp(graph->bytes + found->text.at, wrapper, found->text.size) == 0;
+}
+
+static bool is_dict(const pickle *graph, const pickle_value *value) {
+    return value->kind == PICKLE_DICT || is_dict_object(graph, value);
+}
+
+static void need(pickle *graph, pickle_id value, pickle_id *pending, size_t *count) {
+    if (!(graph->values[value].marks & NEEDED)) pending[(*count)++] = value;
+    graph->values[value].marks |= NEEDED;
+}
+
+/* Marks all that `value` leads to, and says whether that includes a storage. */
+static bool mark_needed(pickle *graph, pickle_id value, pickle_id *pending) {
+    bool has_storage = false;
+    size_t count = 0;
+    for (need(graph, value, pending, &count); count;) {
+        const pickle_value *next = &graph->values[pending[--count]];
+        has_storage |= pytorch_is_storage(graph, pending[count]);
+        for (uint32_t item = next->first; item; item = graph->items[item].next)
+            need(graph, graph->items[item].value, pending, &count);
+        if (next->kind != PICKLE_OBJECT) continue;
+        need(graph, next->call.callee, pending, &count);
+        need(graph, next->call.arguments, pending, &count);
+        need(graph, next->call.state, pending, &count);
+    }
+    return has_storage;
+}
+
+/* Before the walk, since a value that is shared is walked under whichever key comes first. */
+static tl_status find_model(walk *self, pickle_id root) {
+    pickle *graph = self->graph;
+    if (!is_dict(graph, &graph->values[root])) return TL_OK;
+    pickle_id *pending = calloc(graph->value_count, sizeof *pending);
+    if (!pending) return OUT_OF_MEMORY(self->error);
+    const pickle_item *items = graph->items;
+    for (size_t i = 0; i < COUNT_OF(wrappers) && !self->model; i++)
+        for (uint32_t key = graph->values[root].first; key && items[key].next; key = items[items[key].next].next)
+            if (is_wrapper(graph, items[key].value, wrappers[i]) &&
+                mark_needed(graph, items[items[key].next].value, pending))
+                self->model = wrappers[i];
+    free(pending);
+    return TL_OK;
+}
+
+/* An optimiser or a callback that cannot be read is no reason to refuse the model beside it. */
+static tl_status leave_out_unless_needed(walk *self, const pickle_value *value, tl_status status) {
+    if (status != TL_ERROR_UNSUPPORTED || !self->model || value->marks & NEEDED) return status;
+    if (!self->left_out.code) self->left_out = *self->error;
+    return TL_OK;
+}
+
 static void note_wrapper(walk *self, pickle_id key, pickle_id value) {
-    static const char *const wrappers[] = {"state_dict.", "model_state_dict.", "params_ema.", "params.",
-                                           "model.",      "module.",           "net.",        "model_state."};
     const pickle_value *found = &self->graph->values[value];
-    if (found->marks & BARREN || (found->kind != PICKLE_DICT && !is_dict_object(self->graph, found))) return;
-    char prefix[sizeof(pickle_label) + 1];
-    text_print(prefix, sizeof prefix, "%s.", pickle_text(self->graph, key).text);
+    if (found->marks & BARREN || !is_dict(self->graph, found)) return;
     for (size_t i = 0; i < COUNT_OF(wrappers) && wrappers[i] != self->out->wrapper; i++) {
-        if (strcmp(prefix, wrappers[i]) != 0) continue;
+        if (!is_wrapper(self->graph, key, wrappers[i])) continue;
         self->out->wrapper = wrappers[i];
         break;
     }
@@ -417,7 +477,7 @@ static tl_status visit_object(walk *self, pickle_value *object) {
                                         "__builtin__.set", "builtins.set",        "__builtin__.bytes",
                                         "builtins.bytes",  "collections.Counter", "torch.torch_version.TorchVersion"};
     const pickle_label name = class_of(self->graph, object);
-    if (makes_a_tensor(name.text)) return add_tensor(self, object);
+    if (makes_a_tensor(name.text)) return leave_out_unless_needed(self, object, add_tensor(self, object));
     if (is_dict_object(self->graph, object)) return visit_dict(self, object);
     object->marks |= SKIPPED;
     return IS_AMONG(name.text, plain) ? TL_OK : note_class(self, name.text);
@@ -439,25 +499,38 @@ static tl_status visit(walk *self, pickle_id id) {
     return TL_OK;
 }
 
+static tl_status refuse_unnamed(const walk *self, pickle_id storage) {
+    const pickle *graph = self->graph;
+    for (size_t up = storage, steps = graph->value_count; up && steps--; up = graph->values[up].parent)
+        if (graph->values[up].marks & SKIPPED)
+            return FAIL(
+                self->error, TL_ERROR_UNSUPPORTED,
+                "%s keeps tensors inside an object of %s, and only running its code could name them. " SAVE_AGAIN
+                "its state_dict().",
+                graph->name, class_of(graph, &graph->values[up]).text);
+    return FAIL(self->error, TL_ERROR_UNSUPPORTED,
+                "%s holds a bare storage, or a tensor that is no value of a dict, list or tuple. " SAVE_AGAIN
+                "a dict of tensors.",
+                graph->name);
+}
+
 /* Every tensor has a persistent ID of its own, so one that the walk did not reach stands for weights that would be
  * lost. */
-static tl_status check_all_are_named(const walk *self) {
-    const pickle *graph = self->graph;
-    for (pickle_id id = 0; id < graph->value_count; id++) {
-        if (graph->values[id].marks & USED || !pytorch_is_storage(graph, id)) continue;
-        for (size_t up = id, steps = graph->value_count; up && steps--; up = graph->values[up].parent)
-            if (graph->values[up].marks & SKIPPED)
-                return FAIL(
-                    self->error, TL_ERROR_FORMAT,
-                    "%s keeps tensors inside an object of %s, and only running its code could name them. " SAVE_AGAIN
-                    "its state_dict().",
-                    graph->name, class_of(graph, &graph->values[up]).text);
-        return FAIL(self->error, TL_ERROR_FORMAT,
-                    "%s holds a bare storage, or a tensor that is no value of a dict, list or tuple. " SAVE_AGAIN
-                    "a dict of tensors.",
-                    graph->name);
+static tl_status check_all_are_named(walk *self) {
+    for (pickle_id id = 0; id < self->graph->value_count; id++) {
+        const pickle_value *value = &self->graph->values[id];
+        if (value->marks & USED || !pytorch_is_storage(self->graph, id)) continue;
+        if (value->marks & NEEDED || !self->left_out.code)
+            TRY(leave_out_unless_needed(self, value, refuse_unnamed(self, id)));
     }
     return TL_OK;
+}
+
+static tl_status report_left_out(walk *self) {
+    if (!self->left_out.code) return TL_OK;
+    if (self->out->wrapper != self->model) return error_copy(self->error, &self->left_out);
+    error_prefix(&self->left_out, "skipped the tensors outside \"%s\" that cannot be read: ", self->model);
+    return text_list_add(&self->out->warnings, self->left_out.message, self->error);
 }
 
 static tl_status report_skipped(const walk *self) {
@@ -470,7 +543,7 @@ static tl_status report_skipped(const walk *self) {
         return text_list_warn(&self->out->warnings, self->error,
                               "%s also holds Python objects, which are skipped and never run: %s", self->start->name,
                               list);
-    return FAIL(self->error, TL_ERROR_FORMAT,
+    return FAIL(self->error, TL_ERROR_UNSUPPORTED,
                 "%s holds no tensors, only Python objects, which Tensorlift never runs: %s. Name the model's weights.",
                 self->start->name, list);
 }
@@ -491,7 +564,7 @@ static tl_status sort_and_check_names(const walk *self) {
     size_t first, second;
     tl_status status = name_table_build(&names, out->tensors, out->tensor_count, sizeof *out->tensors, self->error);
     if (status == TL_OK && name_table_repeat(&names, &first, &second))
-        status = FAIL(self->error, TL_ERROR_FORMAT,
+        status = FAIL(self->error, TL_ERROR_UNSUPPORTED,
                       "two tensors in %s are both named \"%s\" once their keys are joined with dots. " SAVE_AGAIN
                       "them under different names.",
                       self->start->name, out->tensors[first].name);
@@ -501,20 +574,23 @@ static tl_status sort_and_check_names(const walk *self) {
 
 static tl_status flatten(walk *self, pickle_id root) {
     builder_add(&self->path, "", 0);
+    TRY(find_model(self, root));
     TRY(visit(self, root));
     TRY(check_all_are_named(self));
+    TRY(report_left_out(self));
     TRY(report_skipped(self));
     return sort_and_check_names(self);
 }
 
 tl_status pytorch_flatten(pickle *graph, pickle_id root, const storage_table *storages, const file_start *start,
                           header *out, tl_error *error) {
-    walk self = {.graph = graph, .storages = storages, .start = start, .out = out, .error = error};
+    tl_error failure;
+    walk self = {.graph = graph, .storages = storages, .start = start, .out = out, .error = &failure};
     self.steps = 2 * graph->size + 64 * KIB;
     self.name_room = smaller(16 * graph->size + 4 * MIB, MAX_HEADER_BYTES);
     self.byte_room = smaller(start->file_size, MAX_DATA_BYTES / MAX_EXPANSION) * MAX_EXPANSION + 4 * GIB;
     const tl_status status = flatten(&self, root);
     builder_release(&self.path);
     text_list_release(&self.skipped);
-    return status;
+    return status == TL_OK ? TL_OK : error_copy(error, &failure);
 }

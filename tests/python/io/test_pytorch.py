@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import hashlib
 import io
 import os
 import pickle
@@ -221,6 +222,10 @@ def test_python_2s_ordered_dict_loads(save):
     [
         (lambda: nn.Linear(2, 2), "inside an object of torch.nn.modules.linear.Linear"),
         (lambda: {"w": torch.ones(1), "a": argparse.Namespace(t=torch.ones(1))}, "object of argparse.Namespace"),
+        (lambda: {"model": nn.Linear(2, 2), "net": {"w": torch.ones(1)}}, "inside an object"),
+        (lambda: {"ema": (part := nn.Linear(2, 2)), "model": {"w": torch.ones(1), "p": part}}, "inside an object"),
+        (lambda: {"ema": (odd := torch.eye(2).to_sparse()), "model": {"w": torch.ones(1), "o": odd}}, "a sparse"),
+        (lambda: {"params": [torch.ones(1)], "other": torch.eye(2).to_sparse()}, "a sparse"),
         (lambda: argparse.Namespace(rate=1), "holds no tensors"),
         (lambda: {"w": torch.eye(2).to_sparse()}, "a sparse tensor"),
         (lambda: {"w": torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8)}, "a quantised tensor"),
@@ -238,6 +243,42 @@ def test_python_2s_ordered_dict_loads(save):
 @forms
 def test_what_cannot_be_accounted_for_is_refused(save, zipped, make, cause):
     assert cause in refusal(save(make(), zipped))
+
+
+@pytest.mark.filterwarnings("ignore:.*also holds Python objects", "ignore:Sparse")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: model,
+        lambda model: torch.optim.SGD(model.parameters()),
+        lambda model: argparse.Namespace(class_weights=torch.ones(3)),
+        lambda model: {"momentum": torch.eye(2).to_sparse()},
+        lambda model: {model.weight: torch.ones(1), 0.5: torch.ones(1)},
+        lambda model: torch.ones(1, device="meta"),
+    ],
+)
+@forms
+def test_what_cannot_be_read_beside_the_model_is_skipped_and_reported(save, zipped, make):
+    saved, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    path = save({"x": make(saved), "state_dict": saved.state_dict()}, zipped)
+    with pytest.warns(Warning, match='skipped the tensors outside "state_dict." that cannot be read'):
+        tensorlift.load_into(model, path)
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+def test_verify_does_not_call_a_sound_file_damaged(save):
+    path = save({"model": {"w": torch.ones(1)}, "loss": torch.tensor(float("nan"))})
+    with pytest.warns(Warning, match='"loss", a number outside the model'):
+        assert tensorlift.verify(path)["ok"]
+    save(nn.Linear(2, 2))
+    with pytest.raises(tensorlift.Error, match=r"cannot verify .* inside an object"):
+        tensorlift.verify(path)
+    path.with_name("model.pt.sha256").write_text(hashlib.sha256(path.read_bytes()).hexdigest())
+    with pytest.warns(Warning, match="only a hash was checked"):
+        assert tensorlift.verify(path)["ok"]
+    save(nn.Linear(2, 2))
+    with pytest.raises(tensorlift.Error, match="is damaged: its SHA-256"):
+        tensorlift.verify(path)
 
 
 def test_cycles_and_repeats_end_at_once(save):

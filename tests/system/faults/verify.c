@@ -1,5 +1,6 @@
-/* Verifying: no fault passes for damage, hides damage, or silently drops a local hash. */
+/* Verifying: no fault but a read error is a finding, and none hides damage, or silently drops a local hash. */
 #include <stdio.h>
+#include <string.h>
 
 #include "system/faults/model.h"
 
@@ -8,6 +9,13 @@ enum { SOUND, WRONG_HASH };
 static tl_status verify_source(const run *self, const char *source, tl_error *error) {
     tl_verify_report *report;
     TRY(tl_verify(self->engine, source, NULL, &report, error));
+    for (size_t i = 0; i < report->damage_count; i++) {
+        if (strncmp(report->damage[i]->message, "cannot ", strlen("cannot ")) != 0) continue;
+        *error = (tl_error){.code = TL_ERROR_IO};
+        snprintf(error->message, sizeof error->message, "%s", report->damage[i]->message);
+        tl_free(report);
+        return TL_ERROR_IO;
+    }
     const size_t expected = self->scenario->variant == WRONG_HASH;
     require(report->damage_count == expected, "%zu findings: %s", report->damage_count,
             report->damage_count ? report->damage[0]->message : "");

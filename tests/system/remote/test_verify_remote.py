@@ -5,7 +5,9 @@ import json
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from system.remote.models import model
 from system.remote.scripted import Response, file_response
 from system.remote.test_hub_cache import NAME, SOURCE, cache, client_download, hub, huggingface_hub  # noqa: F401
@@ -31,6 +33,20 @@ def checks(user, source):
 
 def messages(user, source):
     return [entry["message"] for entry in verify(user, source)["damage"]]
+
+
+def test_a_read_error_is_a_finding_and_the_other_files_are_still_checked(user, volume, export):
+    shards = [export / f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    save_file({"a": np.ones(2 << 20, np.float32)}, shards[0])
+    save_file({"b": np.full(9, np.nan, np.float32)}, shards[1])
+    (export / "SHA256SUMS").write_text(
+        "".join(f"{hashlib.sha256(each.read_bytes()).hexdigest()}  {each.name}\n" for each in shards)
+    )
+    (export / ".bad-sector").touch()
+    unread, values = messages(user, volume(0, 5000, 5000))
+    assert shards[0].name in unread
+    assert "Input/output error" in unread
+    assert '"b" has 9 NaNs' in values
 
 
 def check_before_and_after_damage(user, path, *sources):
