@@ -27,6 +27,8 @@ class Pool:
             )
         self._host, self.span = host, l3_page_span(host)
         self._sizes = self._segment_sizes()
+        dtype = getattr(host, "temporal_dtype", getattr(host, "dtype", torch.uint8))  # of most bytes, for compression
+        self._dtype = None if any(size % dtype.itemsize for size in self._sizes) else dtype
         # Only the first rank writes MLA's pages, which all ranks have. These it has alone.
         own = name == "mamba" or isinstance(host, MHATokenToKVPoolHost) or not config.is_rank_replicated
         facts = {field: getattr(host, field, None) for field in _FORMAT}
@@ -52,7 +54,7 @@ class Pool:
     def _in_place(self, pages: Sequence[Any]) -> list[Any]:
         """The tag keeps these apart from flat pages, which may have the same bytes in another order."""
         layers = ([_segments(*self._host.get_page_buffer_meta(page))] for page in pages)
-        return at_addresses(layers, torch.device("cpu"), b"segments")
+        return at_addresses(layers, torch.device("cpu"), b"segments", self._dtype)
 
     def _segment_sizes(self) -> list[int]:
         """Empty if the pool gives its pages only as copies."""
