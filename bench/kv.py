@@ -34,7 +34,6 @@ from typing import Any
 
 import harness
 import kv_stores
-from save import write_rate
 
 TRANSFERS = ("put", "cold", "cached", "ram")
 CASES = (*TRANSFERS, "first", "decode")
@@ -65,7 +64,9 @@ def transfers(
 
     for number in range(repeats if "put" in options.cases else 1):
         if bare and "put" in options.cases:
-            rates["direct writes"].append(write_rate(plain, size // 2, *[(4, 16 << 20), (16, 4 << 20)][number % 2]))
+            rates["direct writes"].append(
+                harness.write_rate(plain, size // 2, *[(4, 16 << 20), (16, 4 << 20)][number % 2])
+            )
         rates["put"].append(put())
     note = f"; {size / sum(map(os.path.getsize, harness.files_of(entries))):.3f} times the tokens fit" if bare else ""
     for case in ("cold", "cached", "ram"):

@@ -14,7 +14,6 @@ import transformers
 
 import harness
 import kv_stores
-from save import write_rate
 from tensorlift.integrations.prefix_cache import PrefixCache
 from tensorlift.integrations.prefix_cache._model import CACHE_ARGUMENT
 
@@ -107,7 +106,7 @@ def decoding(
 
         found["alone"].append(speed(for_seconds(0.7)))
         with ThreadPoolExecutor(1) as pool:
-            writing = pool.submit(write_rate, folder, paged.state.nbytes, 4, 16 << 20)
+            writing = pool.submit(harness.write_rate, folder, paged.state.nbytes, 4, 16 << 20)
             found["beside bare writes"].append(speed(writing.done))
             writing.result()
     return found

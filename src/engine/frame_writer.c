@@ -104,7 +104,7 @@ tl_status frame_writer_encode(move *self, tl_error *error) {
     const plan contents = self->chunk.contents;
     const extent *first = contents.segments[0].whole;
     const double began = os_now();
-    uint32_t sizes[GPU_CODEC_LAUNCH_JOBS];
+    uint32_t sizes[GPU_CODEC_LAUNCH_JOBS] = {0};
     self->lead = 0;
     self->chunk.start = first->offset; /* an earlier attempt may have changed it */
     const bool on_gpu = gpu_codec_wait_rows(self->device, writer->codec, CODEC_ENCODE, 0, NULL) == TL_OK;

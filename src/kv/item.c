@@ -221,7 +221,7 @@ static tl_status open_frames(kv_item *item, tl_error *error) {
 
 static tl_status plan_io(kv_item *item, tl_error *error) {
     const kv_shape *shape = item->shape;
-    const bool from_ram = item->state == KV_ITEM_FROM_RAM;
+    const kv_ram_block *from_ram = item->state == KV_ITEM_FROM_RAM ? item->ram : NULL;
     kv_item_io *io = &item->io;
     io->regions = malloc(shape->part_count * sizeof *io->regions);
     io->layers = malloc(shape->header.layer_count * sizeof *io->layers);
@@ -231,7 +231,7 @@ static tl_status plan_io(kv_item *item, tl_error *error) {
 
     storage_file *decoded = item->ram && item->ram->decoded ? item->ram->decoded : io->decoded;
     storage_file *file = decoded ? decoded : from_ram ? item->job->store->pinned : item->file;
-    const uint64_t offset = decoded ? 0 : from_ram ? item->ram->offset : item->header->size;
+    const uint64_t offset = decoded ? 0 : from_ram ? from_ram->offset : item->header->size;
     kv_shape_extents(shape, item->pages, file, offset, io->regions, io->layers);
     cut_batches(item, goes_through_ram(item) ? item->file : file);
     if (from_ram || decoded) return TL_OK;
