@@ -161,7 +161,7 @@ tl_status gpu_codec_wait_rows(tl_device *device, const codec_ops *codec, codec_d
 
 static tl_status take_launch(gpu_device *device, gpu_work **taken, tl_error *error) {
     gpu_scratch *self = device->scratch;
-    if (!self->unused) TRY(add_slab(device, error));
+    while (!self->unused) TRY(add_slab(device, error));
     TRY(make_event(device, &self->unused->done, error));
     *taken = self->unused;
     self->unused = (*taken)->next;
@@ -198,6 +198,7 @@ static tl_status launch_rows(const submission *self, const gpu_work *holder, uin
 
 /* Gathers or scatters the launch's jobs that have rows. */
 static tl_status copy_rows(submission *self, gpu_work *launch, bool gathers, tl_error *error) {
+    if (!self->rows) return TL_OK;
     gpu_work *holder = launch;
     uint32_t count = 0;
     for (uint32_t i = 0; i < launch->count; i++) {
@@ -359,8 +360,7 @@ static tl_status wait_for(const gpu_work *work, tl_error *error) {
     return gpu_status(device, failure, "finish a kernel on", error);
 }
 
-static tl_status release(gpu_work *work, tl_status status) {
-    gpu_scratch *scratch = work->device->scratch;
+static tl_status release(gpu_scratch *scratch, gpu_work *work, tl_status status) {
     os_lock(&scratch->lock);
     recycle(scratch, work);
     os_unlock(&scratch->lock);
@@ -368,18 +368,20 @@ static tl_status release(gpu_work *work, tl_status status) {
 }
 
 tl_status gpu_decode_finish(gpu_work *work, uint64_t *damaged_seed, tl_error *error) {
+    gpu_scratch *scratch = work->device->scratch;
     tl_status status = wait_for(work, error);
     for (const gpu_work *next = work; next && status == TL_OK; next = next->next) {
         if (next->page->status[0] == CODEC_NO_DAMAGE) continue;
         *damaged_seed = next->page->jobs[next->page->status[0]].seed;
         status = TL_ERROR_FORMAT;
     }
-    return release(work, status);
+    return release(scratch, work, status);
 }
 
 tl_status gpu_encode_finish(gpu_work *work, uint32_t *sizes, tl_error *error) {
+    gpu_scratch *scratch = work->device->scratch;
     const tl_status status = wait_for(work, error);
     for (const gpu_work *next = work; next; sizes += next->count, next = next->next)
         memcpy(sizes, next->page->status, next->count * sizeof *sizes);
-    return release(work, status);
+    return release(scratch, work, status);
 }
