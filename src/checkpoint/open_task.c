@@ -372,8 +372,9 @@ bool open_is_read_error(const open_task *self, tl_status status) {
 }
 
 static tl_status record_damage(open_task *self, tl_status status) {
-    const bool is_damage = self->file ? status == TL_ERROR_FORMAT || open_is_read_error(self, status)
-                                      : status == TL_ERROR_NOT_FOUND && self->goal == OPEN_PART;
+    const bool is_damage =
+        self->file ? status == TL_ERROR_FORMAT || self->header.is_unsupported || open_is_read_error(self, status)
+                   : status == TL_ERROR_NOT_FOUND && self->goal == OPEN_PART;
     if (!self->tolerant || !is_damage) return status;
     self->is_index = false;
     self->damage = text_copy(self->error->message);

@@ -56,8 +56,7 @@ tl_status header_parse(const file_start *start, header *out, file_reads *reads, 
         const tl_status status = readers[i]->parse(start, out, reads, error);
         if (status != TL_OK) header_release(out);
         out->is_unsupported = status == TL_ERROR_UNSUPPORTED;
-        if (out->is_unsupported && error) error->code = TL_ERROR_FORMAT;
-        return out->is_unsupported ? TL_ERROR_FORMAT : status;
+        return status;
     }
     return diagnose(start, error);
 }

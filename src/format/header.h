@@ -72,7 +72,7 @@ typedef struct header {
     tl_metadata *metadata; /* keys may repeat */
     size_t metadata_count, metadata_capacity;
     bool has_metadata;
-    bool is_unsupported; /* after TL_ERROR_FORMAT: the file may be sound, but holds what cannot be read */
+    bool is_unsupported; /* after a failure: the file may be sound, but holds what cannot be read */
     struct {
         uint64_t number, count; /* from 0; a count below 2 means a whole model */
         uint64_t tensors;       /* in all parts; 0 if the file does not say */
