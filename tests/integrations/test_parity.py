@@ -143,6 +143,7 @@ def test_the_host_takes_over_where_a_read_fails(saved, path, monkeypatch, caplog
         raise failure("out of order")
 
     monkeypatch.setattr(_transfer.Transfer, "finish", fail)
+    monkeypatch.setattr(tensorlift._native, "read_plain", fail)
     assert all(isinstance(each, list) for each in assert_alike(saved[1], path))
     assert "own loader: out of order" in caplog.text
 
