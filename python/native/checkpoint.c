@@ -135,9 +135,9 @@ static PyObject *entries_by_name(const tl_checkpoint_info *info) {
 
 static PyObject *checkpoint_describe(checkpoint_object *self, PyObject *Py_UNUSED(args)) {
     const tl_checkpoint_info *info = tl_checkpoint_describe(self->checkpoint);
-    return Py_BuildValue("szNKNNNN", info->format, info->wrapper, entries_by_name(info), (unsigned long long)info->bytes,
-                         strings_from(info->files, info->file_count), PyBool_FromLong(info->remote),
-                         PyBool_FromLong(info->compressed_bytes != 0),
+    return Py_BuildValue("szNKNNNN", info->format, info->wrapper, entries_by_name(info),
+                         (unsigned long long)info->bytes, strings_from(info->files, info->file_count),
+                         PyBool_FromLong(info->remote), PyBool_FromLong(info->compressed_bytes != 0),
                          strings_from(info->warnings, info->warning_count));
 }
 
