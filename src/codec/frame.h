@@ -186,6 +186,7 @@ SHARED_LOGIC bool rans_is_full(uint32_t state, uint32_t range) {
 }
 
 SHARED_LOGIC uint32_t rans_push(uint32_t state, uint32_t range) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): each symbol that was counted has a slot */
     return state + (range >> 16) + state / rans_frequency(range) * (SLOTS - rans_frequency(range));
 }
 

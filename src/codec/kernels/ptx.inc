@@ -1,4 +1,4 @@
-/* Written by `make kernels`. Sources: a610529e5b9a99adcadef310feadd2090277ead5bcd488e4b2cb7209ec3a42f8 */
+/* Written by `make kernels`. Sources: 29e33101a9c144ffc83b18e55559a95ae9a2c773f9642027131cfa7792289ad5 */
 /* Debian clang version 14.0.6 */
 {{"dequantize_scaled", "dequantize_any_scaled", "dequantize_comfy_fp8", "dequantize_any_comfy_fp8", "dequantize_comfy_mxfp8", "dequantize_any_comfy_mxfp8", "dequantize_compressed", "dequantize_any_compressed", NULL},
 ".version 6.3\n"

@@ -33,7 +33,8 @@ static tl_status load(tl_checkpoint *from, tl_io io, void *out, size_t size, tl_
     tl_transfer *transfer;
     const tl_transfer_options options = {.size = sizeof options, .io = io};
     assert_int_equal(tl_transfer_create(engine, &options, &transfer, error), TL_OK);
-    tl_status status = tl_load(transfer, from, &(tl_target){.memory = {cpu, out}, .bytes = size}, 1, error);
+    tl_status status =
+        tl_load(transfer, from, &(tl_target){.memory = {.device = cpu, .base = out}, .bytes = size}, 1, error);
     if (status == TL_OK) status = tl_transfer_wait(transfer, TL_FOREVER, error);
     tl_transfer_destroy(transfer);
     tl_checkpoint_close(from);
