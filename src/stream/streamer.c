@@ -276,7 +276,8 @@ static tl_status time_parts(tl_streamer *self, stream_block *block, double waite
     return status;
 }
 
-/* For a table that the plan moves or keeps whole. */
+/* For a table that the plan moves or keeps whole. The caller may overwrite the parts that it did not ask for, and then
+ * evict it, so no copy of the slot is left running. */
 static tl_status hold_whole(tl_streamer *self, stream_block *block, const tl_interrupt *interrupt, tl_memory *memory,
                             tl_error *error) {
     if (block->holds) return tl_streamer_acquire(self, block->number, TL_FOREVER, memory, error);
@@ -284,6 +285,7 @@ static tl_status hold_whole(tl_streamer *self, stream_block *block, const tl_int
     while ((status = hold(self, block, INTERRUPT_SECONDS, memory, error)) == TL_PENDING)
         if (interrupt && interrupt->check && interrupt->check(interrupt->context))
             return FAIL(error, TL_ERROR_CANCELLED, "the wait for \"%s\" was interrupted", block->name);
+    if (status == TL_OK) copy_finish(&self->residency, block);
     return status;
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .._core import torch_private as _private
-from .writes import bytes_of
+from .writes import _detector_of, bytes_of
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _SIMPLE = frozenset({bool, int, float, str, type(None)})
@@ -91,6 +91,8 @@ def ignores_others(
     results = []
     for byte in (_NAN, _SMALL):
         for each in weights:
+            if detector := _detector_of(each):
+                detector.drop_checksums()  # taken if the last run asked for a pointer, as Triton does
             each.data.view(len(each), -1).view(torch.uint8).index_fill_(0, others, byte)
         try:
             results.append(_without_trace(module, device, lambda: _run_on_copies(module, args, kwargs)))

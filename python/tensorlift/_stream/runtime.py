@@ -177,6 +177,8 @@ class Lease:
         if self.poisoned and first:
             native.evict(self.number)
             self.poisoned = False
+        if self.slot and self.parts is not None:  # more of its parts are about to arrive
+            self.slot.detector.drop_checksums()
         if parts is None:
             addresses = map(native.acquire, [self.number])
         else:

@@ -247,6 +247,31 @@ static void test_rows_are_read_one_after_another(void **state) {
     tl_memory_free(into);
 }
 
+static void test_overwriting_the_other_parts_spoils_no_copy_of_the_whole(void **state) {
+    (void)state;
+    const tl_target targets[] = {{.tensor = 0, .bytes = TENSOR}, {.tensor = 1, .bytes = TENSOR}};
+    const tl_block blocks[] = {{.targets = &targets[0], .target_count = 1, .parts = PARTS, .is_lookup = true},
+                               {.targets = &targets[1], .target_count = 1, .parts = PARTS, .is_lookup = true}};
+    size_t first;
+    tl_memory slot;
+    create(TENSOR, TL_NO_BYTES);
+    assert_ok(tl_streamer_add(streamer, "model", checkpoint, blocks, 2, &first, &error));
+    for (size_t i = 0; i < 20; i++) { /* so often whole that they are no longer routed */
+        assert_ok(tl_streamer_acquire(streamer, i % 2, 60, &slot, &error));
+        assert_ok(tl_streamer_release(streamer, i % 2, NULL, false, &error));
+    }
+    assert_ok(tl_streamer_resize(streamer, (tl_budget){TENSOR, GIB}, &error));
+    wait_until_pinned((uint64_t)2 * TENSOR);
+
+    assert_ok(tl_streamer_acquire_parts(streamer, 0, (size_t[]){0}, 1, NULL, NULL, &slot, &error));
+    memset(driver->peek(slot.base, TENSOR) + PIECE, 0xFF, TENSOR - PIECE);
+    assert_ok(tl_streamer_release(streamer, 0, NULL, false, &error));
+    assert_ok(tl_streamer_evict(streamer, 0, &error));
+    assert_ok(tl_streamer_acquire(streamer, 0, 60, &slot, &error));
+    check(slot, 0, 0, TENSOR);
+    assert_int_equal(totals().bytes_from_ram, TENSOR);
+}
+
 static void test_wrong_parts_are_refused(void **state) {
     (void)state;
     start(0, TL_NO_BYTES);
@@ -306,6 +331,7 @@ int main(void) {
         TEST(test_a_failed_copy_is_an_error_and_spoils_no_cache),
         TEST(test_parts_may_have_targets_of_their_own_and_share_others),
         TEST(test_rows_are_read_one_after_another),
+        TEST(test_overwriting_the_other_parts_spoils_no_copy_of_the_whole),
         TEST(test_wrong_parts_are_refused),
         TEST(test_the_policy_keeps_popular_parts_and_follows_a_change),
     };

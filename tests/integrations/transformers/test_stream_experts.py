@@ -60,9 +60,10 @@ def routed(model):
 def test_every_implementation_is_exact_with_the_other_experts_poisoned(folder, device, implementation):
     streamed, resident = both(folder, device, experts_implementation=implementation)
     assert torch.equal(generated(streamed), generated(resident))
-    before = routed(streamed)
     with torch.no_grad():
-        streamed(torch.tensor([[77]], device=device))
+        for token in (76, 77):  # the first may be probed: on a GPU, `generate` can decode with another implementation
+            before = routed(streamed)
+            streamed(torch.tensor([[token]], device=device))
     used = sum(routed(streamed)[tier] - before[tier] for tier in ("from_device", "from_ram", "from_storage"))
     assert used == LAYERS * PICKS
     for settings in ({"batch": 3}, {"num_beams": 3}, {"length": 100}):

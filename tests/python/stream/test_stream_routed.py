@@ -147,6 +147,19 @@ def test_probing_leaves_no_trace(mixture, device):
     assert report(model)["routed"]["passes"]
 
 
+class Points(Merged):
+    """As a Triton kernel's launch does."""
+
+    def forward(self, x, chosen, weights):
+        assert self.up.data_ptr() % 16 == 0
+        return super().forward(x, chosen, weights)
+
+
+def test_poison_is_not_mistaken_for_a_write_through_a_pointer(mixture):
+    resident, model = mixture(Points)
+    assert [step(resident, model) for _ in range(4)][-1] <= LAYERS * PICKS * EXPERT
+
+
 def test_a_hook_may_change_the_choice_or_read_the_weights(mixture):
     resident, model = mixture()
     step(resident, model)
@@ -156,8 +169,9 @@ def test_a_hook_may_change_the_choice_or_read_the_weights(mixture):
     step(resident, model)
 
 
-def test_a_weight_that_is_read_through_another_reference_is_whole(mixture):
-    resident, model = mixture()
+@pytest.mark.parametrize("kind", [Merged, Points])
+def test_a_weight_that_is_read_through_another_reference_is_whole(mixture, kind):
+    resident, model = mixture(kind)
     for _ in range(2):
         step(resident, model)
     for each in (resident, model):
