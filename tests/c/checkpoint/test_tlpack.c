@@ -104,9 +104,9 @@ static void test_any_flipped_byte_and_any_lost_end_is_an_error(void **state) {
     const file_image packed = packed_weights(SMALL, SMALL_FRAME, 7);
     assert_ok(load_small(packed, &error));
     for (size_t at = 0; at < packed.size; at++) {
-        packed.bytes[at] ^= 1U << at % 8;
+        packed.bytes[at] ^= (uint8_t)(1U << at % 8);
         assert_fails(load_small(packed, &error), TL_ERROR_FORMAT, at < 8 ? "" : "damaged");
-        packed.bytes[at] ^= 1U << at % 8;
+        packed.bytes[at] ^= (uint8_t)(1U << at % 8);
         if (at >= 8) assert_fails(load_small((file_image){packed.bytes, at, at}, &error), TL_ERROR_FORMAT, "cut short");
     }
     free(packed.bytes);
