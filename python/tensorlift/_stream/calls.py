@@ -214,6 +214,8 @@ class _Call:
 
     def _install(self, block: Block, compiled: bool, parts: tuple[int, ...] | None = None) -> list[torch.Tensor]:
         slot = block.lease.acquire(self, parts)
+        if self._runtime.converted.bytes:  # they may be another model's, and this one may convert nothing
+            self._runtime.converted.follow_budget(self._runtime.native, id(block.membership))
         # Making a block's tensors costs a tenth of the time that a GPU takes to decode a token with it.
         mode = (compiled, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
         may_reuse = not self._hooks and (parts is None or not block.parts)

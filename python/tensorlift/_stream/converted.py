@@ -38,7 +38,8 @@ class ConvertedWeights:
         self._on_cpu = device.type == "cpu"
         self._models: dict[int, dict[Place, Kept]] = {}
         self._bytes: int | None = 0  # None while it changes, so that Ctrl-C cannot leave it wrong
-        self._room, self._next_poll = 0, 0.0
+        self._room = 0
+        self._next_poll: dict[int, float] = {}  # by model, since a GPU's default budget falls when another starts
         self.follows_free_memory = False
 
     @property
@@ -59,7 +60,7 @@ class ConvertedWeights:
 
     def make_room(self, native: "Streamer", model: int, size: int) -> bool:
         """Other models give way, as they do in the native streamer."""
-        self.follow_budget(native)
+        self.follow_budget(native, model)
         if size <= self._room < self.bytes + size and self._models.keys() - {model}:
             self._bytes, self._models = None, {model: self._models.get(model, {})}
         return self.bytes + size <= self._room
@@ -70,8 +71,8 @@ class ConvertedWeights:
             self._models.setdefault(model, {})[place] = kept
             self._bytes = total
 
-    def follow_budget(self, native: "Streamer") -> None:
-        if (start := time.monotonic()) < self._next_poll:
+    def follow_budget(self, native: "Streamer", model: int) -> None:
+        if (start := time.monotonic()) < self._next_poll.get(model, 0):
             return
         report = native.describe()
         stored = sum(block["bytes"] for block in report["blocks"])
@@ -79,7 +80,7 @@ class ConvertedWeights:
         # On the CPU, a default budget is half of what is free, and so has fallen by half of what is kept here.
         if self.bytes > self._room + (self.bytes // 2 if self._on_cpu and self.follows_free_memory else 0):
             self._bytes, self._models = None, {}
-        self._next_poll = start + max(_MIN_POLL_SECONDS, _POLL_RATIO * (time.monotonic() - start))
+        self._next_poll[model] = start + max(_MIN_POLL_SECONDS, _POLL_RATIO * (time.monotonic() - start))
 
     def drop(self, places: Iterable[Place]) -> None:
         for place in places:
@@ -91,7 +92,7 @@ class ConvertedWeights:
 
     def clear(self) -> None:
         """Also when the budget or the models have changed."""
-        self._bytes, self._models, self._next_poll = None, {}, 0.0
+        self._bytes, self._models, self._next_poll = None, {}, {}
 
 
 def _size(tensor: torch.Tensor) -> int:

@@ -116,7 +116,7 @@ class Values:
         if block.parts and lease.parts is not None:  # only some of its experts, even if it is merely cast
             return self._compute(slot)
         converted, place, stream = runtime.converted, (lease.number, self.place), current_stream(runtime.device)
-        converted.follow_budget(runtime.native)
+        converted.follow_budget(runtime.native, id(block.membership))
         if kept := converted.find(id(block.membership), place, self, stream):
             lease.add_detector(kept.detector)
             return kept.tensor

@@ -88,6 +88,16 @@ def test_an_idle_model_gives_way(file, conversions, device):
     assert conversions.alive() == LAYERS
 
 
+def test_a_budget_that_falls_as_a_plain_model_starts_frees_what_was_kept(file, conversions, write, device):
+    streamer = tensorlift.Streamer(device, vram=ROOMY)
+    model = tensorlift.stream(layers(), file, streamer=streamer)
+    plain = tensorlift.stream(layers(), write(layers().state_dict()), streamer=streamer)
+    assert (conversions(model), conversions.alive()) == (LAYERS, LAYERS)
+    streamer._runtime.native.resize(LAYERS * FINAL, 0)  # as a GPU's default does, for the newcomer's activations
+    plain(torch.ones(SIDE, device=device))
+    assert conversions.alive() == 0
+
+
 def test_edits_and_casts_replace_what_was_kept(file, conversions, resident, device):
     model = tensorlift.stream(layers(), file, device=device, vram=ROOMY)
     for change in (
