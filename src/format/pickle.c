@@ -94,7 +94,7 @@ static tl_status add_items(const machine *self, pickle_id to, const pickle_id *v
 static tl_status collect(machine *self, pickle_kind kind, size_t count) {
     const pickle_id *top;
     if (kind == PICKLE_DICT && count % 2) return malformed(self, "a key without a value");
-    TRY(push(self, (pickle_value){.kind = kind}));
+    TRY(push(self, (pickle_value){.kind = (uint8_t)kind}));
     TRY(peek(self, count + 1, &top));
     const pickle_id made = top[count];
     TRY(add_items(self, made, top, count));
@@ -125,7 +125,7 @@ static tl_status call(machine *self, pickle_kind kind, size_t count) {
     const pickle_id *top;
     TRY(peek(self, count, &top));
     if (!count) return malformed(self, "an object without a class");
-    pickle_value made = {.kind = kind, .call = {top[0], count > 1 ? top[1] : 0, 0}};
+    pickle_value made = {.kind = (uint8_t)kind, .call = {top[0], count > 1 ? top[1] : 0, 0}};
     if (kind == PICKLE_PERSISTENT) made.call.arguments = top[0], made.call.callee = 0;
     for (size_t i = 0; i < count; i++) adopt(self->out, self->out->value_count, top[i]);
     self->stack.count -= count;
@@ -168,7 +168,7 @@ static tl_status read_number(machine *self, size_t width, uint64_t *number) {
 static tl_status push_range(machine *self, pickle_kind kind, uint64_t size) {
     const size_t at = self->out->at;
     TRY(skip(self, size));
-    return push(self, (pickle_value){.kind = kind, .text = {(uint32_t)at, (uint32_t)size}});
+    return push(self, (pickle_value){.kind = (uint8_t)kind, .text = {(uint32_t)at, (uint32_t)size}});
 }
 
 static tl_status push_counted(machine *self, pickle_kind kind, size_t width) {

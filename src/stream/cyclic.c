@@ -359,7 +359,7 @@ static void time_latest_use(cyclic_policy *self, cyclic_model *model) {
 static void review_pace(cyclic_policy *self, cyclic_model *model) {
     residency *res = self->residency;
     const bool compresses = model->base.compression == COMPRESSION_ON;
-    if (compresses && !self->link_rate && tl_measure_link(res->device, 0, NULL, &self->link_rate, NULL) != TL_OK)
+    if (compresses && self->link_rate <= 0 && tl_measure_link(res->device, 0, NULL, &self->link_rate, NULL) != TL_OK)
         self->link_rate = 1; /* as if nothing were hidden: the GPU is full, and has been waiting */
     /* Blocks fill the RAM unevenly. */
     const double ram_share = 0.9 * (double)res->budget.ram / (double)(model->base.cyclic_bytes + 1);

@@ -210,7 +210,7 @@ static tl_status wait_for_fetch(tl_streamer *self, stream_block *block, double s
 }
 
 static void begin_use(tl_streamer *self) {
-    if (!self->first_use) self->first_use = os_now();
+    if (self->first_use <= 0) self->first_use = os_now();
 }
 
 /* Counts a use of a table, which may change whether it is routed. */

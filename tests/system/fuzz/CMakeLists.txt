@@ -19,7 +19,7 @@ list(TRANSFORM rest PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(fuzzed STATIC ${parsers} ${rest})
 set(guidance -fsanitize=fuzzer-no-link -fno-sanitize-coverage=stack-depth) # which varies with the stack's address
 set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS "${sanitizers};${guidance}")
-set_source_files_properties(${rest} PROPERTIES COMPILE_OPTIONS "-O0;-g0")
+set_source_files_properties(${rest} PROPERTIES COMPILE_OPTIONS "-O0;-g0;-Wno-psabi")
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/base/checksum_avx2.c APPEND PROPERTY COMPILE_OPTIONS -mavx2)
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/base/checksum_avx512.c APPEND PROPERTY COMPILE_OPTIONS -mavx512f)
 target_include_directories(fuzzed PUBLIC $<TARGET_PROPERTY:tensorlift_objects,INCLUDE_DIRECTORIES>)
