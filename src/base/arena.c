@@ -74,3 +74,12 @@ void *pack_into_one_block(void (*build)(packer *out, const void *from), const vo
 void tl_free(void *memory) {
     free(memory);
 }
+
+const char *const *packer_texts(packer *out, const char *const *texts, size_t count) {
+    const char **list = packer_add(out, NULL, count * sizeof *list);
+    for (size_t i = 0; i < count; i++) {
+        const char *text = packer_text(out, texts[i]);
+        if (list) list[i] = text;
+    }
+    return list;
+}

@@ -24,6 +24,7 @@ typedef struct packer {
 /* These return NULL while measuring. */
 void *packer_add(packer *self, const void *item, size_t size); /* a copy; or zeroed room, if `item` is NULL */
 const char *packer_text(packer *self, const char *text);
+const char *const *packer_texts(packer *out, const char *const *texts, size_t count);
 
 /* Runs `build` both times, and returns the block, or NULL if out of memory. */
 void *pack_into_one_block(void (*build)(packer *out, const void *from), const void *from);

@@ -67,15 +67,6 @@ static void close_writers(conversion *self) {
     }
 }
 
-static const char *const *pack_texts(packer *out, const char *const *texts, size_t count) {
-    const char **list = packer_add(out, NULL, count * sizeof *list);
-    for (size_t i = 0; i < count; i++) {
-        const char *text = packer_text(out, texts[i]);
-        if (list) list[i] = text;
-    }
-    return list;
-}
-
 static void pack_result(packer *out, const void *from) {
     const conversion *job = from;
     tl_conversion *packed = packer_add(out, NULL, sizeof *packed);
@@ -84,8 +75,8 @@ static void pack_result(packer *out, const void *from) {
                             .source_bytes = job->source_bytes,
                             .file_count = job->files.count,
                             .warning_count = job->warnings.count};
-    result.files = pack_texts(out, (const char *const *)job->files.items, job->files.count);
-    result.warnings = pack_texts(out, (const char *const *)job->warnings.items, job->warnings.count);
+    result.files = packer_texts(out, (const char *const *)job->files.items, job->files.count);
+    result.warnings = packer_texts(out, (const char *const *)job->warnings.items, job->warnings.count);
     if (packed) *packed = result;
 }
 

@@ -405,15 +405,6 @@ static tl_status verify(verifier *self, const char *source) {
     return warn_of_unchecked(self);
 }
 
-static const char *const *pack_texts(packer *out, const char *const *texts, size_t count) {
-    const char **list = packer_add(out, NULL, count * sizeof *list);
-    for (size_t i = 0; i < count; i++) {
-        const char *text = packer_text(out, texts[i]);
-        if (list) list[i] = text;
-    }
-    return list;
-}
-
 static void pack_report(packer *out, const void *from) {
     const verifier *self = from;
     tl_verify_report *report = packer_add(out, NULL, sizeof *report);
@@ -421,7 +412,7 @@ static void pack_report(packer *out, const void *from) {
     for (size_t i = 0; i < self->file_count; i++) {
         tl_verified_file file = self->files[i]->result;
         file.name = packer_text(out, file.name);
-        file.checks = pack_texts(out, file.checks, file.check_count);
+        file.checks = packer_texts(out, file.checks, file.check_count);
         const tl_verified_file *packed = packer_add(out, &file, sizeof file);
         if (files) files[i] = packed;
     }
@@ -434,7 +425,7 @@ static void pack_report(packer *out, const void *from) {
         const tl_damage *packed = packer_add(out, &entry, sizeof entry);
         if (damage) damage[i] = packed;
     }
-    const char *const *warnings = pack_texts(out, (const char *const *)self->warnings.items, self->warnings.count);
+    const char *const *warnings = packer_texts(out, (const char *const *)self->warnings.items, self->warnings.count);
     if (report)
         *report = (tl_verify_report){self->bytes,        files,    self->file_count,    damage,
                                      self->damage_count, warnings, self->warnings.count};
