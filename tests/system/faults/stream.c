@@ -3,6 +3,7 @@
 
 #include "device/fence_set.h"
 #include "device/gpu_codec.h"
+#include "os/thread.h"
 #include "system/faults/inject.h"
 #include "system/faults/model.h"
 
@@ -56,9 +57,11 @@ static tl_status add_model(tl_streamer *streamer, tl_checkpoint *checkpoint, siz
     return tl_streamer_add(streamer, "model", checkpoint, blocks, count, first, error);
 }
 
-/* Until blocks are compressed in that tier, which after a fault they need never be; and then once more. */
+/* Until blocks are compressed in that tier, which after a fault they need never be; and then once more. A pause between
+ * steps would count as compute that hides the transfers, and then nothing is worth compressing. */
 static tl_status step_until(tl_streamer *streamer, size_t first, tl_tier tier, tl_error *error) {
-    for (unsigned step = 0, more = 2; more; step++) {
+    const double deadline = os_now() + 60;
+    for (unsigned more = 2; more;) {
         for (size_t i = 0; i < LARGE_BLOCKS; i++) TRY(use(streamer, first, i, error));
         tl_streamer_report *report;
         TRY(tl_streamer_stats(streamer, &report, error));
@@ -68,7 +71,7 @@ static tl_status step_until(tl_streamer *streamer, size_t first, tl_tier tier, t
         if (there || inject_struck(NULL))
             more--;
         else
-            require(pause_again(step), "nothing was compressed");
+            require(os_now() < deadline, "nothing was compressed");
     }
     return TL_OK;
 }
