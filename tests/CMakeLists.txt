@@ -84,6 +84,7 @@ endfunction()
 wrap_functions(checkpoint_checkpoint storage_read_bytes)
 wrap_functions(checkpoint_save_faults os_file_create os_file_reserve os_file_sync os_folder_sync os_file_flush
                                       os_file_link os_path_link os_path_rename os_path_remove)
+wrap_functions(kv_zero_copy os_file_map)
 wrap_functions(storage_cache os_file_write os_now os_wait_until)
 wrap_functions(storage_file_version os_descriptor_limit)
 wrap_functions(engine_watchdog os_mount_table_checksum)

@@ -92,14 +92,12 @@ static tl_status part_for(batch *self, const extent *next, size_t *capacity, siz
         if (self->parts[*index].file == file && self->parts[*index].framed == framed) return TL_OK;
     if (!ARRAY_RESERVE(self->parts, *capacity, self->part_count + 1)) return OUT_OF_MEMORY(error);
     *index = self->part_count++;
-    self->parts[*index] =
-        (part){.batch = self,
-               .file = storage_retain(file),
-               .framed = framed ? storage_retain(framed) : NULL,
-               .writer = next->writer,
-               .pinned = file->pinned != NULL,
-               .mappable = self->way == IO_READ && storage_can_map(file) && self->transfer->options.io == TL_IO_AUTO &&
-                           self->transfer->engine->settings.gds != TL_GDS_PREFER};
+    self->parts[*index] = (part){.batch = self,
+                                 .file = storage_retain(file),
+                                 .framed = framed ? storage_retain(framed) : NULL,
+                                 .writer = next->writer,
+                                 .pinned = file->pinned != NULL,
+                                 .mappable = self->way == IO_READ && storage_can_map(file)};
     return TL_OK;
 }
 
@@ -136,8 +134,7 @@ static void note_requirements(batch *self, part *owner, const extent *next) {
     const tl_device *device = next->memory.device;
     const bool needs_cpu = extent_reshapes(next) || next->inspect;
     owner->pinned &= file->pinned && file->pinned->device == device && !needs_cpu;
-    owner->mappable &=
-        device && device->ops->buffer_register && device->identity.kind == TL_DEVICE_DISCRETE && !needs_cpu;
+    owner->mappable &= zero_copy_is_allowed(self->transfer, device) && !needs_cpu;
     owner->warm = !volume_is_remote(file->kind) && !owner->pinned;
     self->bytes += next->frame.size ? next->frame.size : next->size;
     self->calls_back |= self->way == IO_READ && !next->memory.device;

@@ -13,10 +13,10 @@ enum { SHORT_PATH_BYTES = 1 << 20 };
 /* Fails in a forked child. Every public function that takes one of the engine's handles starts with this. */
 tl_status engine_check(const tl_engine *engine, tl_error *error);
 
-/* With every default filled in. */
 /* In a tl_path's reason, this comes before why cached bytes were staged. */
 #define NO_ZERO_COPY "no zero-copy: "
 
+/* With every default filled in. */
 const tl_engine_options *engine_settings(const tl_engine *engine);
 storage *engine_storage(const tl_engine *engine);
 tl_engine *transfer_engine(const tl_transfer *transfer);
@@ -33,6 +33,11 @@ void transfer_expect_repeat(tl_transfer *transfer);
 
 /* Says that a new transfer's caller waits for each batch at once, so a small one may block it even on a cold disk. */
 void transfer_expect_wait(tl_transfer *transfer);
+
+/* Zero-copy takes long ranges only. Where both of these hold, a caller who could cut a file into small batches should
+ * add it whole. The second calls storage. */
+bool transfer_prefers_zero_copy(tl_transfer *transfer, const tl_device *device);
+bool file_suits_zero_copy(storage_file *file);
 
 /* Adds to the warnings in its statistics. */
 void transfer_add_warnings(tl_transfer *transfer, const char *const *warnings, size_t count);

@@ -33,9 +33,29 @@ static const char *objection_to(const tl_transfer *transfer) {
     return zero_copy_objection(&transfer->engine->windows.trial, transfer->engine->settings.threads);
 }
 
-/* Each of its calls to the driver, to allocate or to add a batch, would wait for a whole registration. */
-static bool caller_is_adding(const tl_transfer *transfer) {
-    return transfer->batches > 1 && !transfer->caller_waits &&
+bool zero_copy_is_allowed(const tl_transfer *transfer, const tl_device *device) {
+    return transfer->options.io == TL_IO_AUTO && transfer->engine->settings.gds != TL_GDS_PREFER && device &&
+           device->ops->buffer_register && device->identity.kind == TL_DEVICE_DISCRETE;
+}
+
+bool transfer_prefers_zero_copy(tl_transfer *transfer, const tl_device *device) {
+    if (!zero_copy_is_allowed(transfer, device)) return false;
+    os_lock(&transfer->engine->lock);
+    const char *objection = objection_to(transfer);
+    os_unlock(&transfer->engine->lock);
+    return !objection;
+}
+
+bool file_suits_zero_copy(storage_file *file) {
+    return storage_can_map(file) && file->size > MIN_WINDOW &&
+           storage_cached_fraction(file, 0, file->size) >= MIN_CACHED_FRACTION;
+}
+
+/* Each of its calls to the driver, to allocate or to add a batch, would wait for a whole registration. A caller who
+ * listens for batches never waits, and may add fewer bytes than it announced. */
+static bool caller_is_adding(const batch *next) {
+    const tl_transfer *transfer = next->transfer;
+    return !next->listen && transfer->batches > 1 && !transfer->caller_waits &&
            transfer->stats.bytes_queued < transfer->options.total_bytes;
 }
 
@@ -43,7 +63,7 @@ bool window_ready(const tl_engine *engine, const part *next) {
     const window_pool *pool = &engine->windows;
     const tl_transfer *transfer = next->batch->transfer;
     if (!next->mappable || !next->warm || next->waiting < MIN_WINDOW || objection_to(transfer)) return false;
-    if (caller_is_adding(transfer)) return false;
+    if (caller_is_adding(next->batch)) return false;
     if (pool->releasing || pool->awaited || pool->running >= MAX_RUNNING) return false;
     if (idle_clock(pool) > next->plan.segments[0].whole->memory.device->idle_until) return false;
     return pool->held_bytes + (pool->running + 1) * (uint64_t)WINDOW_BYTES <= max_held(transfer);

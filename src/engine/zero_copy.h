@@ -32,6 +32,9 @@ typedef struct window_pool {
     os_mutex registering; /* without the engine's lock. It starts each window's copy before the next is registered */
 } window_pool;
 
+/* Whether the settings and the device, which may be NULL, allow it at all. */
+bool zero_copy_is_allowed(const tl_transfer *transfer, const tl_device *device);
+
 /* Whether the part's next request should be a window, and can start now. */
 bool window_ready(const tl_engine *engine, const part *next);
 

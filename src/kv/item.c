@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kv/item_io.h"
 #include "kv/store.h"
 
 /* Entries open at once, each with a second descriptor for direct I/O. */
@@ -16,15 +17,6 @@ kv_folder *kv_item_folder(const kv_item *item) {
 
 static uint64_t entry_size(const kv_item *item) {
     return item->shape->entry_size;
-}
-
-static bool has_frames(const kv_item *item) {
-    return item->header && item->header->frames.count;
-}
-
-/* Whether a get reads frames into the RAM cache, and decodes them from there. */
-static bool goes_through_ram(const kv_item *item) {
-    return item->state == KV_ITEM_READING && item->ram && has_frames(item);
 }
 
 void kv_item_set_task(kv_item *item, kv_task *task) {
@@ -44,16 +36,7 @@ static void release(kv_item *item) {
     if (item->state == KV_ITEM_CREATING || item->state == KV_ITEM_WRITING)
         kv_space_release(store, item->pin, entry_size(item));
 
-    /* Ended batches hold their file until a wait. */
-    if (item->io.added && item->job->transfer) (void)tl_transfer_wait(item->job->transfer, 0, NULL);
-    if (item->io.added && item->job->ram_transfer) (void)tl_transfer_wait(item->job->ram_transfer, 0, NULL);
-    engine_release_file(store->engine, item->io.decoded);
-    free(item->io.writer);
-    free(item->io.regions);
-    free(item->io.layers);
-    free(item->io.checksums);
-    free(item->io.batches);
-    item->io = (kv_item_io){0};
+    kv_io_release(item);
     engine_release_file(store->engine, item->file);
     if (item->header) kv_header_release(item->header);
     free(item->header);
@@ -156,148 +139,9 @@ static void open_matching(kv_task *self, storage *files) {
               self->entry.folder, same_layout ? "dtypes" : "layer sizes");
 }
 
-/* Item I/O */
-
-/* A get moves in batches of one chunk, so that the early layers of all its keys can come first. A put gains nothing
- * from that, and a bucket mount needs long requests. Frames from RAM go several chunks at a time, to keep PCIe busy
- * while they are decoded. */
-static void cut_batches(kv_item *item, const storage_file *file) {
-    kv_item_io *io = &item->io;
-    const uint32_t layers = item->shape->header.layer_count;
-    const bool whole = item->job->kind == KV_PUT || file->kind == VOLUME_OBJECT;
-    const uint64_t chunks = item->state == KV_ITEM_FROM_RAM && file->frames ? 4 : 1;
-    const uint64_t limit = whole ? UINT64_MAX : chunks * engine_settings(item->job->store->engine)->chunk_size;
-    uint32_t first = 0;
-    do { /* an entry has at least one layer */
-        const uint32_t end = kv_batch_end(io->layers, layers, first, limit, file->alignment);
-        io->batches[io->count++] = (kv_batch){.item = item, .first = first, .end = end};
-        first = end;
-    } while (first < layers);
-}
-
-/* Returns where the entry's copy goes, or NULL if the RAM cache has no room. */
-static uint8_t *allocate_ram(kv_item *item, uint64_t size) {
-    tl_kv *store = item->job->store;
-    const storage_file *pinned = store->pinned;
-    if (!pinned || !(item->ram = kv_ram_allocate(&store->ram, &item->name, item->shape->layout, size))) return NULL;
-    item->ram->dtypes = item->header->dtypes;
-    return pinned->memory + item->ram->offset;
-}
-
-static uint64_t span_of(const kv_frames *frames) {
-    return frames->stored_at[frames->count] - frames->stored_at[0];
-}
-
-/* Version 1. The RAM cache is filled in the same pass, while the bytes are in the CPU's cache. */
-static tl_status attach_checksums(kv_item *item, tl_error *error) {
-    const tl_kv_options *options = &item->job->store->options;
-    if (item->job->kind == KV_GET && options->trust_gds && io_is_on_device(options->io)) return TL_OK;
-    item->io.checksums = kv_checksums_attach(item->header, item->io.layers, allocate_ram(item, item->shape->bytes));
-    return item->io.checksums ? TL_OK : OUT_OF_MEMORY(error);
-}
-
-static tl_status attach_writer(kv_item *item, tl_error *error) {
-    const kv_frames *frames = &item->header->frames;
-    frame_writer *writer = item->io.writer = calloc(1, sizeof *writer);
-    if (!writer) return OUT_OF_MEMORY(error);
-    writer->codec = &lossless_codec;
-    writer->seed = kv_frame_seed(&item->name);
-    writer->stored_at = frames->stored_at;
-    writer->sizes = frames->sizes;
-    writer->copy_size = entry_size(item) - item->header->size;
-    writer->copy = allocate_ram(item, writer->copy_size);
-    for (uint32_t i = 0; i < item->header->layer_count; i++) item->io.layers[i].writer = writer;
-    return TL_OK;
-}
-
-/* What GPUDirect Storage delivers is not read back to fill the RAM cache. */
-static tl_status open_frames(kv_item *item, tl_error *error) {
-    const tl_kv *store = item->job->store;
-    const kv_header *header = item->header;
-    if (io_is_on_device(store->options.io) || !allocate_ram(item, span_of(&header->frames)))
-        return kv_frames_open(header, item->file, header->frames.stored_at[0], &item->io.decoded, error);
-    return kv_frames_open(header, store->pinned, item->ram->offset, &item->ram->decoded, error);
-}
-
-static tl_status plan_io(kv_item *item, tl_error *error) {
-    const kv_shape *shape = item->shape;
-    const kv_ram_block *from_ram = item->state == KV_ITEM_FROM_RAM ? item->ram : NULL;
-    kv_item_io *io = &item->io;
-    io->regions = malloc(shape->part_count * sizeof *io->regions);
-    io->layers = malloc(shape->header.layer_count * sizeof *io->layers);
-    io->batches = calloc(shape->header.layer_count, sizeof *io->batches);
-    if (!io->regions || !io->layers || !io->batches) return OUT_OF_MEMORY(error);
-    if (item->state == KV_ITEM_READING && has_frames(item)) TRY(open_frames(item, error));
-
-    storage_file *decoded = item->ram && item->ram->decoded ? item->ram->decoded : io->decoded;
-    storage_file *file = decoded ? decoded : from_ram ? item->job->store->pinned : item->file;
-    const uint64_t offset = decoded ? 0 : from_ram ? from_ram->offset : item->header->size;
-    kv_shape_extents(shape, item->pages, file, offset, io->regions, io->layers);
-    cut_batches(item, goes_through_ram(item) ? item->file : file);
-    if (from_ram || decoded) return TL_OK;
-    return has_frames(item) ? attach_writer(item, error) : attach_checksums(item, error);
-}
-
-/* On any thread. */
-static void on_batch_end(void *context, const tl_error *failure) {
-    kv_batch *batch = context;
-    tl_kv *store = batch->item->job->store;
-    os_lock(&store->lock);
-    batch->status = failure ? failure->code : TL_OK;
-    if (failure && failure->code != TL_ERROR_CANCELLED && failure->code != TL_ERROR_CHANGED &&
-        failure->code != TL_ERROR_FORMAT)
-        store->stats.last_error = *failure;
-    batch->next = store->loop.finished_batches;
-    store->loop.finished_batches = batch;
-    kv_loop_wake(store);
-    os_unlock(&store->lock);
-}
-
-/* The batch's frames, from the entry to its block of the RAM cache. */
-static extent frames_into_ram(const kv_batch *batch) {
-    const kv_item *item = batch->item;
-    const tl_kv *store = item->job->store;
-    const frame_table *table = item->ram->decoded->frames;
-    const extent *first = &item->io.layers[batch->first], *last = &item->io.layers[batch->end - 1];
-    const uint64_t end = last->offset + last->size;
-    if (end == first->offset) return (extent){.file = item->file};
-    const uint64_t from = table->stored_at[frame_holding(table, first->offset)];
-    return (extent){.file = item->file,
-                    .offset = item->header->frames.stored_at[0] + (from - item->ram->offset),
-                    .size = table->stored_at[frame_holding(table, end - 1) + 1] - from,
-                    .memory = {.device = store->host, .base = store->pinned->memory, .offset = from},
-                    .unfenced = true};
-}
-
-static tl_status add_batch(kv_batch *batch, tl_error *error) {
-    kv_item *item = batch->item;
-    tl_kv_job *job = item->job;
-    const bool from_ram = item->state == KV_ITEM_FROM_RAM || batch->in_ram, fills = !from_ram && goes_through_ram(item);
-    tl_transfer **transfer = from_ram ? &job->ram_transfer : &job->transfer;
-    const tl_transfer_options options = {.size = sizeof options,
-                                         .io = from_ram ? TL_IO_AUTO : job->store->options.io,
-                                         .priority = job->kind == KV_PUT ? TL_PRIORITY_BACKGROUND : TL_PRIORITY_NORMAL,
-                                         .total_bytes = job->bytes};
-    if (!*transfer) TRY(tl_transfer_create(job->store->engine, &options, transfer, error));
-
-    const size_t count = fills ? 1 : batch->end - batch->first;
-    extent *extents = malloc(count * sizeof *extents);
-    if (!extents) return OUT_OF_MEMORY(error);
-    for (size_t i = 0; i < count; i++) extents[i] = fills ? frames_into_ram(batch) : item->io.layers[batch->first + i];
-    const direction way = job->kind == KV_PUT ? IO_WRITE : IO_READ;
-    TRY(transfer_add_apart(*transfer, way, extents, count, on_batch_end, batch, error));
-    item->io.running++;
-    job->batches++;
-    return TL_OK;
-}
-
-static tl_status add_next_batch(kv_item *item, tl_error *error) {
-    return add_batch(&item->io.batches[item->io.added++], error);
-}
-
 static void start_io(kv_item *item) {
     tl_error error;
-    if (plan_io(item, &error) != TL_OK || add_next_batch(item, &error) != TL_OK) fail(item, &error);
+    if (kv_io_plan(item, &error) != TL_OK || kv_io_add_next_batch(item, &error) != TL_OK) fail(item, &error);
     item->job->has_batches_to_add |= item->io.count > 1;
 }
 
@@ -338,6 +182,7 @@ static void run_lookup(kv_task *self) {
 
 static void run_open(kv_task *self) {
     open_matching(self, engine_storage(self->base.engine));
+    self->mappable = self->found.result == TL_KV_OK && file_suits_zero_copy(self->found.file);
 }
 
 static void after_open(kv_task *self) {
@@ -353,6 +198,7 @@ static void after_open(kv_task *self) {
         fail_for_memory(item);
     } else {
         item->file = found->file;
+        item->io.mappable = self->mappable;
         *item->header = found->header;
         *found = (kv_entry_info){0};
         start_read(item);
@@ -367,7 +213,7 @@ void kv_get_add_batches(tl_kv_job *job) {
         for (kv_item *item = job->items; item < job->items + job->admitted; item++) {
             if (item->failure || item->io.added == item->io.count) continue;
             tl_error error;
-            if (add_next_batch(item, &error) != TL_OK) fail(item, &error);
+            if (kv_io_add_next_batch(item, &error) != TL_OK) fail(item, &error);
             job->has_batches_to_add = true;
         }
     }
@@ -511,18 +357,6 @@ static void run_publish(kv_task *self) {
     kv_space_measure(self);
 }
 
-static void publish_in_ram(kv_item *item, const kv_header *header) {
-    tl_kv *store = item->job->store;
-    kv_ram_block *block = item->ram;
-    if (header->frames.count) {
-        const uint64_t size = span_of(&header->frames);
-        if (size > item->io.writer->copy_size) return;
-        if (kv_frames_open(header, store->pinned, block->offset, &block->decoded, NULL) != TL_OK) return;
-        kv_ram_shrink(&store->ram, block, size);
-    }
-    kv_ram_publish(&store->ram, block);
-}
-
 /* The entry counts even if its job has stopped waiting. */
 static void after_publish(kv_task *self) {
     kv_item *item = self->item;
@@ -533,7 +367,7 @@ static void after_publish(kv_task *self) {
     }
     const uint64_t size = self->found.file->size;
     kv_space_add_entry(self->store, self->folder, &(kv_scan_entry){header->name, header->parent, size, 0});
-    if (item && item->ram) publish_in_ram(item, header);
+    if (item && item->ram) kv_io_publish_copy(item, header);
     if (item) finish(item, TL_KV_OK);
 }
 
@@ -555,20 +389,16 @@ static tl_kv_result result_of(const kv_batch *batch) {
     return batch->status == TL_ERROR_CHANGED ? TL_KV_VANISHED : failure_of(batch->status);
 }
 
-static void decode_from_ram(kv_batch *batch) {
-    tl_error error;
-    batch->in_ram = true;
-    if (add_batch(batch, &error) != TL_OK) fail(batch->item, &error);
-}
-
 void kv_batch_finish(kv_batch *batch) {
     kv_item *item = batch->item;
     tl_kv_job *job = item->job;
     if (!item->failure && batch->status != TL_OK) item->failure = result_of(batch);
-    if (!item->failure && goes_through_ram(item) && !batch->in_ram)
-        decode_from_ram(batch);
-    else if (!item->failure && job->kind == KV_GET)
+    tl_error error;
+    if (!item->failure && batch->fills_ram) {
+        if (kv_io_decode_from_ram(batch, &error) != TL_OK) fail(item, &error);
+    } else if (!item->failure && job->kind == KV_GET) {
         verify(batch);
+    }
     job->batches--;
     if (--item->io.running || (!item->failure && item->io.added < item->io.count)) return;
 

@@ -32,11 +32,13 @@ typedef struct kv_batch {
     kv_item *item;
     uint32_t first, end;
     tl_status status;
-    bool in_ram; /* its frames have been read into the RAM cache, to be decoded from there */
+    bool fills_ram; /* its frames are on their way to the RAM cache, to be decoded from there */
     bool verified;
 } kv_batch;
 
 typedef struct kv_item_io {
+    tl_transfer *transfer; /* one of its job's */
+    bool mappable;         /* its entry suited zero-copy when it was opened */
     region *regions;
     extent *layers;
     kv_checksums *checksums; /* NULL if the bytes are not checked, or are frames, which check themselves */

@@ -126,6 +126,7 @@ static tl_status submit(tl_kv *store, kv_kind kind, const tl_kv_block *blocks, c
         release(self);
         return status;
     }
+    self->stream_was_busy = self->fences.waiting;
     os_lock(&store->lock);
     admit(store, self);
     os_unlock(&store->lock);

@@ -9,7 +9,7 @@ struct tl_kv_job {
     /* Constant. */
     tl_kv *store;
     kv_kind kind;
-    bool prefix;
+    bool prefix, stream_was_busy;
     kv_name parent;
     double began, timeout;
     arena memory;

@@ -6,6 +6,8 @@
 /* How often to check for stalled folders. */
 static const double TICK_SECONDS = 0.05;
 
+static const double UNPINNING_POLL_SECONDS = 250e-6;
+
 /* How long closing waits for tasks, so that on healthy storage none outlives the store. */
 static const double GRACE_SECONDS = 0.25;
 
@@ -155,12 +157,19 @@ static void end_job(tl_kv_job *job) {
     kv_job_complete(job);
 }
 
-static bool end_finished_jobs(tl_kv *store) {
+/* A zero-copy get outlasts its keys until its pages are unpinned, which waits for the GPU. */
+static bool end_finished_jobs(tl_kv *store, double *due) {
     bool any = false;
     for (kv_link *link = store->loop.jobs.next, *next; link != &store->loop.jobs; link = next) {
+        tl_kv_job *job = kv_job_at(link);
         next = link->next;
-        any |= !kv_job_at(link)->unfinished;
-        if (!kv_job_at(link)->unfinished) end_job(kv_job_at(link));
+        if (job->unfinished) continue;
+        if (job->transfer && tl_transfer_wait(job->transfer, 0, NULL) == TL_PENDING) {
+            *due = fmin(*due, kv_now(store) + UNPINNING_POLL_SECONDS);
+            continue;
+        }
+        end_job(job);
+        any = true;
     }
     return any;
 }
@@ -171,12 +180,12 @@ static double advance(tl_kv *store) {
     const double now = kv_now(store);
     double due = INFINITY;
     for (kv_link *link = jobs->next; link != jobs; link = link->next) due = fmin(due, poll_job(kv_job_at(link), now));
-    end_finished_jobs(store);
+    end_finished_jobs(store, &due);
     do {
         kv_items_start_queued(store);
         for (kv_link *link = jobs->next; link != jobs; link = link->next) kv_get_add_batches(kv_job_at(link));
         for (kv_link *link = jobs->next; link != jobs && kv_put_start_writes(kv_job_at(link));) link = link->next;
-    } while (end_finished_jobs(store));
+    } while (end_finished_jobs(store, &due));
     kv_space_trim(store);
     update_totals(store);
     return fmin(due, kv_scans_advance(store));

@@ -25,6 +25,7 @@ struct kv_task {
     kv_entry_ref entry;
     uint64_t size, layout, dtypes, frame_count;
     kv_entry_info found; /* the task frees what is left in it */
+    bool mappable;
     kv_scan scan;
     struct kv_record *victim; /* to evict, with copies of its times */
     int64_t modified_ns;

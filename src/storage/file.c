@@ -176,7 +176,7 @@ double file_cached_fraction(storage_file *file, uint64_t offset, uint64_t size) 
     return file->kind == VOLUME_RAM ? 1 : os_file_cached(self->handle, self->probe, offset, size);
 }
 
-static tl_status file_map(storage_file *file, uint64_t offset, size_t size, os_mapping *mapping, tl_error *error) {
+tl_status file_map(storage_file *file, uint64_t offset, size_t size, os_mapping *mapping, tl_error *error) {
     const int cause = os_file_map(((mounted_file *)file)->handle, offset, size, mapping);
     return cause ? os_file_error(error, cause, "map", file->name) : TL_OK;
 }

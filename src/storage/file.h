@@ -34,6 +34,7 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error);
 tl_status file_write(storage_file *file, storage_io *io, tl_error *error);
 void file_end_run(storage_file *file, void *cursor);
 double file_cached_fraction(storage_file *file, uint64_t offset, uint64_t size);
+tl_status file_map(storage_file *file, uint64_t offset, size_t size, os_mapping *mapping, tl_error *error);
 void file_finish(mounted_file *self);
 
 /* The granularity at which a short direct request can resume. Unlike the alignment, it ignores the page size. */

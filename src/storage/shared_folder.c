@@ -100,6 +100,7 @@ static const storage_ops shared_ops = {.read = file_read,
                                        .write = file_write,
                                        .end_run = file_end_run,
                                        .cached_fraction = file_cached_fraction,
+                                       .map = file_map,
                                        .supports = gds_supports,
                                        .close = temp_file_close};
 

@@ -143,15 +143,20 @@ static inline work start_on(void *stream, tl_kv *store, char kind, const char *k
     for (uint32_t i = 0; i < layers; i++)
         parts[i] = (tl_kv_part){
             {device, self.memory.base, i * layer_size, stream}, layer_size, 1, 0, self.block_size, i, element};
+    uint8_t *bytes = NULL;
     for (size_t i = 0; i < count; i++) {
         pages[i] = i;
         names[i] = (tl_kv_key){&keys[i], 1};
         blocks[i] = (tl_kv_block){names[i], parts, layers, &pages[i], 1};
-        uint8_t *bytes = block_bytes(self.block_size, kind == 'p' ? (uint64_t)keys[i] : 0);
+        if (kind == 'l') continue;
+        if (!bytes || kind == 'p') {
+            free(bytes);
+            bytes = block_bytes(self.block_size, kind == 'p' ? (uint64_t)keys[i] : 0);
+        }
         const tl_memory place = {device, self.memory.base, i * self.block_size, NULL};
-        if (kind != 'l') assert_ok(tl_memory_write(place, bytes, self.block_size, &error));
-        free(bytes);
+        assert_ok(tl_memory_write(place, bytes, self.block_size, &error));
     }
+    free(bytes);
     options.size = sizeof options;
     assert_ok(kind == 'l' ? tl_kv_lookup(store, names, count, &options, &self.job, &error)
                           : (self.gets ? tl_kv_get : tl_kv_put)(store, blocks, count, &options, &self.job, &error));
