@@ -11,7 +11,7 @@ from .._core import torch_framework as _torch
 from .._core.checkpoint import Checkpoint
 from .._core.read import Request, read, shape_in
 from .._native import Entry, Error
-from . import hooks, matching
+from . import hooks, linear_experts, matching
 from .matching import Slot
 from .transforms.lazy import LazyTensor
 from .transforms.stored import StoredWeight
@@ -204,16 +204,32 @@ def _persistent(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: slot.tensor for name, slot in matching.slots_of(model).items() if slot.persistent}
 
 
-def from_transformers(model: Any, state: State, given: list[Any] | None = None) -> State:
-    """Applies renamings and converters: by default `from_pretrained`'s for this model, under which other names stay."""
-    loading: Any = sys.modules.get("transformers.core_model_loading")
-    if loading is None:  # before version 5, a model has its checkpoint's layout
-        return state
+def _steps(model: Any, given: list[Any] | None = None) -> tuple[Any, list[Any], list[Any]]:
+    """transformers' loading module, with the model's renamings and its converters."""
+    from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     steps: list[Any] = given or get_model_conversion_mapping(model)
     renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
-    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+    return loading, renamings, [step for step in steps if isinstance(step, loading.WeightConverter)]
+
+
+def merge_linear_experts(model: Any, state: State) -> State:
+    """Of a transformers model, which may be on the meta device."""
+    (loading, *steps), own = _steps(model), _persistent(model)
+
+    def renamed(name: str) -> str:
+        return loading.rename_source_key(name, *steps, model.base_model_prefix, own)[0]  # type: ignore[no-any-return]
+
+    return linear_experts.merge(model, own, state, renamed)
+
+
+def from_transformers(model: Any, state: State, given: list[Any] | None = None) -> State:
+    """Applies renamings and converters: by default `from_pretrained`'s for this model, under which other names stay."""
+    if "transformers.core_model_loading" not in sys.modules:  # before version 5, a model has its checkpoint's layout
+        return state
+    state = merge_linear_experts(model, state)
+    loading, renamings, converters = _steps(model, given)
     by_pattern = {pattern: step for step in converters for pattern in step.source_patterns}
     own = _persistent(model)
     origins: dict[str, str] = {}

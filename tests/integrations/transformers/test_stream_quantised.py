@@ -18,6 +18,8 @@ KINDS = {
     "llama": SIZES,
     "qwen3_moe": SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "gpt_oss": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": SIZES | {"num_local_experts": 4, "intermediate_size": 64, "intermediate_size_mlp": 64},
+    "mixtral": SIZES | {"num_local_experts": 4},
     "gpt2": {"vocab_size": 64, "n_embd": 128, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_id": 2},
 }
 
@@ -71,6 +73,29 @@ def test_gptq_layers_become_merged_experts_and_conv1d_weights(kind, tmp_path, de
         module = Auto.from_config(resident.config).eval()
     if kind == "gpt2":  # the other has buffers that no checkpoint holds
         assert_alike(logits, tensorlift.stream(module, tmp_path, device=device), resident)
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "mixtral"])
+def test_experts_that_llm_compressor_saves_as_linear_layers_are_merged(kind, tmp_path, device):
+    tensors = made(tmp_path, kind)
+    resident = Auto.from_pretrained(tmp_path)
+    tensors = {name: each for name, each in tensors.items() if ".experts." not in name}
+    for name, merged in [(name, each.data) for name, each in resident.named_parameters() if ".experts." in name]:
+        prefix, _, last = name.replace(".mlp.", ".block_sparse_moe." if kind == "mixtral" else ".mlp.").rpartition(".")
+        levels = torch.randint(-127, 128, merged.shape, dtype=torch.int8)
+        merged.copy_(levels / 1024)
+        for number, expert in enumerate(merged if merged.dim() == 2 else levels if kind == "mixtral" else levels.mT):
+            halves = (expert[::2], expert[1::2]) if kind == "gpt_oss" else expert.chunk(2)
+            for part, each in zip(("gate", "up"), halves, strict=True) if "gate" in last else [("down", expert)]:
+                scale = {"weight_scale": torch.full((len(each), 1), 1 / 1024)}
+                for role, stored in ({"bias": each} if merged.dim() == 2 else {"weight": each} | scale).items():
+                    tensors[f"{prefix}.{number}.{part}_proj.{role}"] = stored.clone()
+    rewrite(tmp_path, tensors, quantization_config={"quant_method": "compressed-tensors", "format": "int-quantized"})
+    assert_alike(logits, tensorlift.stream(tmp_path, device=device), resident.to(device))
+    del tensors[f"{prefix}.3.up_proj.weight"], tensors[f"{prefix}.3.up_proj.weight_scale"]
+    rewrite(tmp_path, tensors)
+    with pytest.raises(tensorlift.Error, match=r"lacks '.*experts\.3\.up_proj\.weight', a part of an expert"):
+        tensorlift.stream(tmp_path, device=device)
 
 
 @pytest.mark.full

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ..._core.checkpoint import Checkpoint
+from ..._io import linear_experts
 from ..._io import matching as _matching
-from ..._io.conversion import restore_axes
+from ..._io.conversion import merge_linear_experts, restore_axes
 from ..._io.matching import Strictness
 from ..._io.transforms.lazy import LazyTensor
 from ..._io.transforms.stored import for_conv1d
@@ -26,13 +27,13 @@ def build(repository: Repository, options: Options, checkpoint: Checkpoint, stat
         raise Error(f"streaming by name needs transformers 5, and this is {transformers.__version__}. Upgrade it.")
     model_class, config, arguments = _configure(transformers, repository, options.model_class, dict(options.arguments))
     packed = {name: each.leaf.stored for name, each in state.items() if each.leaf.stored.packing}
-    if packed or checkpoint.format == "gguf":
+    if packed or checkpoint.format == "gguf" or linear_experts.prefixes(state):
         with torch.device("meta"):
             outline = model_class(copy.deepcopy(config))
         state = state | {name: LazyTensor.of(checkpoint, each) for name, each in for_conv1d(outline, packed).items()}
         if not packed and any(name.startswith(("blk.", "enc.blk.")) for name in state):
             state = gguf_weights.convert(outline, checkpoint, state)
-        state = restore_axes(state, _matching.slots_of(outline))
+        state = restore_axes(merge_linear_experts(outline, state), _matching.slots_of(outline))
     names, dtype = options.names, options.dtype
     load = _checking(model_class, names).from_pretrained
     model, found = load(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **arguments)
