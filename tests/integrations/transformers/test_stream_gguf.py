@@ -21,6 +21,14 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 STATED_YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 4096}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOW = {"sliding_window": 8, "query_pre_attn_scalar": 32}
+SHARED = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED |= {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.8}
+STATED_SHARED = EXPERTS | {"expert_shared_count": 1, "expert_feed_forward_length": 32, "leading_dense_block_count": 1}
+STATED_SHARED |= {"expert_group_count": 2, "expert_group_used_count": 1, "expert_weights_scale": 1.8}
+LATENT = SHARED | {"kv_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 16, "v_head_dim": 8}
+LATENT |= {"num_key_value_heads": 4, "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
+STATED_LATENT = STATED_SHARED | STATED_YARN | {"rope.scaling.yarn_log_multiplier": 0.0707, "rope.dimension_count": 32}
+STATED_LATENT |= {"attention.kv_lora_rank": 32, "attention.head_count_kv": 1}
 
 CASES = {  # llama.cpp's name, the settings, and the metadata that states them
     "llama": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}}, {}),
@@ -32,6 +40,33 @@ CASES = {  # llama.cpp's name, the settings, and the metadata that states them
         "gpt-oss",
         {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_scaling": YARN | {"truncate": False}} | WINDOW,
         EXPERTS | STATED_YARN | {"attention.sliding_window": 8},
+    ),
+    "deepseek_v2": (  # as early files have it
+        "deepseek2",
+        LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+        STATED_LATENT | {"attention.key_length": 48, "attention.value_length": 8},
+    ),
+    "deepseek_v3": (
+        "deepseek2",
+        LATENT | {"q_lora_rank": 32, "norm_topk_prob": True},
+        STATED_LATENT
+        | {"attention.key_length": 64, "attention.value_length": 32, "attention.q_lora_rank": 32}
+        | {"attention.key_length_mla": 48, "attention.value_length_mla": 8, "expert_weights_norm": True},
+    ),
+    "glm4_moe": (
+        "glm4moe",
+        SHARED | {"attention_bias": True, "use_qk_norm": True, "norm_topk_prob": False},
+        STATED_SHARED | {"block_count": 3, "nextn_predict_layers": 1, "rope.dimension_count": 16},
+    ),
+    "minimax_m2": (
+        "minimax-m2",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "partial_rotary_factor": 0.5},
+        EXPERTS | {"rope.dimension_count": 16},
+    ),
+    "granitemoe": (
+        "granitemoe",
+        {"num_local_experts": 4, "attention_multiplier": 0.1, "residual_multiplier": 0.22, "logits_scaling": 6.0},
+        EXPERTS | {"attention.scale": 0.1, "residual_scale": 0.22, "logit_scale": 6.0},
     ),
     "gemma3_text": (
         "gemma3",
@@ -68,15 +103,27 @@ def converted(kind):
     model, tensors = transformers.AutoModelForCausalLM.from_config(config).eval(), {}
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
+    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("correction_bias")]
+    for name, weight in (*model.named_parameters(), *biases):
         weight.copy_(torch.randint(-16, 16, weight.shape) / 64)
         if ".experts." in name:
             tensors.update(experts_of(architecture, name, weight))
             continue
-        if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        layer = ".".join(["blk", *name.split(".")[2:3]])
+        if name.endswith(("correction_bias", "moe.router.weight")):
+            tensors[f"{layer}.exp_probs_b.bias" if weight.dim() == 1 else f"{layer}.ffn_gate_inp.weight"] = weight + 0
+            continue
+        if kind == "deepseek_v3" and "kv_b_proj" in name:
+            keys, values = weight.view(4, 24, 32).split([16, 8], 1)
+            tensors[f"{layer}.attn_k_b.weight"] = keys.transpose(1, 2).contiguous()
+            tensors[f"{layer}.attn_v_b.weight"] = values.contiguous()
+            continue
+        if architecture in ("llama", "granitemoe") and name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = weight.view(-1, 2, 16, 64).transpose(1, 2).reshape(weight.shape)
         theirs = names.get_name(name + ".weight" * name.endswith("sinks"), try_suffixes=[".weight", ".bias"])
         tensors[theirs] = weight.squeeze(0) + ("gemma" in kind and "norm" in name)
+    if kind == "glm4_moe":
+        tensors |= {"blk.2.attn_norm.weight": torch.ones(64), "blk.2.nextn.enorm.weight": torch.ones(64)}
     if kind == "llama":
         tensors["rope_freqs.weight"] = 5e4 ** -(torch.arange(16) / 16) / model.model.rotary_emb.inv_freq
     return model, tensors, {"architecture": architecture, "metadata": METADATA | metadata}
@@ -88,6 +135,16 @@ def test_a_file_alone_gives_the_model_that_it_was_made_from(kind, tmp_path, devi
     streamed = tensorlift.stream(write_gguf(tmp_path / "a.gguf", tensors, **described), device=device)
     assert type(streamed) is type(resident)
     assert_alike(logits, streamed, resident.to(device))
+
+
+def test_a_file_with_latent_attention_is_a_source_unless_it_routes_otherwise(tmp_path):
+    resident, tensors, described = converted("deepseek_v3")
+    resident.save_pretrained(tmp_path)
+    path = write_gguf(tmp_path / "a.gguf", tensors, **described)
+    assert_alike(logits, tensorlift.stream(tmp_path, path, device="cpu"), resident)
+    described["metadata"]["expert_gating_func"] = 1
+    with pytest.raises(tensorlift.Error, match="expert_gating_func is more than transformers' deepseek_v3 can follow"):
+        tensorlift.stream(write_gguf(tmp_path / "b.gguf", tensors, **described), device="cpu")
 
 
 def test_a_file_is_found_by_its_folder_by_gguf_file_and_without_an_extension(tmp_path):

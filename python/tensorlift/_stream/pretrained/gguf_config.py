@@ -4,6 +4,7 @@ transformers' tables name the sizes. They pass over RoPE scaling and some widths
 model, so those are added here.
 """
 
+import ctypes
 import importlib
 import math
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from ..._core.checkpoint import Checkpoint
 from ..._core.read import Request, read
 from ..._native import Error
+from . import gguf_mixtures
 
 MODEL_TYPES = {
     **{name: name for name in ("llama", "qwen2", "qwen3", "phi3", "gemma2", "gemma3", "starcoder2", "t5")},
@@ -20,6 +22,7 @@ MODEL_TYPES = {
     "qwen3moe": "qwen3_moe",
     "gpt-oss": "gpt_oss",
     "t5encoder": "t5",
+    **gguf_mixtures.MODEL_TYPES,
 }
 """By llama.cpp's name. For the other architectures in those tables, transformers converts weights with NumPy."""
 
@@ -64,7 +67,11 @@ def architecture_of(checkpoint: Checkpoint) -> str:
 def read_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """As a config.json would have it."""
     architecture, metadata = architecture_of(checkpoint), checkpoint.metadata() or {}
-    own = {key.partition(".")[2]: value for key, value in metadata.items() if key.startswith(f"{architecture}.")}
+    own = {
+        key.partition(".")[2]: _as_written(value)
+        for key, value in metadata.items()
+        if key.startswith(f"{architecture}.")
+    }
     try:
         vocabulary = checkpoint.tensors["token_embd.weight"].shape[0]
         if architecture in converters():
@@ -81,13 +88,28 @@ def read_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"dtype": "float32", **config, **{f"{name}_token_id": value for name, value in tokens.items()}}
 
 
+def _as_written(value: Any) -> Any:
+    """The file has 0.22 in float32, as 0.2199999988."""
+    if not isinstance(value, float):
+        return value
+    return next((short for digits in range(1, 8) if _as_stored(short := float(f"{value:.{digits}g}")) == value), value)
+
+
+def _as_stored(value: float) -> float:
+    return ctypes.c_float(value).value
+
+
 def _from_tables(checkpoint: Checkpoint, architecture: str, own: dict[str, Any]) -> dict[str, Any]:
     from transformers.integrations import ggml
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     library: Any = ggml
     kind, tensors = MODEL_TYPES[architecture], checkpoint.tensors
-    names = library.GGUF_CONFIG_MAPPING[kind] | _SETTINGS
+    if is_ours := architecture in gguf_mixtures.MODEL_TYPES:
+        kind = gguf_mixtures.kind_of(architecture, tensors)
+        if key := gguf_mixtures.unsupported(kind, own):
+            raise Error(f"the GGUF file's {key} is more than transformers' {kind} can follow. {_WAY_OUT}")
+    names = library.GGUF_CONFIG_MAPPING["llama" if is_ours else kind] | _SETTINGS
     config: dict[str, Any] = dict(library.GGUF_CONFIG_DEFAULTS_MAPPING.get(kind, {}))
     config |= {names[key]: value for key, value in own.items() if names.get(key)}
     config["tie_word_embeddings"] = "output.weight" not in tensors
@@ -103,7 +125,9 @@ def _from_tables(checkpoint: Checkpoint, architecture: str, own: dict[str, Any])
     config["num_key_value_heads"] = own.get("attention.head_count_kv", heads)
     config["sliding_window"] = own.get("attention.sliding_window") or None
     config.setdefault("rope_theta", 10000.0)  # llama.cpp's default
-    if own.get("expert_count"):
+    if is_ours:
+        config |= gguf_mixtures.settings(kind, own, tensors)
+    if own.get("expert_count") and "n_routed_experts" not in config:
         kind = "mixtral" if kind == "llama" else kind
         merged = tensors.get("blk.0.ffn_down_exps.weight") or tensors["blk.0.ffn_down.0.weight"]
         config["moe_intermediate_size" if kind.startswith("qwen") else "intermediate_size"] = merged.shape[-1]
@@ -126,7 +150,8 @@ def _rope(checkpoint: Checkpoint, kind: str, own: dict[str, Any], config: dict[s
     stored = dict(zip(names, read(checkpoint, [Request(name, dtype="F32") for name in names]), strict=True))
     divisors, long, short = (stored.get(name) for name in ROPE_TENSORS)
     share = own.get("rope.dimension_count", config["head_dim"]) / config["head_dim"]
-    if kind != "phi3" and (share != 1 or long is not None):
+    is_partial = kind in ("glm4_moe", "minimax_m2")
+    if kind != "phi3" and ((share != 1 and not is_partial) or long is not None):
         raise Error(f"the GGUF file has a form of RoPE that transformers' {kind} lacks. {_WAY_OUT}")
     if kind == "phi3":
         original = own.get("rope.scaling.original_context_length", own["context_length"])
@@ -135,10 +160,14 @@ def _rope(checkpoint: Checkpoint, kind: str, own: dict[str, Any], config: dict[s
             factors = {"long_factor": long.tolist(), "short_factor": short.tolist()}
             return found | {"rope_scaling": {"rope_type": "longrope", **factors}}
         return found
+    own = dict(own)
+    multiplier = own.pop("rope.scaling.yarn_log_multiplier", None) if "kv_lora_rank" in config else None
     scaling = _rope_scaling(own) if divisors is None else _llama3_scaling(divisors, config["rope_theta"])
     if kind == "gpt_oss":
         scaling = scaling | {"truncate": False} if scaling else {"rope_type": "default"}
-    return {"rope_scaling": scaling} if scaling else {}
+    if scaling and multiplier:
+        scaling |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * multiplier, 6))
+    return ({"rope_scaling": scaling} if scaling else {}) | ({"partial_rotary_factor": share} if is_partial else {})
 
 
 def _rope_scaling(own: dict[str, Any]) -> dict[str, Any]:

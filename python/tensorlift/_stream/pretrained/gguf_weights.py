@@ -16,6 +16,7 @@ _COUNTS = {
     "expert_used_count": "num_experts_per_tok",
 }
 _EXPERTS = re.compile(r".*\blayers\.(\d+)\.\w+\.experts\.(gate_up|down)_proj(_bias)?")
+_ROUTERS = re.compile(r".*\blayers\.(\d+)\..*\.(?:(router\.weight)|e_score_correction_bias)")
 
 
 def convert(model: Any, checkpoint: Checkpoint, state: State) -> State:
@@ -26,7 +27,8 @@ def convert(model: Any, checkpoint: Checkpoint, state: State) -> State:
     architecture, metadata = gguf_config.architecture_of(checkpoint), checkpoint.metadata() or {}
     for field, setting in _COUNTS.items():
         theirs, own = metadata.get(f"{architecture}.{field}"), getattr(model.config, setting, None)
-        if isinstance(theirs, int) and own not in (None, theirs):  # which the shapes need not show
+        is_latent = architecture == "deepseek2" and field.endswith("_kv")  # whose heads the file counts as one
+        if isinstance(theirs, int) and own not in (None, theirs) and not is_latent:  # which the shapes need not show
             raise Error(
                 f"the GGUF file has a {field.rpartition('.')[2]} of {theirs}, and the model's {setting} is {own}. "
                 "Name the model that the file was made from."
@@ -34,12 +36,30 @@ def convert(model: Any, checkpoint: Checkpoint, state: State) -> State:
     state = {name: tensor for name, tensor in state.items() if name not in gguf_config.ROPE_TENSORS}
     if steps := gguf_config.converters().get(architecture):
         return from_transformers(model, {name: tensor.float() for name, tensor in state.items()}, steps(model.config))
+    state = _without_draft_layers(state, metadata, architecture)
+    _join_latent_heads(state)
     merged = _take_experts(model, state, interleaved=architecture == "gpt-oss")
     # The processors of mixtures of experts only merge them and restore an axis, with NumPy.
     kind = library.TENSOR_PROCESSORS.get(architecture) if not architecture.endswith("moe") else None
+    kind = library.TENSOR_PROCESSORS["llama"] if architecture.startswith("granite") else kind
+    kind = None if architecture == "minimax-m2" else kind
     processor = (kind or library.TensorProcessor)(model.config.to_dict())
     names = _names(model, architecture.removesuffix("encoder"))
     return merged | {names.get(name, name): processor.process(tensor, name).weights for name, tensor in state.items()}
+
+
+def _without_draft_layers(state: State, metadata: dict[str, Any], architecture: str) -> State:
+    """The last layers may predict further tokens, which transformers' model does without."""
+    count, drafts = (metadata.get(f"{architecture}.{key}", 0) for key in ("block_count", "nextn_predict_layers"))
+    dropped = {f"blk.{count - 1 - each}" for each in range(min(drafts, len(state)))}
+    return {name: tensor for name, tensor in state.items() if ".".join(name.split(".")[:2]) not in dropped}
+
+
+def _join_latent_heads(state: State) -> None:
+    """llama.cpp splits DeepSeek's kv_b_proj by head, and transposes the keys' part."""
+    for name in [name for name in state if name.endswith("attn_k_b.weight") and name.replace("k_b", "v_b") in state]:
+        keys, values = state.pop(name).float(), state.pop(name.replace("k_b", "v_b")).float()
+        state.setdefault(name.replace("k_b", "kv_b"), torch.cat([keys.transpose(1, 2), values], 1).flatten(0, 1))
 
 
 def _names(model: Any, architecture: str) -> dict[str, str]:
@@ -57,6 +77,9 @@ def _names(model: Any, architecture: str) -> dict[str, str]:
             theirs = table.get_name(".".join(stem[depth:]))
             if theirs := theirs or (None if depth else table.get_name(".".join(["model", *stem]))):
                 found.setdefault(f"{theirs}.{kind}", name)
+    for name in paths:
+        if match := _ROUTERS.fullmatch(name):
+            found.setdefault(f"blk.{match[1]}.{'ffn_gate_inp.weight' if match[2] else 'exp_probs_b.bias'}", name)
     return found
 
 
