@@ -27,7 +27,5 @@ void set_error(tl_error *error, tl_status code, const char *format, ...) PRINTF_
 /* `words` is what follows the command's name, and ends with NULL. A failure is printed, and gives exit status 1. */
 typedef tl_status command_function(char **words, tl_error *error);
 
-command_function convert_command;
 command_function load_command, inspect_command, devices_command, doctor_command, bench_command, run_command,
-    cache_command, kv_command, comfyui_command;
-command_function verify_command;
+    cache_command, kv_command, comfyui_command, convert_command, verify_command;

@@ -86,13 +86,11 @@ static tl_status allocate_tables(tl_checkpoint *self, const open_state *from, tl
         }
     self->files = arena_allocate(&self->memory, files, sizeof *self->files);
     self->file_memory = arena_allocate(&self->memory, files, sizeof *self->file_memory);
-    self->members = arena_allocate(&self->memory, files, sizeof *self->members);
     self->formats = arena_allocate(&self->memory, files, sizeof *self->formats);
     self->tensors = arena_allocate(&self->memory, tensors, sizeof *self->tensors);
     self->metadata = arena_allocate(&self->memory, entries, sizeof *self->metadata);
-    return self->files && self->file_memory && self->members && self->formats && self->tensors && self->metadata
-               ? TL_OK
-               : OUT_OF_MEMORY(error);
+    return self->files && self->file_memory && self->formats && self->tensors && self->metadata ? TL_OK
+                                                                                                : OUT_OF_MEMORY(error);
 }
 
 static tl_status add_metadata(tl_checkpoint *self, const char *prefix, const header *own, tl_error *error) {
@@ -112,7 +110,6 @@ static tl_status add_file(tl_checkpoint *self, const model *from, size_t part, t
     const size_t file = info->file_count++;
     self->files[file] = next->file;
     self->file_memory[file] = own->memory;
-    self->members[file] = (member_list){own->members, own->member_count};
     self->formats[file] = own->format;
     next->file = NULL;
     own->memory = (arena){0};
@@ -365,10 +362,6 @@ const char *tl_checkpoint_file_identity(const tl_checkpoint *checkpoint, size_t 
 
 tl_engine *checkpoint_engine(const tl_checkpoint *checkpoint) {
     return checkpoint->engine;
-}
-
-member_list checkpoint_members(const tl_checkpoint *checkpoint, size_t file) {
-    return checkpoint->members[file];
 }
 
 storage_file *checkpoint_file(const tl_checkpoint *checkpoint, size_t file) {

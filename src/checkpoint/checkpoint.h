@@ -10,11 +10,6 @@
 #include "format/header.h"
 #include "storage/storage.h"
 
-typedef struct member_list {
-    const archive_member *items;
-    size_t count;
-} member_list;
-
 typedef struct file_identities {
     os_mutex lock;
     bool known;
@@ -30,7 +25,6 @@ struct tl_checkpoint {
     storage_file **files;
     file_identities *identities;
     arena *file_memory;   /* each file's names, shapes and values */
-    member_list *members; /* of each file */
     const char **formats; /* of each file */
     text_list warnings;
     arena memory;
@@ -40,9 +34,6 @@ tl_engine *checkpoint_engine(const tl_checkpoint *checkpoint);
 
 /* `file` is a tl_tensor.file. The checkpoint keeps the reference. */
 storage_file *checkpoint_file(const tl_checkpoint *checkpoint, size_t file);
-
-/* A zip archive's members, by offset. Other files have none. */
-member_list checkpoint_members(const tl_checkpoint *checkpoint, size_t file);
 
 /* Validates a target like tl_load, except for its memory. `stored` receives the bytes that it reads from the file. */
 tl_status checkpoint_check_target(const tl_checkpoint *checkpoint, const tl_target *target, uint64_t *stored,

@@ -10,9 +10,8 @@
 #include "base/sha256.h"
 #include "os/path.h"
 #include "os/sharing.h"
-#include "os/system.h"
 #include "storage/environment.h"
-#include "storage/storage.h"
+#include "storage/temp_file.h"
 
 static const char MAGIC[] = "tensorlift prefetch 1";
 enum { NAME_LENGTH = 32, MAX_RECORDS = 64 };
@@ -65,16 +64,9 @@ void record_write(const char *path, const text_list *files) {
     for (size_t i = 0; i < files->count && contents.size + strlen(files->items[i]) < MAX_RECORD_BYTES; i++)
         builder_add(&contents, files->items[i], strlen(files->items[i]) + 1);
 
-    uint32_t unique;
-    os_random(&unique, sizeof unique);
-    char *folder = storage_parent(path), *temp = text_format("%s.%08" PRIx32, path, unique);
-    os_file file;
-    if (folder && temp && !contents.failed && !os_folder_make(folder, 0700) &&
-        !os_file_create(temp, OS_CREATE_NEW, 0600, &file)) {
-        const int cause = os_file_write(file, contents.bytes, contents.size, 0);
-        if (os_file_close(file) || cause || os_path_rename(temp, path)) os_path_remove(temp);
-    }
-    free(temp);
+    char *folder = storage_parent(path);
+    if (folder && !contents.failed && !os_folder_make(folder, 0700))
+        temp_file_put(path, contents.bytes, contents.size, 0600);
     free(folder);
     builder_release(&contents);
 }

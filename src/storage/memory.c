@@ -111,9 +111,3 @@ void storage_append_range(storage_file *file, const void *bytes, uint64_t size) 
         self->ranges[self->range_count++] = (memory_range){bytes, file->size, size};
     file->size += size;
 }
-
-const uint8_t *storage_address(const storage_file *file, uint64_t offset, uint64_t size) {
-    if (file->ops != &ranges_ops) return file->memory ? file->memory + offset : NULL;
-    const memory_range *range = range_at((const memory_file *)file, offset);
-    return offset + size <= range->offset + range->size ? range->bytes + (offset - range->offset) : NULL;
-}

@@ -8,6 +8,3 @@ tl_status storage_open_ranges(size_t capacity, storage_file **file, tl_error *er
 
 /* Appends a range, before the file is first read. What lies between two ranges is never touched. */
 void storage_append_range(storage_file *file, const void *bytes, uint64_t size);
-
-/* Where a part of any file in host memory lies. NULL if it is not in one piece there, or for any other file. */
-const uint8_t *storage_address(const storage_file *file, uint64_t offset, uint64_t size);

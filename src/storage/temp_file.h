@@ -7,6 +7,9 @@
 /* Refuses a path that a save may not replace: a URL, a folder or a device. */
 tl_status temp_file_check_path(const char *path, tl_error *error);
 
+/* Replaces a small file that can be made again, so it is not synced, and a failure leaves the old one in silence. */
+void temp_file_put(const char *path, const void *bytes, size_t size, uint32_t permissions);
+
 /* The temp files of one save, all for one folder. It bounds how many are open at once. */
 typedef struct temp_group temp_group;
 

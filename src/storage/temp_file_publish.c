@@ -247,6 +247,18 @@ tl_status storage_publish(storage_file *temp, const char *path, cancel_token *ca
     return status;
 }
 
+void temp_file_put(const char *path, const void *bytes, size_t size, uint32_t permissions) {
+    uint32_t unique;
+    os_random(&unique, sizeof unique);
+    char *temp = text_format("%s.%08" PRIx32 ".tmp", path, unique);
+    os_file file;
+    if (temp && !os_file_create(temp, OS_CREATE_NEW, permissions, &file)) {
+        const int cause = os_file_write(file, bytes, size, 0);
+        if (os_file_close(file) || cause || os_path_rename(temp, path)) os_path_remove(temp);
+    }
+    free(temp);
+}
+
 tl_status storage_remove(storage *self, const char *path, cancel_token *cancel, tl_error *error) {
     (void)self;
     int cause = os_path_remove(path);

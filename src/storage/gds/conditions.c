@@ -7,7 +7,9 @@
 #include "base/arithmetic.h"
 #include "storage/gds/cufile.h"
 
-void gds_verdict_add(gds_verdict *verdict, const char *name, bool met, const char *fix, const char *format, ...) {
+PRINTF_LIKE(5)
+static void gds_verdict_add(gds_verdict *verdict, const char *name, bool met, const char *fix, const char *format,
+                            ...) {
     gds_condition *added = &verdict->conditions[verdict->count++];
     *added = (gds_condition){.name = name, .met = met, .fix = met ? "" : fix};
     char finding[sizeof added->finding];

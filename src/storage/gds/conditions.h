@@ -20,9 +20,6 @@ typedef struct gds_verdict {
 /* With no `volume`, only the machine's conditions. One slot stays free. */
 gds_verdict gds_check_conditions(const os_gds_machine *machine, const os_gds_volume *volume);
 
-void gds_verdict_add(gds_verdict *verdict, const char *name, bool met, const char *fix, const char *format, ...)
-    PRINTF_LIKE(5);
-
 /* Whether cuFile can run at all, in any mode. If not, the first condition says why. */
 bool gds_safe_to_open(const os_gds_machine *machine);
 

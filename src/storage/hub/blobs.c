@@ -7,10 +7,10 @@
 #include "base/builder.h"
 #include "os/digest.h"
 #include "os/path.h"
-#include "os/system.h"
 #include "os/thread.h"
 #include "storage/backend.h"
 #include "storage/environment.h"
+#include "storage/temp_file.h"
 
 enum { FOLDER_PERMISSIONS = 0777, FILE_PERMISSIONS = 0666 }; /* less the umask, as the client's */
 
@@ -66,15 +66,7 @@ static bool ref_needs_writing(const pending_ref *ref) {
 /* A failure is ignored, as the client ignores it: the cache may be read-only. */
 static void write_ref(const pending_ref *ref) {
     if (!ref_needs_writing(ref) || make_parent(ref->path)) return;
-    uint32_t unique;
-    os_random(&unique, sizeof unique);
-    char *temp = text_format("%s.%08" PRIx32 ".tmp", ref->path, unique);
-    os_file file;
-    if (temp && !os_file_create(temp, OS_CREATE_NEW, FILE_PERMISSIONS, &file)) {
-        const int cause = os_file_write(file, ref->commit, strlen(ref->commit), 0);
-        if (os_file_close(file) || cause || os_path_rename(temp, ref->path)) os_path_remove(temp);
-    }
-    free(temp);
+    temp_file_put(ref->path, ref->commit, strlen(ref->commit), FILE_PERMISSIONS);
 }
 
 /* Unlinks the first ref that has this path or commit. */

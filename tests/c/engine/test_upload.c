@@ -1,6 +1,5 @@
 /* tl_upload: batches of copies from host memory. */
 #include "c/engine/rig.h"
-#include "storage/memory.h"
 
 static const char *const DEVICES[] = {"cpu", "cuda:0"};
 
@@ -81,27 +80,11 @@ static void test_a_bad_copy_is_named_and_nothing_is_copied(void **state) {
     rig_close(&self);
 }
 
-static void test_only_neighbours_have_one_address(void **state) {
-    (void)state;
-    tl_error error;
-    storage_file *file;
-    const uint8_t bytes[64] = {0};
-    assert_ok(storage_open_ranges(3, &file, &error));
-    storage_append_range(file, bytes, 8);
-    storage_append_range(file, bytes + 8, 8);
-    storage_append_range(file, bytes + 32, 8);
-    assert_ptr_equal(storage_address(file, 4, 12), bytes + 4);
-    assert_null(storage_address(file, 4, 13));
-    assert_ptr_equal(storage_address(file, 16, 8), bytes + 32);
-    storage_release(file);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_separate_allocations_of_any_size_arrive),
         cmocka_unit_test(test_many_small_copies_share_requests),
         cmocka_unit_test(test_a_bad_copy_is_named_and_nothing_is_copied),
-        cmocka_unit_test(test_only_neighbours_have_one_address),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
