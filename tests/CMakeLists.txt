@@ -88,6 +88,7 @@ wrap_functions(kv_zero_copy os_file_map)
 wrap_functions(storage_cache os_file_write os_now os_wait_until)
 wrap_functions(storage_file_version os_descriptor_limit)
 wrap_functions(engine_watchdog os_mount_table_checksum)
+wrap_functions(stream_compression pace_add)
 wrap_functions(stream_streamer os_ram_now os_file_cached)
 wrap_functions(kv_faults os_file_open os_file_read os_file_write os_file_reserve os_file_flush os_file_mount
                          os_file_cached os_folder_list os_folder_space os_path_stat os_path_remove os_date)

@@ -18,6 +18,12 @@ static tl_streamer *streamer;
 static file_image image;
 static uint64_t second; /* target, which ends the block */
 
+/* Only the waits count. The time that the test takes to check a block would pass for compute that hides them. */
+WRAP(void, pace_add, pace *self, uint64_t bytes, double seconds, double idle_seconds) {
+    (void)seconds;
+    __real_pace_add(self, bytes, idle_seconds, idle_seconds);
+}
+
 static void start(uint64_t vram_mib, uint64_t ram_mib, uint64_t second_bytes) {
     second = second_bytes;
     tl_device *device;
@@ -158,7 +164,7 @@ static void test_only_as_much_is_compressed_as_the_compute_cannot_hide(void **st
 }
 
 static double hidden_after(pace *self, double busy, double idle) {
-    for (int i = 0; i < BLOCKS; i++) pace_add(self, 100, busy + idle, idle);
+    for (int i = 0; i < BLOCKS; i++) __real_pace_add(self, 100, busy + idle, idle);
     pace_end_pass(self, 100, 1);
     return pace_hidden_share(self);
 }

@@ -11,6 +11,7 @@ endif()
 file(GLOB fault_sources CONFIGURE_DEPENDS system/faults/*.c)
 add_executable(faults ${fault_sources})
 target_link_libraries(faults PRIVATE test_support deps::vulkan)
+wrap_functions(faults pace_add)
 set_target_properties(faults PROPERTIES RUNTIME_OUTPUT_NAME fault_sweep)
 
 set(wrapper_sources libc.c vendors.c vulkan.c)

@@ -4,6 +4,8 @@
 #include "device/fence_set.h"
 #include "device/gpu_codec.h"
 #include "os/thread.h"
+#include "stream/pace.h"
+#include "support/support.h"
 #include "system/faults/inject.h"
 #include "system/faults/model.h"
 
@@ -57,8 +59,13 @@ static tl_status add_model(tl_streamer *streamer, tl_checkpoint *checkpoint, siz
     return tl_streamer_add(streamer, "model", checkpoint, blocks, count, first, error);
 }
 
-/* Until blocks are compressed in that tier, which after a fault they need never be; and then once more. A pause between
- * steps would count as compute that hides the transfers, and then nothing is worth compressing. */
+/* The GPU always waits, however long the checks take. Otherwise nothing need be worth compressing. */
+WRAP(void, pace_add, pace *self, uint64_t bytes, double seconds, double idle_seconds) {
+    (void)seconds, (void)idle_seconds;
+    __real_pace_add(self, bytes, 1, 1);
+}
+
+/* Until blocks are compressed in that tier, which after a fault they need never be; and then once more. */
 static tl_status step_until(tl_streamer *streamer, size_t first, tl_tier tier, tl_error *error) {
     const double deadline = os_now() + 60;
     for (unsigned more = 2; more;) {
