@@ -84,6 +84,8 @@ def pytest_runtest_setup(item):
     for marker, why_not in (("gpu", why_no_gpu), ("hub", why_no_hub)):
         if item.get_closest_marker(marker) and why_not():
             pytest.skip(why_not())
+    if torch := sys.modules.get("torch"):  # a test's random numbers are the same in every run, and in any order
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
