@@ -1,4 +1,4 @@
-/* The lossless codec on the CPU. It works a tile or two at a time, so that the planes stay in the first cache. */
+/* The lossless codec on the CPU. It works a few tiles at a time, so that the planes stay in the first cache. */
 #include "codec/lossless.h"
 
 #include <string.h>
@@ -26,8 +26,8 @@ typedef struct decoder {
     const codec_job *job;
     frame_layout layout;
     uint32_t slots[MAX_CODED][SLOTS];
-    _Alignas(64) uint8_t symbols[2][MAX_CODED][TILE_ELEMENTS]; /* of 2 tiles */
-    uint8_t copies[2][MAX_STREAM_BYTES];
+    _Alignas(64) uint8_t symbols[MAX_INTERLEAVED][MAX_CODED][TILE_ELEMENTS];
+    uint8_t copies[MAX_INTERLEAVED][MAX_STREAM_BYTES];
 } decoder;
 
 static bool fill_slots(uint32_t slots[SLOTS], const uint8_t *stored) {
@@ -63,11 +63,11 @@ static const uint8_t *open_stream(const decoder *self, rans_stream *stream, uint
     return bytes + (end - start);
 }
 
-/* One coded plane of 1 or 2 tiles that are equally long. */
+/* One coded plane of tiles that are equally long. */
 static bool decode_streams(decoder *self, uint32_t tile, uint32_t count, uint32_t coded) {
     const uint32_t rows = frame_tile_rows(&self->layout, tile);
-    rans_stream streams[2];
-    const uint8_t *ends[2];
+    rans_stream streams[MAX_INTERLEAVED];
+    const uint8_t *ends[MAX_INTERLEAVED];
     for (uint32_t i = 0; i < count; i++) {
         streams[i].symbols = self->symbols[i][coded];
         ends[i] = open_stream(self, &streams[i], (tile + i) * self->layout.coded + coded, rows, self->copies[i]);
@@ -131,9 +131,10 @@ static bool decode_tiles(decoder *self) {
     const uint32_t first = self->job->skip >> layout->width / 2,
                    last = (self->job->skip + self->job->size - 1) >> layout->width / 2;
     for (uint32_t tile = first / TILE_ELEMENTS; tile <= last / TILE_ELEMENTS;) {
-        const bool paired =
-            tile < last / TILE_ELEMENTS && frame_tile_rows(layout, tile + 1) == frame_tile_rows(layout, tile);
-        const uint32_t count = paired ? 2 : 1;
+        const uint32_t reach = tile + MAX_INTERLEAVED - 1;
+        const bool together =
+            reach <= last / TILE_ELEMENTS && frame_tile_rows(layout, reach) == frame_tile_rows(layout, tile);
+        const uint32_t count = together ? MAX_INTERLEAVED : 1;
         for (uint32_t coded = 0; coded < layout->coded; coded++)
             if (!decode_streams(self, tile, count, coded)) return false;
         for (uint32_t i = 0; i < count; i++) write_tile(self, tile++, self->symbols[i]);

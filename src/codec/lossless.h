@@ -6,6 +6,8 @@
 /* A lane moves at most one word for each symbol, and a vector may reach 32 bytes further. */
 enum { VECTOR_SLACK = 32, MAX_STREAM_BYTES = STATE_BYTES + 2 * TILE_ELEMENTS + VECTOR_SLACK };
 
+enum { MAX_INTERLEAVED = 4 };
+
 /* A stream that is being decoded. */
 typedef struct rans_stream {
     uint32_t states[LANES];
@@ -25,7 +27,7 @@ typedef struct lossless_loops {
     void (*split)(uint8_t *const planes[], const uint8_t *elements, uint32_t width, size_t rows);
     void (*join)(uint8_t *elements, const uint8_t *const planes[], uint32_t width, size_t rows);
 
-    /* 1 or 2 streams. Each step waits for the one before, so a second stream is nearly free. */
+    /* 1 stream, or MAX_INTERLEAVED. Each step waits for the one before, so further streams are nearly free. */
     void (*decode)(rans_stream *streams, size_t count, size_t rows, const uint32_t *slots);
 
     /* Writes backwards from `words`, and returns where it stopped. */

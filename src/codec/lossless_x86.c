@@ -133,7 +133,8 @@ AVX2_INLINE void avx2_decode_count(rans_stream *streams, size_t count, size_t ro
 }
 
 AVX2 static void avx2_decode(rans_stream *streams, size_t count, size_t rows, const uint32_t *slots) {
-    count == 1 ? avx2_decode_count(streams, 1, rows, slots) : avx2_decode_count(streams, 2, rows, slots);
+    if (count == 1) avx2_decode_count(streams, 1, rows, slots);
+    for (size_t i = 0; i + 1 < count; i += 2) avx2_decode_count(streams + i, 2, rows, slots); /* more would spill */
 }
 
 /* The quotient is below 2^20, so a float's is within 1 of it in any rounding mode. */
@@ -209,8 +210,9 @@ AVX512 static uint64_t avx512_checksum(const uint8_t *frame, size_t first, size_
 #pragma GCC diagnostic ignored "-Wsign-conversion" /* without optimisation, GCC's own gather macro sets it off */
 
 AVX512_INLINE void avx512_decode_count(rans_stream *streams, size_t count, size_t rows, const uint32_t *slots) {
-    u32x16 x[4], found[4] = {{0}};
-    const uint8_t *words[2] = {streams[0].words, streams[count - 1].words};
+    u32x16 x[2 * MAX_INTERLEAVED], found[2 * MAX_INTERLEAVED] = {{0}};
+    const uint8_t *words[MAX_INTERLEAVED];
+    UNROLLED for (size_t i = 0; i < count; i++) words[i] = streams[i].words;
     UNROLLED for (size_t v = 0; v < 2 * count; v++) x[v] =
         (u32x16)_mm512_loadu_si512(streams[v / 2].states + v % 2 * 16);
     for (size_t row = 0; row < rows; row++) {
@@ -236,7 +238,8 @@ AVX512_INLINE void avx512_decode_count(rans_stream *streams, size_t count, size_
 }
 
 AVX512 static void avx512_decode(rans_stream *streams, size_t count, size_t rows, const uint32_t *slots) {
-    count == 1 ? avx512_decode_count(streams, 1, rows, slots) : avx512_decode_count(streams, 2, rows, slots);
+    count == 1 ? avx512_decode_count(streams, 1, rows, slots)
+               : avx512_decode_count(streams, MAX_INTERLEAVED, rows, slots);
 }
 
 /* 64 bytes from a table of 256, several times faster than gathers. */
