@@ -5,7 +5,7 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-
 get_target_property(rest tensorlift_objects SOURCES)
 set(parsers ${rest})
 set(parsing "/base/(builder|dtype|error|name_table|redact|size|text)|/format/|/checkpoint/(folder|predictor|select|unpack)|/kv/format"
-            "/codec/lossless"
+            "/codec/lossless|/quant/cpu_plain|/quant/plan|/quant/run|/launch/record"
             "/doctor/model_paths|/launch/allocator_policy|/device/(catalog|choose)|/engine/settings|/linux/(cgroup|gds|mount|topology)|/storage/(environment|framed|location|sum_file)"
             "/cache/(index|listing|metadata)|/gds/conditions|/http/(checksums|connection|response|url)|/s3/(protocol|s3|settings)|/hub/(api|url)")
 list(JOIN parsing | parsing)
@@ -20,13 +20,15 @@ add_library(fuzzed STATIC ${parsers} ${rest})
 set(guidance -fsanitize=fuzzer-no-link -fno-sanitize-coverage=stack-depth) # which varies with the stack's address
 set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS "${sanitizers};${guidance}")
 set_source_files_properties(${rest} PROPERTIES COMPILE_OPTIONS "-O0;-g0;-Wno-psabi")
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/codec/quant/cpu_plain.c APPEND PROPERTY COMPILE_OPTIONS ${quant_options})
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/base/checksum_avx2.c APPEND PROPERTY COMPILE_OPTIONS -mavx2)
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/base/checksum_avx512.c APPEND PROPERTY COMPILE_OPTIONS -mavx512f)
 target_include_directories(fuzzed PUBLIC $<TARGET_PROPERTY:tensorlift_objects,INCLUDE_DIRECTORIES>)
 target_link_libraries(fuzzed PUBLIC $<TARGET_PROPERTY:tensorlift_objects,LINK_LIBRARIES>)
 
-add_library(fuzz_harness OBJECT harness.c tables.c world.c)
+add_library(fuzz_harness OBJECT frames.c harness.c tables.c world.c)
 target_link_libraries(fuzz_harness PUBLIC fuzzed)
+target_include_directories(fuzz_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(fuzz_harness PUBLIC ${sanitizers})
 # At a fixed address, a seed gives the same run each time.
 target_link_options(fuzz_harness PUBLIC ${sanitizers} -fsanitize=fuzzer -no-pie)

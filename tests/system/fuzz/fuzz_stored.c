@@ -1,7 +1,11 @@
-/* What Tensorlift itself keeps on a disk: KV entries and their names, and the cache's indexes and notes. A fuzzer
- * seldom finds a checksum, so each input is tried with its own and with the right one. */
+/* What Tensorlift itself keeps on a disk: KV entries and their names, the cache's indexes and notes, and the
+ * prefetcher's records. A fuzzer seldom finds a checksum, so each input is tried with its own and with the right one.
+ */
 #include "base/checksum.h"
+#include "frames.h"
 #include "kv/format.h"
+#include "launch/record.h"
+#include "os/sharing.h"
 #include "storage/cache/cache.h"
 #include "storage/cache/metadata.h"
 #include "storage/hub/url.h"
@@ -50,6 +54,24 @@ static void check_sound(const uint8_t *bytes, uint64_t file_size, const kv_name 
     kv_header_release(&header);
 }
 
+/* A sound version 2 entry's frames, each with its checksum put right. */
+static void read_frames(const uint8_t *entry, size_t size) {
+    uint8_t *bytes = exact_copy(entry, size);
+    kv_header header;
+    storage_file *stored, *decoded;
+    assert(kv_header_decode(bytes, &header));
+    if (header.frames.count) {
+        assert(storage_open_memory(bytes, size, &stored, NULL) == TL_OK);
+        assert(kv_frames_open(&header, stored, header.frames.stored_at[0], &decoded, NULL) == TL_OK);
+        seal_frames(decoded->frames, bytes);
+        read_twice(decoded);
+        storage_release(decoded);
+        storage_release(stored);
+    }
+    kv_header_release(&header);
+    free(bytes);
+}
+
 /* For a file that ends with these bytes, and for one as long as they claim, even if that sum wraps around. */
 static void judge(const uint8_t *bytes, size_t size) {
     kv_name name = {0};
@@ -63,7 +85,10 @@ static void judge(const uint8_t *bytes, size_t size) {
 
     assert(kv_header_read_size(bytes, size) >= size && kv_header_read_size(bytes, size) <= size + 2 * MIB);
     kv_header_parent(bytes, size);
-    if (kv_header_validate(bytes, size, size, &name) == KV_VALID) check_sound(bytes, size, &name);
+    if (kv_header_validate(bytes, size, size, &name) == KV_VALID) {
+        check_sound(bytes, size, &name);
+        read_frames(bytes, size);
+    }
     if (kv_header_validate(bytes, size, claimed, &name) == KV_VALID) check_sound(bytes, claimed, &name);
 }
 
@@ -168,5 +193,37 @@ static void check_source(const input *given) {
     if (listing_covers(source, name)) assert(commit || text_starts_with(name, source));
 }
 
-const fuzz_case fuzz_cases[] = {{'k', check_entry}, {'e', check_entry_name}, {'i', check_cache_index},
-                                {'n', check_note},  {'s', check_source},     {0}};
+#pragma GCC diagnostic ignored "-Wmissing-prototypes"
+
+int __wrap_os_path_ownership(const char *path, os_ownership *ownership) {
+    (void)path;
+    *ownership = (os_ownership){.ours = true};
+    return 0;
+}
+
+int __wrap_os_path_stat(const char *path, os_stat *facts) {
+    os_file file;
+    const int cause = os_file_open(path, &file);
+    if (!cause) os_file_stat(file, facts), facts->type = OS_REGULAR;
+    return cause;
+}
+
+/* Only absolute paths come of a prefetcher's record, each as it is written there. */
+static void check_prefetch_record(const input *given) {
+    text_list files = {0};
+    world_add_file("record", given->bytes, given->size);
+    record_read("record", &files);
+    world_clear();
+    assert(files.count <= MAX_RECORD_FILES && (!files.count || !strcmp(given->words[0], "tensorlift prefetch 1")));
+    for (size_t i = 0, at = strlen(given->words[0]) + 1; i < files.count; at += strlen(files.items[i++]) + 1)
+        assert(*files.items[i] == '/' && !memcmp(files.items[i], given->bytes + at, strlen(files.items[i]) + 1));
+    text_list_release(&files);
+}
+
+const fuzz_case fuzz_cases[] = {{'k', check_entry},
+                                {'e', check_entry_name},
+                                {'i', check_cache_index},
+                                {'n', check_note},
+                                {'s', check_source},
+                                {'r', check_prefetch_record},
+                                {0}};

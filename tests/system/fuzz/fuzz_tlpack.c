@@ -1,33 +1,7 @@
 /* .tlpack files: as they are, and with every checksum put right, as a forger would. */
-#include "base/arithmetic.h"
 #include "base/checksum.h"
 #include "checkpoint/unpack.h"
-#include "codec/lossless.h"
-#include "harness.h"
-#include "storage/framed.h"
-
-enum { MAX_READ = 3 * LOSSLESS_FRAME_BYTES };
-
-static void seal_frames(const frame_table *table, uint8_t *bytes) {
-    for (size_t i = 0; i < table->count; i++) {
-        uint8_t *frame = bytes + table->stored_at[i];
-        const size_t words = (table->stored_at[i + 1] - table->stored_at[i]) / 8;
-        memcpy(frame, &(uint64_t){lossless_plain.checksum(frame, 1, words, table->seed + i)}, 8);
-    }
-}
-
-/* A range that cuts frames gives the same bytes as the whole. */
-static void read_twice(storage_file *file) {
-    const size_t size = smaller(file->size, MAX_READ), third = size / 3;
-    uint8_t *whole = malloc(size), *part = malloc(third);
-    tl_error error;
-    if (succeeded(storage_read_bytes(file, 0, size, whole, NULL, &error), &error)) {
-        assert(storage_read_bytes(file, third, third, part, NULL, &error) == TL_OK);
-        assert(memcmp(whole + third, part, third) == 0);
-    }
-    free(whole);
-    free(part);
-}
+#include "frames.h"
 
 static void open_and_read(uint8_t *bytes, size_t size, bool forges) {
     const file_start start = {"the-file", bytes, size, size};

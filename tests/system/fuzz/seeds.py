@@ -91,25 +91,38 @@ def pytorch():
     yield "p", torch_pickle(False)
     start = b"".join(pickle.dumps(each, 2) for each in (0x1950A86A20F9469CFC6C, 1001, {}))
     yield "f", start + torch_pickle(True) + pickle.dumps(["0"], 2) + struct.pack("<Q", 24) + bytes(96)
-    for zip64 in (False, True):
-        file = io.BytesIO()
+    for zip64, file in ((False, io.BytesIO()), (True, io.BytesIO()), (False, Pipe()), (True, Pipe())):
         zipfile.ZIP64_LIMIT = 0 if zip64 else 1 << 30
         with zipfile.ZipFile(file, "w") as archive:
             for name, data in {"data.pkl": torch_pickle(False), "byteorder": b"little", "data/0": bytes(96)}.items():
                 member = zipfile.ZipInfo(f"m/{name}")
-                member.extra = b"FB\2\0ZZ"
+                padding = -(file.tell() + 30 + len(member.filename) + 4 + 20 * zip64) % 64
+                member.extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
                 archive.writestr(member, data)
                 member.CRC = 0
         yield "f", file.getvalue()
 
 
+class Pipe(io.BytesIO):
+    """On which zipfile ends each member with a descriptor, as PyTorch does."""
+
+    def seek(self, *place):
+        raise OSError
+
+
+def stored_frames():
+    return [path.read_bytes() for path in sorted((Path(__file__).parents[2] / "contracts/stored").glob("*/*.frame"))]
+
+
 def tlpack():
     magic = b"\xffTLPACK\n"
-    frames = [(20, struct.pack("<QII", 0, 20, 1) + bytes(range(32))), (5000, struct.pack("<QII", 0, 5000, 0x202))]
-    table = b"".join(struct.pack("<II", size, len(frame)) for size, frame in frames)
-    file = magic + struct.pack("<5Q", 1, 5020, 2, 7, 0) + b"".join(frame for _, frame in frames) + table
-    yield "f", file + bytes(8) + magic
-    yield "g", file + bytes(8) + magic
+    raw, zeros = struct.pack("<QII", 0, 20, 1) + bytes(range(32)), struct.pack("<QII", 0, 5000, 0x202)
+    for frames in [(raw, zeros), *((zeros, each) for each in stored_frames())]:
+        sizes = [struct.unpack_from("<I", frame, 8)[0] for frame in frames]
+        table = b"".join(struct.pack("<II", size, len(frame)) for size, frame in zip(sizes, frames, strict=True))
+        file = magic + struct.pack("<5Q", 1, sum(sizes), 2, 7, 0) + b"".join(frames) + table + bytes(8) + magic
+        yield "f", file
+    yield "g", file
 
 
 def index():
@@ -129,6 +142,13 @@ def stored():
     yield "k", preamble + struct.pack("<4Q", 1, 0, 3, 0) + b"data"
     preamble = b"TLIFTKV\n" + struct.pack("<9Q", 2, 0, 144, 2, 5, 6, 7, 8, 9)
     yield "k", preamble + struct.pack("<8Q", 1, 0, (1 << 18) + 3, 0, 0, 32, 16, 16 << 32 | 32) + bytes(96)
+    zeros = struct.pack("<QII", 0, 1 << 18, 0x202)
+    for frame in stored_frames():
+        table = struct.pack(
+            "<8Q", 1 << 18, 0, struct.unpack_from("<I", frame, 8)[0], 0, 0, 16, 16 << 32 | len(frame), 0
+        )
+        yield "k", preamble + table + zeros + bytes(16) + frame
+    yield "r", "tensorlift prefetch 1", "/models/a.gguf", "/é", ""
     yield "e", f"{COMMIT[:16]}-{COMMIT[:32]}.kv"
     yield "e", f"{COMMIT[:16]}-{COMMIT[:16]}.draft"
     yield "i", b"TLCACHE1" + struct.pack("<Q", 3 << 18) + b"s3://a/b" + bytes(7 * 8)
@@ -206,14 +226,32 @@ def settings():
 
 
 def frame():
-    for sample in sorted((Path(__file__).parents[2] / "contracts/stored/frames-1").glob("*.frame")):
-        yield "d", struct.pack("<HH", 3, 60000) + sample.read_bytes()[8:]
+    for sample in stored_frames():
+        yield "d", struct.pack("<HH", 3, 60000) + sample[8:]
     for dtype in (8, 15, 18):
         yield "e", bytes([dtype, 40]) + b"\x01\x00\x80\x3f\x12\x00\x81\xbe\x07"
 
 
+def quantized():
+    u8, i8, e4m3, f16, i32, f32 = 5, 6, 8, 14, 16, 18
+    parts = {
+        (1, 2, 4): (e4m3, f32),
+        (3,): (e4m3, u8),
+        (4,): (i8, f16, i8, 0, i32),
+        (5, 10, 11): (i32, f16, i32, 0, i32),
+        (6,): (u8, u8),
+        (7, 8, 9): (u8, e4m3, 0, f32),
+        (12,): (i32, f16, i32),
+        (13,): (u8, u8, 0, 0, 0, f32, f32, f32),
+    }
+    kinds = [(scheme, dtypes) for schemes, dtypes in parts.items() for scheme in schemes]
+    for scheme, dtypes in kinds + [(0, (ggml,)) for ggml in range(258, 299)]:
+        description = struct.pack("<6Q8H", 8, 32, 2, 4, 16, 2, *dtypes, *[0] * (8 - len(dtypes)))
+        yield "w", description + bytes([scheme, 4, 0, f32, 0, 0, 0, 0]) + b"\1\0\0\0\x12\x34\x80\x3f"
+
+
 def main(root):
-    for target in (safetensors, gguf, pytorch, tlpack, index, stored, words, remote, settings, frame):
+    for target in (safetensors, gguf, pytorch, tlpack, index, stored, words, remote, settings, frame, quantized):
         folder = root / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, (letter, *given) in enumerate(target()):
