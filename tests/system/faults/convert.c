@@ -5,7 +5,7 @@
 #include "system/faults/inject.h"
 #include "system/faults/model.h"
 
-enum { TO_FILE, TO_FOLDER, TO_EMPTY_FOLDER, TO_TLPACK, SHARD_SIZE = 1070000, SOURCE_FILES = 3 };
+enum { TO_FILE, TO_FOLDER, TO_EMPTY_FOLDER, TO_TLPACK, SHARDS_TO_TLPACK, SHARD_SIZE = 1070000, SOURCE_FILES = 3 };
 
 static unsigned published;
 
@@ -21,9 +21,13 @@ static void write_text(const run *self, const char *name, const char *text) {
     require(file && fputs(text, file) >= 0 && fclose(file) == 0, "cannot write %s", name);
 }
 
+static void make_parent(const run *self) {
+    require(mkdir(path_in(self, "out").text, 0700) == 0, "cannot make a folder");
+}
+
 static void make_source(const run *self) {
     tl_error error;
-    require(mkdir(path_in(self, "out").text, 0700) == 0, "cannot make a folder");
+    make_parent(self);
     require_ok(tl_convert(self->engine, model_source(self).text, path_in(self, "in").text, NULL, NULL, &error));
     write_text(self, "in/config.json", "{\"dtype\": \"bfloat16\"}");
     write_text(self, "in/merges.txt", "a b");
@@ -39,8 +43,16 @@ static tl_status convert(const run *self, tl_error *error) {
     return tl_convert(self->engine, path_in(self, "in").text, destination(self, published).text, &options, NULL, error);
 }
 
+/* With no cast, so that a .tlpack's or a shard's own bytes are kept. */
+static tl_status convert_published(const run *self, tl_error *error) {
+    const tl_convert_options options = {.size = sizeof options,
+                                        .compress = self->scenario->variant == SHARDS_TO_TLPACK};
+    return tl_convert(self->engine, model_source(self).text, destination(self, published).text, &options, NULL, error);
+}
+
 static void inspect(const run *self, tl_status outcome) {
-    static const size_t files[] = {[TO_FILE] = 1, [TO_FOLDER] = 5, [TO_EMPTY_FOLDER] = 3, [TO_TLPACK] = 3};
+    static const size_t files[] = {
+        [TO_FILE] = 1, [TO_FOLDER] = 5, [TO_EMPTY_FOLDER] = 3, [TO_TLPACK] = 3, [SHARDS_TO_TLPACK] = 3};
     tl_error error;
     tl_device *cpu;
     model_version found = OLD;
@@ -54,16 +66,22 @@ static void inspect(const run *self, tl_status outcome) {
     const bool cannot_list = outcome == TL_ERROR_MEMORY || inject_struck("opendir") || inject_struck("readdir64") ||
                              inject_struck("lstat64");
     if (inject_struck("remove") || (outcome != TL_OK && cannot_list && self->scenario->variant != TO_FILE)) return;
-    const size_t expected = SOURCE_FILES + published * files[self->scenario->variant];
+    const size_t expected =
+        (self->scenario->prepare == make_source ? SOURCE_FILES : 0) + published * files[self->scenario->variant];
     require_soon(files_like(self, "*") == expected, "there are %zu files, not %zu", files_like(self, "*"), expected);
 }
 
 #define CONVERTING .prepare = make_source, .attempt = convert, .inspect = inspect
+#define PUBLISHED .full = true, .prepare = make_parent, .attempt = convert_published, .inspect = inspect
 
 const scenario convert_scenarios[] = {
     {"convert/file", "cpu", "shards", TO_FILE, .reaches = "fallocate64", CONVERTING},
     {"convert/folder", "cpu", "model.safetensors", TO_FOLDER, .reaches = "rename", CONVERTING},
     {"convert/empty-folder", "cpu", "model.safetensors", TO_EMPTY_FOLDER, .reaches = "rename", CONVERTING},
     {"convert/tlpack", "cpu", "model.safetensors", TO_TLPACK, .reaches = "ftruncate64", CONVERTING},
+    {"convert/pack-shards", "cpu", "shards", SHARDS_TO_TLPACK, .reaches = "ftruncate64", PUBLISHED},
+    {"convert/restore", "cpu", "model.tlpack", TO_FILE, .reaches = "fallocate64", PUBLISHED},
+    {"convert/pytorch", "cpu", "model.pt", TO_FILE, .reaches = "fallocate64", PUBLISHED},
+    {"convert/http", "cpu", "http:model.gguf", TO_FILE, .reaches = "curl_multi_perform", PUBLISHED},
     {0},
 };

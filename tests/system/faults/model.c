@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/crc.h"
 #include "device/device.h"
 #include "support/headers.h"
 #include "support/mock.h"
@@ -64,13 +65,14 @@ static void write_tlpack(void) {
     free(original.bytes);
 }
 
-static void write_repeats(void) {
+static void write_repeats(bool all) {
     const size_t size = REPEATS * model_offset(TENSORS);
     char json[128];
     text_print(json, sizeof json, "{'all':{'dtype':'U8','shape':[%zu],'data_offsets':[0,%zu]}}", size, size);
     file_image image = safetensors_image(json, 0);
-    for (size_t i = 1; i < REPEATS; i++) image_add(&image, editions[OLD], model_offset(TENSORS));
-    write_image("repeats.safetensors", image, 0, TENSORS);
+    for (size_t i = 0; i < REPEATS; i++) image_add(&image, editions[OLD], model_offset(TENSORS));
+    if (all) write_image("repeats.tlpack", tlpack_image(image, 256 * KIB, 1), 0, 0);
+    write_image("repeats.safetensors", image, 0, 0);
 }
 
 static void write_shards(void) {
@@ -119,7 +121,8 @@ static void add_member(file_image *zip, file_image *directory, const char *name,
     image_add(zip, "PK\3\4\24\0", 6);
     image_add(directory, "PK\1\2\24\0\24\0", 8);
     for (file_image *record = zip; record; record = record == zip ? directory : NULL) {
-        image_add(record, (uint8_t[12]){0}, 12);
+        image_add(record, (uint8_t[8]){0}, 8);
+        image_add_number(record, crc_of(HASH_CRC32, data.bytes, data.size), 4);
         image_add_number(record, data.size, 4);
         image_add_number(record, data.size, 4);
         image_add_number(record, strlen(name), 2);
@@ -139,27 +142,52 @@ static void add_int(file_image *pickle, uint64_t value) {
     image_add_number(pickle, value, 4);
 }
 
-/* Every matrix is stored transposed. Unused members put some local headers beyond the first reads. */
+/* Every matrix is stored transposed. */
+static file_image torch_storage(size_t tensor) {
+    const uint64_t rows = model_tensors[tensor].shape[0], columns = model_tensors[tensor].shape[1];
+    file_image data = {0};
+    for (uint64_t at = 0; at < rows * columns; at++)
+        image_add(&data, editions[OLD] + model_offset(tensor) + (at % rows * columns + at / rows) * 4, 4);
+    return data;
+}
+
+static void add_torch_pickle(file_image *pickle) {
+    ADD(pickle, "\x80\2}(U\4noteU\4textU\4hookcm\nC\n)R");
+    for (size_t i = 0; i < TENSORS; i++) {
+        const char *name = model_tensors[i].name;
+        const uint64_t rows = model_tensors[i].shape[0], columns = model_tensors[i].shape[1];
+        ADD(pickle, "U\1"), image_add(pickle, name, 1);
+        ADD(pickle, "ctorch._utils\n_rebuild_tensor\n((U\7storagectorch\nFloatStorage\nU\1");
+        image_add(pickle, name, 1), ADD(pickle, "U\3cpu"), add_int(pickle, rows * columns);
+        ADD(pickle, "tQK\0("), add_int(pickle, rows), add_int(pickle, columns);
+        ADD(pickle, "t(K\1"), add_int(pickle, rows), ADD(pickle, "ttRq\1");
+    }
+    ADD(pickle, "u.");
+}
+
+static void write_legacy_pytorch(void) {
+    file_image image = {0};
+    ADD(&image, "\x80\2\x8A\x0A\x6C\xFC\x9C\x46\xF9\x20\x6A\xA8\x50\x19.\x80\2M\xE9\3.\x80\2}.");
+    add_torch_pickle(&image);
+    ADD(&image, "\x80\2(U\1aU\1bU\1cU\1dl.");
+    for (size_t i = 0; i < TENSORS; i++) {
+        const file_image data = torch_storage(i);
+        image_add_number(&image, data.size / 4, 8);
+        image_add(&image, data.bytes, data.size);
+        free(data.bytes);
+    }
+    write_image("legacy.pt", image, 0, 0);
+}
+
+/* Unused members put some local headers beyond the first reads. */
 static void write_pytorch(void) {
     enum { UNUSED = 3 };
     static const uint8_t filler[200 << 10];
     file_image zip = {0}, directory = {0}, pickle = {0};
-    ADD(&pickle, "\x80\2}(U\4noteU\4textU\4hookcm\nC\n)R");
-    for (size_t i = 0; i < TENSORS; i++) {
-        const char *name = model_tensors[i].name;
-        const uint64_t rows = model_tensors[i].shape[0], columns = model_tensors[i].shape[1];
-        ADD(&pickle, "U\1"), image_add(&pickle, name, 1);
-        ADD(&pickle, "ctorch._utils\n_rebuild_tensor\n((U\7storagectorch\nFloatStorage\nU\1");
-        image_add(&pickle, name, 1), ADD(&pickle, "U\3cpu"), add_int(&pickle, rows * columns);
-        ADD(&pickle, "tQK\0("), add_int(&pickle, rows), add_int(&pickle, columns);
-        ADD(&pickle, "t(K\1"), add_int(&pickle, rows), ADD(&pickle, "ttRq\1");
-
-        file_image data = {0};
-        for (uint64_t at = 0; at < rows * columns; at++)
-            image_add(&data, editions[OLD] + model_offset(i) + (at % rows * columns + at / rows) * 4, 4);
-        add_member(&zip, &directory, (char[]){'m', '/', 'd', 'a', 't', 'a', '/', *name, 0}, data);
-    }
-    ADD(&pickle, "u.");
+    for (size_t i = 0; i < TENSORS; i++)
+        add_member(&zip, &directory, (char[]){'m', '/', 'd', 'a', 't', 'a', '/', *model_tensors[i].name, 0},
+                   torch_storage(i));
+    add_torch_pickle(&pickle);
     add_member(&zip, &directory, "m/data.pkl", pickle);
     for (size_t i = 0; i < UNUSED; i++) {
         file_image data = {0};
@@ -210,7 +238,7 @@ static void name_the_server(void) {
     set_to_file("HF_TOKEN_PATH", "token", SERVER_KEY);
 }
 
-void models_publish(void) {
+void models_publish(bool all) {
     for (size_t which = 0; which < COUNT_OF(editions); which++) {
         uint32_t *values = (uint32_t *)(editions[which] = noise(model_offset(TENSORS), which + 1));
         for (size_t i = 0; i < model_offset(TENSORS) / sizeof *values; i++) values[i] &= 0xBFFF0000; /* so no NaN */
@@ -219,8 +247,9 @@ void models_publish(void) {
     write_shards();
     write_gguf();
     write_pytorch();
+    write_legacy_pytorch();
     write_tlpack();
-    write_repeats();
+    write_repeats(all);
     cuda = mock_cuda();
     hip = mock_hip();
     folder = scratch_path("");

@@ -14,9 +14,10 @@ const uint8_t *model_bytes(model_version which);
 uint64_t model_offset(size_t tensor);
 uint64_t model_size(size_t tensor);
 
-/* Writes the old edition as "model.safetensors", "model.gguf", "model.pt", "model.tlpack" and the folder "shards", and
- * REPEATS times over as the one tensor of "repeats.safetensors". Serves those on loopback until this process ends. */
-void models_publish(void);
+/* Writes the old edition as "model.safetensors", "model.gguf", "model.pt", "legacy.pt", "model.tlpack" and the folder
+ * "shards", and REPEATS times over as the one tensor of "repeats.safetensors" and, with `all`, "repeats.tlpack". Serves
+ * those on loopback until this process ends. */
+void models_publish(bool all);
 
 /* The scenario's source: one of those names, "http:" and a name, or an address that server.h describes. */
 path model_source(const run *self);

@@ -30,6 +30,7 @@ struct scenario {
     uint64_t cache_size;
     bool gds;            /* GPUDirect Storage is preferred, and else off */
     bool network_volume; /* every file seems to be on NFS */
+    bool full;           /* only --all runs it */
     const char *reaches; /* a call that shows that the scenario goes the way that its name says */
 
     /* Only `attempt` meets faults, so the others may use the library and libc freely. They are optional. */
@@ -41,7 +42,7 @@ struct scenario {
 /* Each ends with a scenario that has no name. */
 extern const scenario convert_scenarios[];
 extern const scenario load_scenarios[], save_scenarios[], stream_scenarios[], cache_scenarios[], kv_scenarios[];
-extern const scenario verify_scenarios[];
+extern const scenario dequantize_scenarios[], prefetch_scenarios[], verify_scenarios[];
 
 /* These end the run as a failure. The second expects a `tl_error error` in scope. */
 #define require(condition, ...) ((condition) ? (void)0 : complain(__VA_ARGS__))

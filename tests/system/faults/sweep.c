@@ -1,7 +1,8 @@
 /* usage: fault_sweep [--all] [PREFIX [CALL]]
  *
  * Counts the calls that each scenario whose name has that prefix makes, and then makes them fail in turn: for each
- * cause, once and from then on. Without --all it takes an even sample. CALL keeps it to the calls of one name. */
+ * cause, once and from then on. Without --all it takes an even sample of the main scenarios. CALL keeps it to the calls
+ * of one name. */
 #include <dlfcn.h>
 #include <execinfo.h>
 #include <stdio.h>
@@ -136,15 +137,16 @@ int main(int count, char **arguments) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     backtrace(&(void *){NULL}, 1); /* which loads a library the first time */
     gds_machine_make();
-    models_publish();
+    models_publish(all);
     intercept_vendors();
 
-    const scenario *const features[] = {load_scenarios, save_scenarios,    stream_scenarios, cache_scenarios,
-                                        kv_scenarios,   convert_scenarios, verify_scenarios};
+    const scenario *const features[] = {load_scenarios,   save_scenarios,       stream_scenarios,
+                                        cache_scenarios,  kv_scenarios,         convert_scenarios,
+                                        verify_scenarios, dequantize_scenarios, prefetch_scenarios};
     size_t swept = 0, passed = 0;
     for (size_t i = 0; i < COUNT_OF(features); i++) {
         for (shared.scenario = features[i]; shared.scenario->name; shared.scenario++) {
-            if (!text_starts_with(shared.scenario->name, prefix)) continue;
+            if (!text_starts_with(shared.scenario->name, prefix) || (shared.scenario->full && !all)) continue;
             swept++;
             passed += sweep_scenario(shared, all);
         }

@@ -46,6 +46,8 @@ static tl_status verify_own(const run *self, tl_error *error) {
 const scenario verify_scenarios[] = {
     {"verify/shards", "cpu", "shards", .reaches = "realpath", .attempt = verify},
     {"verify/http", "cpu", "http:model.gguf", .reaches = "calloc", .attempt = verify},
+    {"verify/pytorch", "cpu", "model.pt", .full = true, .reaches = "pread", .attempt = verify},
+    {"verify/tlpack", "cpu", "model.tlpack", .full = true, .reaches = "pread", .attempt = verify},
     {"verify/wrong-hash", "cpu", .variant = WRONG_HASH, .reaches = "pread", .prepare = write_with_wrong_hash,
      .attempt = verify_own},
     {0},
