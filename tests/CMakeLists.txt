@@ -36,7 +36,7 @@ file(GLOB conformance_sources CONFIGURE_DEPENDS c/device/conformance/*.c)
 target_sources(device_conformance PRIVATE ${conformance_sources})
 target_sources(device_vulkan PRIVATE c/device/vulkan_host.c)
 target_sources(properties_transfers PRIVATE c/properties/blocks.c c/properties/checkpoints.c c/properties/model.c
-                                            c/device/conformance/runner.c)
+                                            c/properties/streams.c c/device/conformance/runner.c)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/lossless*.c ../src/codec/kernels/rows.c)
 target_sources(codec_kernels PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c c/codec/emulator.c ${kernel_sources})
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
@@ -99,7 +99,8 @@ if(WIN32)
 endif()
 
 if(NOT TENSORLIFT_PORTABLE)
-    add_executable(soak_on_gpu system/soak/on_gpu.c system/soak/activities.c)
+    file(GLOB soak_sources CONFIGURE_DEPENDS system/soak/*.c)
+    add_executable(soak_on_gpu ${soak_sources})
     target_link_libraries(soak_on_gpu PRIVATE test_support)
 endif()
 

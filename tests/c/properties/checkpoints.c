@@ -1,4 +1,4 @@
-/* Loading and saving. */
+/* Loading, saving, converting and verifying. */
 #include <stdio.h>
 
 #include "base/dtype.h"
@@ -121,6 +121,12 @@ static void load_any_part(const trial *on, tl_checkpoint *checkpoint, const mode
     for (size_t i = 0; i < wanted.count; i++) free(wanted.results[i]);
 }
 
+/* GPUDirect Storage, asked for by name, refuses frames while the kernels are not loaded. */
+static tl_io mode_for(const trial *on, bool packed) {
+    const tl_io io = any_mode(on);
+    return packed && (io == TL_IO_GDS || io == TL_IO_CUFILE) ? TL_IO_AUTO : io;
+}
+
 void load_gives_the_bytes_of_a_plain_read(const trial *on) {
     model weights = any_model(one_in(3));
     const file_image image = one_in(5) ? model_as_one_file(&weights) : (file_image){0};
@@ -134,7 +140,7 @@ void load_gives_the_bytes_of_a_plain_read(const trial *on) {
     }
     assert_int_equal(tl_checkpoint_describe(checkpoint)->tensor_count, weights.count);
     for (int round = 0; round < 2; round++)
-        load_any_part(on, checkpoint, &weights, image.bytes ? TL_IO_AUTO : any_mode(on));
+        load_any_part(on, checkpoint, &weights, image.bytes ? TL_IO_AUTO : mode_for(on, weights.packed));
     tl_checkpoint_close(checkpoint);
     free(image.bytes);
     model_release(&weights);
@@ -211,5 +217,86 @@ void what_was_saved_loads_the_same(const trial *on) {
     load_any_part(on, checkpoint, &weights, any_mode(on)); /* before the plain read brings it into the page cache */
     for (size_t i = 0; i < weights.count; i++) assert_stored(checkpoint, &weights.tensors[i]);
     tl_checkpoint_close(checkpoint);
+    model_release(&weights);
+}
+
+/* From any layout to any other, twice. */
+void what_was_converted_loads_the_same(const trial *on) {
+    static const char *const endings[] = {"", "", ".safetensors", ".tlpack"};
+    model weights = any_model(false);
+    char source[1024], destination[1024];
+    text_print(source, sizeof source, "%s", on->folder);
+    model_write(&weights, on->folder);
+    for (int round = 0; round < 2; round++) {
+        const char *ending = PICK(endings);
+        const tl_convert_options options = {.size = sizeof options,
+                                            .shard_size = !*ending && one_in(2) ? below(3 * MIB) : 0,
+                                            .compress = !*ending && one_in(2)};
+        tl_checkpoint *checkpoint;
+        tl_error error;
+        text_print(destination, sizeof destination, "%s/%d%s", on->folder, round, ending);
+        assert_ok(tl_convert(on->engine, source, destination, &options, NULL, &error));
+        assert_ok(tl_checkpoint_open(on->engine, destination, NULL, &checkpoint, &error));
+        assert_int_equal(tl_checkpoint_describe(checkpoint)->tensor_count, weights.count);
+        const bool packed = options.compress || !strcmp(ending, ".tlpack");
+        load_any_part(on, checkpoint, &weights, mode_for(on, packed));
+        for (size_t i = 0; i < weights.count && !packed; i++) assert_stored(checkpoint, &weights.tensors[i]);
+        tl_checkpoint_close(checkpoint);
+        memcpy(source, destination, sizeof source);
+    }
+    model_release(&weights);
+}
+
+/* Noise has NaNs, which name their tensors. */
+static size_t count_damage(const trial *on, const char *path) {
+    tl_verify_report *report;
+    tl_error error;
+    size_t count = 0;
+    assert_ok(tl_verify(on->engine, path, NULL, &report, &error));
+    for (size_t i = 0; i < report->damage_count; i++) count += !report->damage[i]->tensor;
+    tl_free(report);
+    return count;
+}
+
+static void assert_right_or_refused(const trial *on, tl_checkpoint *checkpoint, const model_tensor *tensor) {
+    canvas result = canvas_make(on, tensor->size);
+    tl_target target = {.memory = result.memory, .bytes = tensor->size};
+    tl_transfer *transfer;
+    tl_error error;
+    assert_ok(tl_checkpoint_find(checkpoint, tensor->name, &target.tensor, &error));
+    assert_ok(tl_transfer_create(on->engine, NULL, &transfer, &error));
+    tl_status status = tl_load(transfer, checkpoint, &target, 1, &error);
+    if (status == TL_OK) status = tl_transfer_wait(transfer, TL_FOREVER, &error);
+    tl_transfer_destroy(transfer);
+    if (status == TL_OK) {
+        memcpy(result.expected, tensor->bytes, tensor->size);
+    } else {
+        assert_fails(status, TL_ERROR_FORMAT, "damaged");
+        assert_ok(tl_memory_read(result.memory, result.expected, tensor->size, &error));
+    }
+    canvas_check_and_free(&result);
+}
+
+void a_changed_tlpack_is_reported_and_never_loads_wrongly(const trial *on) {
+    model weights = any_model(false);
+    weights.packed = true;
+    const file_image image = model_as_one_file(&weights);
+    char path[1024];
+    text_print(path, sizeof path, "%s/model.tlpack", on->folder);
+    write_file(on->folder, "model.tlpack", image.bytes, image.size);
+    assert_int_equal(count_damage(on, path), 0);
+
+    const uint64_t near_an_end = any_size(image.size - 1);
+    image.bytes[one_in(2)   ? below(image.size)
+                : one_in(2) ? near_an_end
+                            : image.size - 1 - near_an_end] ^= (uint8_t)(1 + below(255));
+    write_file(on->folder, "model.tlpack", image.bytes, image.size);
+    assert_int_not_equal(count_damage(on, path), 0);
+    tl_checkpoint *checkpoint;
+    if (tl_checkpoint_open(on->engine, path, NULL, &checkpoint, NULL) == TL_OK) {
+        for (size_t i = 0; i < weights.count; i++) assert_right_or_refused(on, checkpoint, &weights.tensors[i]);
+        tl_checkpoint_close(checkpoint);
+    }
+    free(image.bytes);
     model_release(&weights);
 }

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/builder.h"
+#include "support/packed.h"
 
 static const tl_dtype safetensors_types[] = {TL_DTYPE_F32, TL_DTYPE_F16, TL_DTYPE_BF16,    TL_DTYPE_F32, TL_DTYPE_BF16,
                                              TL_DTYPE_U8,  TL_DTYPE_I64, TL_DTYPE_F6_E2M3, TL_DTYPE_F4};
@@ -33,7 +34,11 @@ model any_model(bool gguf) {
         tensor->type = tl_dtype_describe(gguf ? PICK(gguf_types) : PICK(safetensors_types));
         choose_shape(tensor, !i ? 1 + below(4 * MIB) : one_in(8) ? 0 : any_size(2 * MIB));
         tensor->bytes = noise(tensor->size, below(UINT32_MAX));
+        for (uint64_t at = 1, compressible = below(2 * tensor->size + 1); at < smaller(compressible, tensor->size);
+             at += 2)
+            tensor->bytes[at] &= 0x83;
     }
+    made.packed = !gguf && one_in(3);
     return made;
 }
 
@@ -123,14 +128,17 @@ static file_image image_of(const model *from, size_t file, size_t files) {
     file_image image = from->gguf ? gguf_header(&part, file, files) : safetensors_header(&part);
     image_add(&image, part.data.bytes, part.data.size);
     free(part.data.bytes);
-    return image;
+    if (!from->packed) return image;
+    const file_image packed = tlpack_image(image, 256 * KIB - (one_in(2) ? 0 : below(255 * KIB)), below(UINT64_MAX));
+    free(image.bytes);
+    return packed;
 }
 
 file_image model_as_one_file(const model *self) {
     return image_of(self, 0, 1);
 }
 
-static void write_file(const char *folder, const char *name, const void *bytes, size_t size) {
+void write_file(const char *folder, const char *name, const void *bytes, size_t size) {
     char path[1024];
     text_print(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "wb");
@@ -142,7 +150,9 @@ void model_write(const model *self, const char *folder) {
     char names[3][64];
     for (size_t i = 0; i < files; i++) {
         text_print(names[i], sizeof names[i], "model-%05zu-of-%05zu.%s", i + 1, files,
-                   self->gguf ? "gguf" : "safetensors");
+                   self->gguf     ? "gguf"
+                   : self->packed ? "tlpack"
+                                  : "safetensors");
         const file_image image = image_of(self, i, files);
         write_file(folder, names[i], image.bytes, image.size);
         free(image.bytes);
@@ -154,6 +164,7 @@ void model_write(const model *self, const char *folder) {
         builder_print(&index, "%s\"%s\":\"%s\"", i ? "," : "{\"weight_map\":{", self->tensors[i].name,
                       names[i % files]);
     builder_print(&index, "}}");
-    write_file(folder, "model.safetensors.index.json", index.bytes, index.size);
+    write_file(folder, self->packed ? "model.tlpack.index.json" : "model.safetensors.index.json", index.bytes,
+               index.size);
     builder_release(&index);
 }

@@ -17,7 +17,7 @@ typedef struct model_tensor {
 
 /* Only the first tensor is sure to have any bytes. */
 typedef struct model {
-    bool gguf;
+    bool gguf, packed;
     model_tensor tensors[MAX_MODEL_TENSORS];
     size_t count;
 } model;
@@ -25,7 +25,10 @@ typedef struct model {
 model any_model(bool gguf);
 void model_release(model *self);
 
+/* Some safetensors files are compressed, in frames of any size. */
 file_image model_as_one_file(const model *self);
 void model_write(const model *self, const char *folder); /* in one file or several */
+
+void write_file(const char *folder, const char *name, const void *bytes, size_t size);
 
 #endif

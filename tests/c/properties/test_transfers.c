@@ -131,6 +131,11 @@ static void try_examples(void (*property)(const trial *on)) {
     *under_way = '\0';
 }
 
+static void try_if_asked(void (*property)(const trial *on)) {
+    if (!getenv("TENSORLIFT_TEST_EXAMPLES")) skip_because("`make test-properties` tries it");
+    try_examples(property);
+}
+
 static int name_the_failure(void **state) {
     (void)state;
     if (*under_way) print_error("it was %s on %s\n", under_way, subject);
@@ -152,11 +157,29 @@ static void test_get_gives_what_was_put_however_either_is_scattered(void **state
     try_examples(get_gives_what_was_put_however_either_is_scattered);
 }
 
+static void test_what_was_converted_loads_the_same(void **state) {
+    (void)state;
+    try_if_asked(what_was_converted_loads_the_same);
+}
+
+static void test_a_changed_tlpack_is_reported_and_never_loads_wrongly(void **state) {
+    (void)state;
+    try_if_asked(a_changed_tlpack_is_reported_and_never_loads_wrongly);
+}
+
+static void test_a_held_block_has_its_bytes_whatever_the_order_and_budget(void **state) {
+    (void)state;
+    try_if_asked(a_held_block_has_its_bytes_whatever_the_order_and_budget);
+}
+
 static int run_properties(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(test_load_gives_the_bytes_of_a_plain_read, name_the_failure),
         cmocka_unit_test_teardown(test_what_was_saved_loads_the_same, name_the_failure),
         cmocka_unit_test_teardown(test_get_gives_what_was_put_however_either_is_scattered, name_the_failure),
+        cmocka_unit_test_teardown(test_what_was_converted_loads_the_same, name_the_failure),
+        cmocka_unit_test_teardown(test_a_changed_tlpack_is_reported_and_never_loads_wrongly, name_the_failure),
+        cmocka_unit_test_teardown(test_a_held_block_has_its_bytes_whatever_the_order_and_budget, name_the_failure),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

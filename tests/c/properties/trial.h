@@ -40,6 +40,9 @@ void assert_same_bytes(const uint8_t *found, const uint8_t *expected, uint64_t s
 /* The properties. */
 void load_gives_the_bytes_of_a_plain_read(const trial *on);
 void what_was_saved_loads_the_same(const trial *on);
+void what_was_converted_loads_the_same(const trial *on);
+void a_changed_tlpack_is_reported_and_never_loads_wrongly(const trial *on);
+void a_held_block_has_its_bytes_whatever_the_order_and_budget(const trial *on);
 void get_gives_what_was_put_however_either_is_scattered(const trial *on);
 
 #endif

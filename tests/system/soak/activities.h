@@ -2,30 +2,9 @@
 #ifndef TESTS_SOAK_ACTIVITIES_H
 #define TESTS_SOAK_ACTIVITIES_H
 
-#include <tensorlift/tensorlift.h>
+#include "system/soak/actor.h"
 
-enum { TENSORS = 8, ACTIVITIES = 8 };
-
-/* The model that test_soak.py has written and serves. */
-typedef struct truth {
-    const char *folder, *address;
-    uint8_t *bytes; /* of every tensor in turn */
-    uint64_t starts[TENSORS + 1];
-} truth;
-
-/* An engine, and what lasts as long. */
-typedef struct site {
-    const truth *truth;
-    tl_engine *engine;
-    tl_device *device, *host;
-    tl_kv *store;
-} site;
-
-typedef struct actor {
-    const site *site;
-    unsigned seed;
-    tl_error error;
-} actor;
+enum { ACTIVITIES = 12 };
 
 typedef struct activity {
     const char *name;
@@ -34,10 +13,17 @@ typedef struct activity {
 
 extern const activity activities[ACTIVITIES];
 
-site site_open(const truth *model, const char *device);
-void site_close(site *self);
+/* streaming.c */
+void stream(actor *self);
+void stream_large(actor *self);
+void route(actor *self);
 
-#define REQUIRE(condition, complaint) ((condition) ? (void)0 : give_up(#condition, (complaint)))
-_Noreturn void give_up(const char *condition, const char *complaint);
+/* compute.c */
+void dequantize(actor *self);
+void load_kernels(actor *self);
+
+/* The neighbours on the GPU. Each call is one spell of keeping a stream busy, or of taking all free memory. */
+void compute(actor *self);
+void crowd(actor *self);
 
 #endif

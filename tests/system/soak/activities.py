@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import traceback
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ class WithNumPy:
         self.path = self.folder / "model.safetensors"
         self.truth = safetensors.numpy.load_file(self.path)
         self.store = self.open_store()
-        self.all = [self.load, self.save, self.copy, self.put, self.get, self.reopen]
+        self.all = [self.load, self.save, self.convert, self.copy, self.put, self.get, self.reopen]
 
     def open_store(self):
         return tensorlift.KVStore(self.folder / "kv", namespace="python", capacity="16MiB", min_free=0, ram="2MiB")
@@ -49,8 +50,10 @@ class WithNumPy:
         return f"{self.address}/{random.randrange(8)}.safetensors"
 
     def source(self):
-        """The file, or an address with or without the cache."""
-        return random.choice([(self.path, None), (self.path, None), (self.remote(), None), (self.remote(), "")])
+        """In any format; a file, or an address with or without the cache."""
+        name = random.choice(["model.safetensors", "model.tlpack", "model.pt"])
+        path, address = self.folder / name, self.remote() if name == self.path.name else f"{self.address}/{name}"
+        return random.choice([(path, None), (path, None), (address, None), (address, "")])
 
     def load(self):
         (source, cache), columns = self.source(), np.s_[:, random.randrange(401) :: random.randint(1, 3)]
@@ -66,6 +69,21 @@ class WithNumPy:
         with contextlib.suppress(Cancel):
             tensorlift.save(tensors, folder / "model.safetensors", progress=random.choice([False, cancel]))
             assert_same(safetensors.numpy.load((folder / "model.safetensors").read_bytes()), tensors)
+
+    def convert(self):
+        """The result appears whole and sound, or not at all."""
+        name = f"converted/{uuid.uuid4().hex}{random.choice(['.safetensors', '.tlpack'])}"
+        (source, _), path = self.source(), self.folder / name
+        try:
+            with contextlib.suppress(Cancel):
+                tensorlift.convert(source, path, progress=random.choice([False, False, cancel]))
+                assert path.exists()
+            if path.exists():
+                assert_same(tensorlift.load(path, framework="np"), self.truth)
+                with contextlib.suppress(Cancel):
+                    assert tensorlift.verify(path, progress=random.choice([False, cancel]))["ok"]
+        finally:
+            path.unlink(missing_ok=True)
 
     def copy(self):
         try:

@@ -1,4 +1,4 @@
-"""in_python.py FOLDER ADDRESS stay|exit: the soak's Python process, or one that exits while its threads are at work."""
+"""in_python.py FOLDER ADDRESS DEVICE|exit: the soak's Python process, or one that exits with threads at work."""
 
 import collections
 import ctypes
@@ -63,19 +63,21 @@ def heap_in_use():
     return counts.mapped + counts.used
 
 
-def stay(folder, address):
+def stay(folder, address, device):
     from torch_activities import WithTorch
 
-    work = WithTorch(folder, address)
+    work = WithTorch(folder, address, device)
     everything = [*work.all, work.stream_shared]
-    if "TENSORLIFT_TEST_SANITIZED_PYTHON" not in os.environ:  # a sanitizer's own locks may be held in a child
+    if device != "cpu":
+        everything += [work.compute] * 4
+    elif "TENSORLIFT_TEST_SANITIZED_PYTHON" not in os.environ:  # a sanitizer's own locks may be held in a child
         everything.append(work.fork)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     sys.unraisablehook = fail_unless_ctrl_c
     for number, line in enumerate(sys.stdin):
         for activity in [] if number else everything:  # so that no import is interrupted
             activity()
-        deadline, done = time.monotonic() + float(line), []
+        deadline, done = time.monotonic() + float(line.split()[0]), []
         threads = [threading.Thread(target=repeat, args=(everything, deadline, done)) for _ in range(THREADS)]
         for thread in threads:
             thread.start()
@@ -96,5 +98,5 @@ def exit_at_work(folder, address):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", message=".*(cache|KV store|fork)")  # both are kept too small
-    {"stay": stay, "exit": exit_at_work}[sys.argv[3]](*sys.argv[1:3])
+    warnings.filterwarnings("ignore", message=".*(cache|KV store|fork|no hash)")  # the stores are kept too small
+    exit_at_work(*sys.argv[1:3]) if sys.argv[3] == "exit" else stay(*sys.argv[1:])
