@@ -67,7 +67,8 @@ static void run_round(actor *actors, const char *line) {
     size_t count = 0;
     while (count < THREADS) work[count++] = repeat;
     if (strstr(line, "busy")) work[count++] = keep_computing;
-    if ((crowded = strstr(line, "full"))) work[count++] = keep_crowding;
+    crowded = strstr(line, "full") != NULL;
+    if (crowded) work[count++] = keep_crowding;
     tl_error error;
     deadline = os_now() + strtod(line, NULL);
     for (size_t i = 0; i < count; i++)
