@@ -119,7 +119,7 @@ tl_status gpu_memory_free(tl_device *device, uint64_t *unused, uint64_t *total, 
 }
 
 /* This comes before any other use of a caller's stream, since even a query would invalidate the capture. */
-static tl_status refuse_capture(const gpu_device *self, gpu_stream stream, tl_error *error) {
+tl_status gpu_refuse_capture(const gpu_device *self, gpu_stream stream, tl_error *error) {
     gpu_capture_status capture = GPU_CAPTURE_NONE;
     const gpu_result result = self->driver->call.stream_capturing(stream, &capture);
     if (result != GPU_CAPTURE_IMPLICIT && capture == GPU_CAPTURE_NONE)
@@ -132,7 +132,7 @@ static tl_status refuse_capture(const gpu_device *self, gpu_stream stream, tl_er
 
 static tl_status mark_stream(const gpu_device *self, gpu_stream stream, gpu_event *event, tl_error *error) {
     const gpu_driver *driver = self->driver;
-    TRY(refuse_capture(self, stream, error));
+    TRY(gpu_refuse_capture(self, stream, error));
     const gpu_result state = driver->call.stream_query(stream);
     if (state != GPU_NOT_READY) return gpu_status(self, state, "use the caller's stream on", error);
 
@@ -157,7 +157,8 @@ bool gpu_is_idle(tl_device *device) {
     const gpu_device *self = (gpu_device *)device;
     context_guard guard;
     if (gpu_enter(device, &guard, NULL) != TL_OK) return false;
-    const bool idle = refuse_capture(self, NULL, NULL) == TL_OK && self->driver->call.stream_query(NULL) == GPU_SUCCESS;
+    const bool idle =
+        gpu_refuse_capture(self, NULL, NULL) == TL_OK && self->driver->call.stream_query(NULL) == GPU_SUCCESS;
     gpu_leave(&guard);
     return idle;
 }

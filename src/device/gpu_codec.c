@@ -8,8 +8,8 @@
 #include "device/gpu.h"
 #include "device/gpu_kernel.h"
 
-/* One slot is filled while the others are decoded. A launch of this many frames fills an H100. */
-enum { SLOTS = 4, SLOT_BYTES = GPU_CODEC_SCRATCH / SLOTS, MAX_JOBS = GPU_CODEC_LAUNCH_JOBS, MAX_ROWS = 512 };
+/* One slot is filled while the others are decoded. A launch of this many frames fills an H100 a few times over. */
+enum { SLOTS = 4, SLOT_BYTES = GPU_CODEC_SCRATCH / SLOTS, MAX_JOBS = 4 * GPU_CODEC_LAUNCH_JOBS, MAX_ROWS = 512 };
 _Static_assert(GPU_CODEC_LAUNCH_BYTES == SLOT_BYTES / 4, "see encode_some");
 
 /* What a kernel reads and writes in pinned RAM. */
@@ -25,12 +25,12 @@ struct gpu_work {
     gpu_device *device;
     launch_page *page;
     gpu_event done;
-    gpu_stream stream; /* on which `done` was recorded; NULL if it was not */
+    gpu_stream stream; /* on which `done` was recorded, unless `count` is 0 */
     uint32_t count;
 };
 
 /* Freeing pinned RAM waits for the device, so launches are kept for reuse. */
-enum { SLAB_LAUNCHES = 64 };
+enum { SLAB_LAUNCHES = 32 };
 typedef struct slab {
     struct slab *next;
     launch_page *pages;
@@ -180,6 +180,7 @@ typedef struct submission {
     const codec_job *jobs;
     size_t count;
     const codec_rows *rows;
+    scratch_slot *callers; /* optional: its stream takes every launch, and none needs scratch space */
     scratch_slot *slot;
     uint8_t *scratch;
 } submission;
@@ -282,7 +283,7 @@ static tl_status encode_some(submission *self, gpu_work *launch, tl_error *error
 static tl_status submit_one(submission *self, codec_direction direction, gpu_work *launch, tl_error *error) {
     gpu_scratch *scratch = self->device->scratch;
     const size_t slot = scratch->next_slot++ % SLOTS;
-    self->slot = &scratch->slots[slot];
+    self->slot = self->callers ? self->callers : &scratch->slots[slot];
     self->scratch = scratch->memory + slot * SLOT_BYTES;
     TRY((direction == CODEC_DECODE ? decode_some : encode_some)(self, launch, error));
     const gpu_result result = self->device->driver->call.event_record(launch->done, self->slot->stream);
@@ -303,11 +304,33 @@ static void recycle(gpu_scratch *scratch, gpu_work *first) {
     }
 }
 
-static void abandon(const gpu_device *device, gpu_work *first) {
+static void abandon(const submission *self, gpu_work *first) {
+    const gpu_device *device = self->device;
     gpu_scratch *scratch = device->scratch;
+    if (self->callers) (void)device->driver->call.stream_wait(self->callers->stream);
     (void)device->driver->call.stream_wait(scratch->uploads);
     for (size_t i = 0; i < SLOTS; i++) (void)device->driver->call.stream_wait(scratch->slots[i].stream);
     recycle(scratch, first);
+}
+
+static tl_status submit(submission self, codec_direction direction, gpu_work **work, tl_error *error) {
+    context_guard guard;
+    TRY(gpu_enter(&self.device->base, &guard, error));
+    os_lock(&self.device->scratch->lock);
+    gpu_work *first = NULL;
+    tl_status status = self.callers ? gpu_refuse_capture(self.device, self.callers->stream, error) : TL_OK;
+    for (gpu_work **link = &first; self.count && status == TL_OK;) {
+        if ((status = take_launch(self.device, link, error)) != TL_OK) break;
+        status = submit_one(&self, direction, *link, error);
+        while (*link) link = &(*link)->next;
+    }
+    if (status == TL_OK)
+        *work = first;
+    else if (first)
+        abandon(&self, first);
+    os_unlock(&self.device->scratch->lock);
+    gpu_leave(&guard);
+    return status;
 }
 
 tl_status gpu_codec_start(tl_device *device, const codec_ops *codec, codec_direction direction,
@@ -319,25 +342,20 @@ tl_status gpu_codec_start(tl_device *device, const codec_ops *codec, codec_direc
 tl_status gpu_codec_start_rows(tl_device *device, const codec_ops *codec, codec_direction direction,
                                const device_buffer *stored, const codec_job *jobs, size_t count, const codec_rows *rows,
                                gpu_work **work, tl_error *error) {
-    submission self = {
+    const submission self = {
         .device = (gpu_device *)device, .codec = codec, .stored = stored, .jobs = jobs, .count = count, .rows = rows};
-    context_guard guard;
-    TRY(gpu_enter(device, &guard, error));
-    os_lock(&self.device->scratch->lock);
-    gpu_work *first = NULL;
-    tl_status status = TL_OK;
-    for (gpu_work **link = &first; self.count && status == TL_OK;) {
-        if ((status = take_launch(self.device, link, error)) != TL_OK) break;
-        status = submit_one(&self, direction, *link, error);
-        while (*link) link = &(*link)->next;
-    }
-    if (status == TL_OK)
-        *work = first;
-    else
-        abandon(self.device, first);
-    os_unlock(&self.device->scratch->lock);
-    gpu_leave(&guard);
-    return status;
+    return submit(self, direction, work, error);
+}
+
+tl_status gpu_decode_on_stream(tl_device *device, const codec_ops *codec, const codec_job *jobs, size_t count,
+                               void *stream, gpu_work **work, tl_error *error) {
+    const submission self = {.device = (gpu_device *)device,
+                             .codec = codec,
+                             .stored = &(device_buffer){.on_device = true},
+                             .jobs = jobs,
+                             .count = count,
+                             .callers = &(scratch_slot){.stream = stream}};
+    return submit(self, CODEC_DECODE, work, error);
 }
 
 bool gpu_codec_is_done(gpu_work *work) {

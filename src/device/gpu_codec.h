@@ -37,6 +37,10 @@ tl_status gpu_codec_start_rows(tl_device *device, const codec_ops *codec, codec_
                                const device_buffer *stored, const codec_job *jobs, size_t count, const codec_rows *rows,
                                gpu_work **work, tl_error *error);
 
+/* Decodes within the device, in order with the work on a stream of the caller's. */
+tl_status gpu_decode_on_stream(tl_device *device, const codec_ops *codec, const codec_job *jobs, size_t count,
+                               void *stream, gpu_work **work, tl_error *error);
+
 bool gpu_codec_is_done(gpu_work *work);
 
 /* These wait, and free the work. A damaged frame is TL_ERROR_FORMAT, with its job's seed and no message. */

@@ -362,7 +362,7 @@ static tl_status move_pinned(move *self, tl_error *error) {
     self->bytes = job->file->pinned;
     self->lead = self->chunk.start;
     job->io.path = "memory";
-    job->io.reason = self->bytes->on_device ? "compressed on the GPU" : "the other end is in pinned memory";
+    job->io.reason = "the other end is in pinned memory";
     job->io.warning = job->file->pinned->slower[0] ? job->file->pinned->slower : NULL;
     self->began = os_now();
     TRY(copy_and_wait(self, error));

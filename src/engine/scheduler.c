@@ -22,7 +22,6 @@ enum {
     /* Enough to keep PCIe busy while a worker wakes, and little for a more urgent copy to queue behind. */
     PINNED_DEPTH = 4,
     PINNED_CHUNK = 16 << 20,
-    ON_DEVICE_CHUNK = 64 << 20,
 
     MIN_FRAMES_CHUNK = 1 << 20, /* holds any frame, with its padding */
 };
@@ -295,7 +294,7 @@ bool request_would_map(const tl_engine *engine) {
 
 static uint64_t chunk_size_of(const tl_engine *engine, const part *from) {
     if (from->writer) return smaller(engine->settings.chunk_size, GPU_CODEC_LAUNCH_BYTES);
-    if (from->pinned) return from->file->pinned->on_device ? ON_DEVICE_CHUNK : PINNED_CHUNK;
+    if (from->pinned) return PINNED_CHUNK;
     return from->batch->reshapes && !from->framed ? engine->settings.chunk_size / 2 : engine->settings.chunk_size;
 }
 

@@ -41,6 +41,7 @@ static tl_status add_plain(tl_transfer *transfer, const stream_block *block, dir
 }
 
 tl_status copy_fetch(const residency *self, stream_block *block, tl_priority priority, tl_error *error) {
+    if (block->copy.form == COPY_ON_DEVICE) return packed_decode(block, error);
     TRY(make_transfer(self, priority, &block->fetch, error));
     return block->copy.form == COPY_PLAIN ? add_plain(block->fetch, block, IO_READ, error)
                                           : packed_load(block->fetch, block, block->copy.decoded, error);
@@ -59,25 +60,22 @@ static void finish_measuring(residency *self, stream_block *block) {
     self->replan |= block->plan.packed; /* the plan went by a guess */
 }
 
-static void finish_packing(const residency *self, stream_block *block) {
+static void finish_packing(stream_block *block) {
     block_copy *copy = &block->copy;
-    if (!packed_finish(block)) return;
-    storage_file *stored = copy->form == COPY_PACKED ? storage_retain(copy->ram->file)
-                                                     : packed_device_file(copy->on_device.memory, copy->frames.bytes);
-    copy->ready = stored && packed_open(block, stored, &copy->decoded, NULL) == TL_OK;
-    engine_release_file(self->device->engine, stored);
+    copy->ready = packed_finish(block) &&
+                  (copy->form == COPY_ON_DEVICE || packed_open(block, copy->ram->file, &copy->decoded, NULL) == TL_OK);
 }
 
 void copy_finish(residency *self, stream_block *block) {
     block_copy *copy = &block->copy;
     if (copy->download) finish_download(copy);
-    if (copy->frames.work && copy->frames.bytes) finish_packing(self, block);
+    if (copy->frames.work && copy->frames.bytes) finish_packing(block);
     if (copy->frames.work) finish_measuring(self, block);
 }
 
 static pinned_block *take_ram(residency *self, stream_block *block) {
     block_copy *copy = &block->copy;
-    if (block->fetch && copy->ready) residency_evict(self, block);
+    if (block_is_fetching(block) && copy->ready) residency_evict(self, block);
     copy_finish(self, block);
     pinned_block *ram = copy->ram;
     storage_release(copy->decoded);

@@ -6,7 +6,6 @@
 #include "base/arithmetic.h"
 #include "device/gpu_codec.h"
 #include "engine/engine.h"
-#include "storage/backend.h"
 #include "storage/framed.h"
 #include "stream/residency.h"
 
@@ -28,11 +27,13 @@ static void list_jobs(const stream_block *block, uint8_t *stored, codec_job *job
     for (const tl_target *next = block->targets; next < block->targets + block->target_count; next++) {
         const tl_dtype dtype = next->dtype == TL_DTYPE_STORED ? info->tensors[next->tensor]->dtype : next->dtype;
         for (uint64_t at = 0; at < next->bytes; at += LOSSLESS_FRAME_BYTES, frame++) {
+            const uint32_t size = (uint32_t)smaller(next->bytes - at, LOSSLESS_FRAME_BYTES);
             jobs[frame] = (codec_job){.stored = stored,
                                       .decoded = (uint8_t *)slot->base + slot->offset + next->memory.offset + at,
                                       .seed = seed_of(block) + frame,
                                       .stored_size = stored ? block->copy.frames.sizes[frame] : 0,
-                                      .frame_size = (uint32_t)smaller(next->bytes - at, LOSSLESS_FRAME_BYTES),
+                                      .frame_size = size,
+                                      .size = size,
                                       .dtype = dtype};
             if (stored) stored += jobs[frame].stored_size;
         }
@@ -70,32 +71,26 @@ device_buffer packed_device_buffer(tl_memory memory) {
         .device = memory.device, .bytes = bytes + -(uintptr_t)bytes % CODEC_ALIGNMENT, .on_device = true};
 }
 
-typedef struct device_file {
-    storage_file base;
-    device_buffer buffer;
-} device_file;
-
-static tl_status refuse_read(storage_file *file, storage_io *io, tl_error *error) {
-    (void)io;
-    return FAIL(error, TL_ERROR_DEVICE, "%s cannot decode the weights that it keeps", file->pinned->device->label);
+/* The engine would make an extent of each frame, which on the caller's thread takes a fifth of a small step. */
+tl_status packed_decode(stream_block *block, tl_error *error) {
+    const size_t count = block->copy.frames.count;
+    const tl_memory *slot = &block->slot->memory;
+    codec_job *jobs = malloc(count * sizeof *jobs);
+    if (!jobs) return OUT_OF_MEMORY(error);
+    list_jobs(block, packed_device_buffer(block->copy.on_device.memory).bytes, jobs);
+    const tl_status status =
+        gpu_decode_on_stream(slot->device, &lossless_codec, jobs, count, slot->stream, &block->decoding, error);
+    free(jobs);
+    return status;
 }
 
-static void close_device_file(storage_file *file) {
-    free(file);
-}
-
-storage_file *packed_device_file(tl_memory memory, uint64_t size) {
-    static const storage_ops ops = {.read = refuse_read, .close = close_device_file};
-    device_file *self = calloc(1, sizeof *self);
-    if (!self) return NULL;
-    self->buffer = packed_device_buffer(memory);
-    self->base.pinned = &self->buffer;
-    self->base.size = size;
-    self->base.kind = VOLUME_RAM;
-    text_print(self->base.volume, sizeof self->base.volume, "%s", memory.device->label);
-    if (storage_file_init(&self->base, &ops, "a compressed block on the GPU", NULL) == TL_OK) return &self->base;
-    storage_release(&self->base);
-    return NULL;
+tl_status packed_finish_decoding(stream_block *block, tl_error *error) {
+    uint64_t seed;
+    const tl_status status = block->decoding ? gpu_decode_finish(block->decoding, &seed, error) : TL_OK;
+    block->decoding = NULL;
+    if (status != TL_ERROR_FORMAT) return status;
+    return FAIL(error, TL_ERROR_DEVICE, "something has overwritten the compressed weights of \"%s\" on %s", block->name,
+                block->slot->memory.device->label);
 }
 
 tl_status packed_open(const stream_block *block, storage_file *stored, storage_file **decoded, tl_error *error) {

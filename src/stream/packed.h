@@ -23,10 +23,13 @@ void packed_start(struct stream_block *block, const device_buffer *into);
 /* Waits for that. False if it failed, or gave other sizes than were measured. */
 bool packed_finish(struct stream_block *block);
 
-/* Device memory with CODEC_ALIGNMENT bytes to spare, as a buffer and as a file for frames. NULL if out of memory. */
+/* Device memory with CODEC_ALIGNMENT bytes to spare, as a buffer. */
 device_buffer packed_device_buffer(tl_memory memory);
-storage_file *packed_device_file(tl_memory memory, uint64_t size);
 
-/* `decoded` is the block's targets, end to end. */
+/* From the copy on the device into the slot, behind the slot's last reader. The second waits, if that was started. */
+tl_status packed_decode(struct stream_block *block, tl_error *error);
+tl_status packed_finish_decoding(struct stream_block *block, tl_error *error);
+
+/* For a copy in RAM. `decoded` is the block's targets, end to end. */
 tl_status packed_open(const struct stream_block *block, storage_file *stored, storage_file **decoded, tl_error *error);
 tl_status packed_load(tl_transfer *transfer, const struct stream_block *block, storage_file *decoded, tl_error *error);

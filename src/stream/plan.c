@@ -131,13 +131,14 @@ static unplaced measure_unplaced(const plan_item *items, size_t count) {
     return (unplaced){bytes, saved > 0 ? saved / bytes : 0};
 }
 
-/* The part of `spare` that should hold compressed blocks, given that the streamed ones are compressed first. Where
- * that is not enough, a block's transfer outlasts several blocks' compute and overlaps it badly, so half counts. */
+/* The part of `spare` that should hold compressed blocks, given that the streamed ones are compressed first. Those
+ * that are decoded share the slots, so a transfer among many of them overlaps little compute, and counts as exposed. */
 static uint64_t room_for_compressed(const plan_item *items, size_t count, uint64_t spare, uint64_t hidden_bytes) {
     const unplaced left = measure_unplaced(items, count);
     const double streamed = left.bytes - (double)spare, hidden = (double)hidden_bytes / (1 - left.saving);
     if (streamed <= hidden || left.saving <= 0) return 0;
-    const double excess = streamed - hidden / 2;
+    const double decoded = (streamed - hidden) / left.saving;
+    const double excess = decoded > (USUAL_SLOTS - 1) * hidden ? streamed : streamed - hidden;
     return (uint64_t)fmin((double)spare, excess * (1 - left.saving) / left.saving);
 }
 

@@ -79,7 +79,7 @@ void pool_cancel_fetches(residency *self, part_pool *pool) {
         stream_block *block = pool->fetching;
         pool->fetching = block->table->next_fetching;
         block->table->is_fetching = false;
-        if (block->fetch) residency_evict(self, block);
+        if (block_is_fetching(block)) residency_evict(self, block);
     }
 }
 

@@ -25,7 +25,7 @@ static escaped escape(const char *text) {
 }
 
 static tl_tier current_tier(const stream_block *block) {
-    if (block->slot == &block->own && !block->fetch && !block->partial) return TL_TIER_DEVICE;
+    if (block->slot == &block->own && !block_is_fetching(block) && !block->partial) return TL_TIER_DEVICE;
     if (block->plan.tier == TL_TIER_ROUTED) return TL_TIER_ROUTED;
     return !block->copy.ready ? TL_TIER_STORAGE : block->copy.ram ? TL_TIER_RAM : TL_TIER_COMPRESSED;
 }

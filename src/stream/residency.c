@@ -95,6 +95,7 @@ void residency_evict(residency *self, stream_block *block) {
     if (!block->slot) return;
     tl_transfer_destroy(block->fetch);
     block->fetch = NULL;
+    (void)packed_finish_decoding(block, NULL);
     copy_finish(self, block);
     if (block->unused) self->bytes_unused += block->plan.bytes;
     block->unused = block->claimed = block->partial = false;
@@ -134,7 +135,7 @@ static eviction_cost cost_of(const stream_block *block) {
 }
 
 static eviction_cost cost_of_copy(const stream_block *block) {
-    if (!block->copy.on_device.size || (block->holds && block->fetch)) return NOT_EVICTABLE;
+    if (!block->copy.on_device.size || (block->holds && block_is_fetching(block))) return NOT_EVICTABLE;
     return !block->model->active ? OF_IDLE_MODEL : block->plan.tier != TL_TIER_COMPRESSED ? OFF_PLAN : RESIDENT;
 }
 

@@ -30,7 +30,7 @@ typedef struct block_copy {
     stream_slot on_device; /* for the third */
     tl_transfer *download; /* that is making a plain one */
     block_frames frames;
-    storage_file *decoded; /* a view of a compressed one */
+    storage_file *decoded; /* a view of the second */
 } block_copy;
 
 struct stream_block {
@@ -49,10 +49,11 @@ struct stream_block {
 
     stream_slot *slot; /* NULL, `own`, or a shared one */
     stream_slot own;
-    tl_transfer *fetch; /* into the slot; one for each block, so that a wrong prefetch can be cancelled alone */
-    bool unused;        /* since it was fetched */
-    bool claimed;       /* the caller may have changed the slot, so it is never copied to RAM */
-    bool partial;       /* it is held, and only some of its parts are in the slot */
+    tl_transfer *fetch;        /* into the slot; one for each block, so that a wrong prefetch can be cancelled alone */
+    struct gpu_work *decoding; /* in its place, for a copy on the device */
+    bool unused;               /* since it was fetched */
+    bool claimed;              /* the caller may have changed the slot, so it is never copied to RAM */
+    bool partial;              /* it is held, and only some of its parts are in the slot */
     unsigned holds;
 
     block_copy copy;
@@ -61,6 +62,10 @@ struct stream_block {
     uint64_t uses;
     double waited;
 };
+
+static inline bool block_is_fetching(const stream_block *block) {
+    return block->fetch || block->decoding;
+}
 
 struct stream_model {
     stream_model *next;

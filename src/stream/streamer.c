@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "checkpoint/checkpoint.h"
 #include "device/fence_set.h"
+#include "device/gpu_codec.h"
 #include "engine/engine.h"
 #include "engine/settings.h"
 #include "os/thread.h"
@@ -196,9 +197,24 @@ static void wait_while_busy(tl_streamer *self, tl_transfer *fetch, double deadli
     self->overlapped_seconds += os_now() - began;
 }
 
+/* The device is busy meanwhile. A copy that fails is dropped, so that the next use comes from storage. */
+static tl_status wait_for_decoding(tl_streamer *self, stream_block *block, double deadline, tl_error *error) {
+    const double began = os_now();
+    bool done;
+    while (!(done = gpu_codec_is_done(block->decoding)) && os_now() < deadline)
+        os_sleep(fence_poll_interval(os_now() - began));
+    self->overlapped_seconds += os_now() - began;
+    if (!done) return TL_PENDING;
+    const tl_status status = packed_finish_decoding(block, error);
+    residency_end_fetch(&self->residency, block, status);
+    if (status != TL_OK) copy_drop(&self->residency, block);
+    return status;
+}
+
 static tl_status wait_for_fetch(tl_streamer *self, stream_block *block, double seconds, tl_error *error) {
-    if (!block->fetch) return TL_OK;
+    if (!block_is_fetching(block)) return TL_OK;
     const double deadline = seconds < 0 ? INFINITY : os_now() + seconds;
+    if (block->decoding) return wait_for_decoding(self, block, deadline, error);
     wait_while_busy(self, block->fetch, deadline);
     const double began = os_now();
     const tl_status status = tl_transfer_wait(block->fetch, fmax(deadline - began, 0), error);

@@ -335,7 +335,7 @@ tl_status table_hold_parts(residency *self, stream_block *block, const part_list
                            tl_error *error) {
     pool_cancel_fetches(self, block->table->pool);
     block->table->pool->latest_whole = NULL;
-    if (block->fetch) residency_evict(self, block);
+    if (block_is_fetching(block)) residency_evict(self, block);
     if (!block->slot) {
         TRY(residency_assign(self, block, error));
         block->partial = true;

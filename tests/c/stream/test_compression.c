@@ -2,6 +2,7 @@
 #include "base/arithmetic.h"
 #include "stream/pace.h"
 #include "stream/plan.h"
+#include "stream/streamer.h"
 #include "support/mock.h"
 #include "support/packed.h"
 #include "support/scripted.h"
@@ -67,16 +68,18 @@ typedef struct step {
     uint64_t from_storage, from_ram, pinned, compressed; /* in MiB; the last is of blocks that stay on the device so */
 } step;
 
+static void use_block(size_t i) {
+    tl_memory memory;
+    assert_ok(tl_streamer_acquire(streamer, i, 60, &memory, &error));
+    const uint8_t *slot = driver->peek(memory.base, BLOCK), *rows = image.bytes + image.size - TENSOR + i * SHIFT;
+    assert_true(!memcmp(slot, rows, SMALL) && !memcmp(slot + BLOCK - second, rows, second));
+    assert_ok(tl_streamer_release(streamer, i, NULL, false, &error));
+}
+
 static step run_step(void) {
     tl_streamer_report *before, *after;
     assert_ok(tl_streamer_stats(streamer, &before, &error));
-    for (size_t i = 0; i < BLOCKS; i++) {
-        tl_memory memory;
-        assert_ok(tl_streamer_acquire(streamer, i, 60, &memory, &error));
-        const uint8_t *slot = driver->peek(memory.base, BLOCK), *rows = image.bytes + image.size - TENSOR + i * SHIFT;
-        assert_true(!memcmp(slot, rows, SMALL) && !memcmp(slot + BLOCK - second, rows, second));
-        assert_ok(tl_streamer_release(streamer, i, NULL, false, &error));
-    }
+    for (size_t i = 0; i < BLOCKS; i++) use_block(i);
     assert_ok(tl_streamer_stats(streamer, &after, &error));
     assert_true(driver->count("allocated") <= after->budget.vram && after->used.ram <= after->budget.ram);
     step out = {(after->bytes_from_storage - before->bytes_from_storage) / MIB,
@@ -93,6 +96,14 @@ static step settle(void) {
     for (int i = 0; i < 100 && last.from_storage; i++) last = run_step(); /* pinning and kernels are in no hurry */
     assert_int_equal(last.from_storage, 0);
     return last;
+}
+
+static size_t next_compressed(size_t after) {
+    tl_streamer_report *report;
+    assert_ok(tl_streamer_stats(streamer, &report, &error));
+    while (report->blocks[after]->current != TL_TIER_COMPRESSED) assert_true(++after < BLOCKS);
+    tl_free(report);
+    return after;
 }
 
 static void test_a_model_settles_into_two_thirds_of_the_memory(void **state) {
@@ -112,17 +123,46 @@ static void test_a_held_blocks_copy_gives_way_when_the_budget_shrinks(void **sta
     start(288, 0, SMALL);
     settle();
     tl_memory memory;
-    tl_streamer_report *report;
-    assert_ok(tl_streamer_stats(streamer, &report, &error));
-    size_t kept = 0;
-    while (report->blocks[kept]->current != TL_TIER_COMPRESSED) assert_true(++kept < BLOCKS);
-    tl_free(report);
-
+    const size_t kept = next_compressed(0);
     assert_ok(tl_streamer_acquire(streamer, kept, 60, &memory, &error));
     assert_ok(tl_streamer_resize(streamer, (tl_budget){2 * BLOCK, TL_NO_BYTES}, &error));
     assert_ok(tl_streamer_acquire(streamer, kept + 1, 60, &memory, &error));
     assert_ok(tl_streamer_release(streamer, kept + 1, NULL, false, &error));
     assert_ok(tl_streamer_release(streamer, kept, NULL, false, &error));
+}
+
+static void test_decoding_waits_for_the_slots_last_reader_and_joins_no_graph(void **state) {
+    (void)state;
+    start(288, 0, SMALL);
+    settle();
+    void *stream = driver->stream_create(0);
+    tl_memory memory;
+    for (size_t i = 0; i < BLOCKS; i++) {
+        assert_ok(tl_streamer_acquire(streamer, i, 60, &memory, &error));
+        assert_ok(tl_streamer_release(streamer, i, stream, false, &error));
+    }
+    const size_t block = next_compressed(BLOCKS / 2);
+
+    driver->capture(stream, true);
+    assert_fails(tl_streamer_acquire(streamer, block, 60, &memory, &error), TL_ERROR_ARGUMENT, "captured");
+    driver->capture(stream, false);
+    driver->hold(stream, true);
+    assert_fails(tl_streamer_acquire(streamer, block, 0.01, &memory, &error), TL_PENDING, "");
+    driver->hold(stream, false);
+    use_block(block);
+    assert_ok(tl_streamer_trim(streamer, (tl_budget){0}, &error));
+    driver->stream_destroy(stream);
+}
+
+static void test_a_copy_that_was_overwritten_is_an_error_and_is_then_read_again(void **state) {
+    (void)state;
+    start(288, 0, SMALL);
+    settle();
+    const size_t block = next_compressed(BLOCKS / 2);
+    driver->peek(streamer->policy.blocks[block]->copy.on_device.memory.base, 100)[99] ^= 1;
+    tl_memory memory;
+    assert_fails(tl_streamer_acquire(streamer, block, 60, &memory, &error), TL_ERROR_DEVICE, "overwritten");
+    use_block(block);
 }
 
 static void test_without_kernels_the_copies_are_plain(void **state) {
@@ -161,6 +201,8 @@ static void test_only_as_much_is_compressed_as_the_compute_cannot_hide(void **st
     assert_true(some.crossing <= 8400 && some.packed <= 11);
     assert_true(all.crossing <= 5600 && all.packed == BLOCKS);
     assert_int_equal(plan_for(11200, 20000, 0).crossing, 0);
+    assert_int_equal(plan_for(11000, 20000, 600).crossing, 0); /* among so many decoded blocks, no transfer is hidden */
+    assert_true(plan_for(11000, 20000, 2000).crossing > 1500);
 }
 
 static double hidden_after(pace *self, double busy, double idle) {
@@ -185,6 +227,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(test_a_model_settles_into_two_thirds_of_the_memory, tear_down),
         cmocka_unit_test_teardown(test_a_held_blocks_copy_gives_way_when_the_budget_shrinks, tear_down),
+        cmocka_unit_test_teardown(test_decoding_waits_for_the_slots_last_reader_and_joins_no_graph, tear_down),
+        cmocka_unit_test_teardown(test_a_copy_that_was_overwritten_is_an_error_and_is_then_read_again, tear_down),
         cmocka_unit_test_teardown(test_without_kernels_the_copies_are_plain, tear_down),
         cmocka_unit_test(test_only_as_much_is_compressed_as_the_compute_cannot_hide),
         cmocka_unit_test(test_the_hidden_share_falls_only_when_the_gpu_waits),
