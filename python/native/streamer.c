@@ -309,6 +309,117 @@ static PyObject *streamer_release(streamer_object *self, PyObject *args) {
                    leave(self, tl_streamer_release(self->streamer, (size_t)block, stream, retire, &release.error)));
 }
 
+/* The fields of a Repeat, which _stream/repeats.py makes and describes. */
+enum { TRY_LOCK, UNLOCK, VALID, BEFORE, BLOCKS, STREAM, SWAPS, CLEAN_UP, AFTER, REVIEW };
+enum { SWAP_DICT, SWAP_KEY, BETWEEN_CALLS, DURING_CALL };
+enum { BLOCK_NUMBER, BLOCK_ADDRESS, BLOCK_MUST_STAY };
+
+/* It runs even while an exception is set, which then prevails. */
+static void call_always(PyObject *function) {
+    exception earlier = {0};
+    PyErr_Fetch(&earlier.type, &earlier.value, &earlier.traceback);
+    Py_XDECREF(PyObject_CallNoArgs(function));
+    if (earlier.type) PyErr_Restore(earlier.type, earlier.value, earlier.traceback);
+}
+
+static bool checks_hold(PyObject *checks) {
+    bool hold = true;
+    for (Py_ssize_t i = 0, count = PyTuple_Size(checks); hold && i < count; i++) {
+        PyObject *check = PyTuple_GetItem(checks, i), *found = PyObject_CallNoArgs(PyTuple_GetItem(check, 0));
+        hold = found && PyObject_RichCompareBool(found, PyTuple_GetItem(check, 1), Py_EQ) == 1;
+        Py_XDECREF(found);
+    }
+    return hold;
+}
+
+static bool swap_is(PyObject *swap, Py_ssize_t state) {
+    return PyDict_GetItem(PyTuple_GetItem(swap, SWAP_DICT), PyTuple_GetItem(swap, SWAP_KEY)) ==
+           PyTuple_GetItem(swap, state);
+}
+
+static bool can_swap(PyObject *swaps) {
+    for (Py_ssize_t i = 0, count = PyTuple_Size(swaps); i < count; i++)
+        if (!swap_is(PyTuple_GetItem(swaps, i), BETWEEN_CALLS)) return false;
+    return true;
+}
+
+/* A value that the call has replaced stays. The keys exist, so this cannot fail. */
+static void swap_all(PyObject *swaps, Py_ssize_t from, Py_ssize_t to) {
+    for (Py_ssize_t i = 0, count = PyTuple_Size(swaps); i < count; i++) {
+        PyObject *swap = PyTuple_GetItem(swaps, i);
+        if (swap_is(swap, from))
+            (void)PyDict_SetItem(PyTuple_GetItem(swap, SWAP_DICT), PyTuple_GetItem(swap, SWAP_KEY),
+                                 PyTuple_GetItem(swap, to));
+    }
+}
+
+/* Never waits: a block that is not where it was, and any failure, are left to the usual path. */
+static bool acquire_again(streamer_object *self, PyObject *block, void *stream) {
+    const size_t number = PyLong_AsSize_t(PyTuple_GetItem(block, BLOCK_NUMBER));
+    const void *address = PyLong_AsVoidPtr(PyTuple_GetItem(block, BLOCK_ADDRESS));
+    const bool must_stay = PyTuple_GetItem(block, BLOCK_MUST_STAY) == Py_True;
+    tl_tier tier = TL_TIER_DEVICE;
+    tl_memory memory = {0};
+    call acquire;
+    if (!enter(self, &acquire)) return false;
+    bool held = (!must_stay || tl_streamer_tier(self->streamer, number, &tier, NULL) == TL_OK) &&
+                tier == TL_TIER_DEVICE && tl_streamer_acquire(self->streamer, number, 0, &memory, NULL) == TL_OK;
+    if (held && memory.base != address) {
+        (void)tl_streamer_release(self->streamer, number, stream, false, NULL);
+        held = false;
+    }
+    leave(self, TL_OK);
+    return held;
+}
+
+static void release_again(streamer_object *self, PyObject *block, void *stream) {
+    const size_t number = PyLong_AsSize_t(PyTuple_GetItem(block, BLOCK_NUMBER));
+    call release;
+    if (enter(self, &release)) leave(self, tl_streamer_release(self->streamer, number, stream, true, &release.error));
+}
+
+/* Gives `repeat` if nothing was called. No signal handler runs between a step and the one that undoes it. */
+static PyObject *repeat_locked(streamer_object *self, PyObject *repeat, PyObject *function, PyObject *args,
+                               PyObject *keywords) {
+    PyObject *valid = PyTuple_GetItem(repeat, VALID), *blocks = PyTuple_GetItem(repeat, BLOCKS);
+    PyObject *swaps = PyTuple_GetItem(repeat, SWAPS), *result = NULL;
+    void *stream = PyLong_AsVoidPtr(PyTuple_GetItem(repeat, STREAM));
+    bool applies = can_swap(swaps) && checks_hold(PyTuple_GetItem(repeat, BEFORE)) && PyList_Size(valid);
+    Py_ssize_t held = 0;
+    while (applies && held < PyTuple_Size(blocks)) {
+        applies = acquire_again(self, PyTuple_GetItem(blocks, held), stream);
+        held += applies;
+        applies = applies && !PyErr_Occurred() && PyList_Size(valid);
+    }
+    if (applies) {
+        swap_all(swaps, BETWEEN_CALLS, DURING_CALL);
+        result = PyObject_Call(function, args, keywords);
+        exception raised = {0};
+        PyErr_Fetch(&raised.type, &raised.value, &raised.traceback);
+        swap_all(swaps, DURING_CALL, BETWEEN_CALLS);
+        PyErr_Restore(raised.type, raised.value, raised.traceback);
+        call_always(PyTuple_GetItem(repeat, CLEAN_UP));
+    }
+    while (held) release_again(self, PyTuple_GetItem(blocks, --held), stream);
+
+    /* After an exception, the next call finds what has changed. */
+    if (result && !PyErr_Occurred() && !checks_hold(PyTuple_GetItem(repeat, AFTER)))
+        call_always(PyTuple_GetItem(repeat, REVIEW));
+    return applies ? result : Py_NewRef(repeat);
+}
+
+static PyObject *streamer_repeat(streamer_object *self, PyObject *args) {
+    PyObject *repeat = NULL, *function = NULL, *positional = NULL, *keywords = NULL;
+    if (!PyArg_UnpackTuple(args, "repeat", 4, 4, &repeat, &function, &positional, &keywords)) return NULL;
+    PyObject *locked = PyObject_CallNoArgs(PyTuple_GetItem(repeat, TRY_LOCK));
+    Py_XDECREF(locked);
+    if (locked != Py_True) return locked ? Py_NewRef(repeat) : NULL;
+    PyObject *result = repeat_locked(self, repeat, function, positional, keywords);
+    call_always(PyTuple_GetItem(repeat, UNLOCK));
+    if (PyErr_Occurred()) Py_CLEAR(result);
+    return result;
+}
+
 static PyObject *with_budget(streamer_object *self, PyObject *args,
                              tl_status (*apply)(tl_streamer *, tl_budget, tl_error *)) {
     tl_budget budget = {0};
@@ -378,6 +489,7 @@ static PyMethodDef methods[] = {
     {"read_parts", (PyCFunction)streamer_read_parts, METH_VARARGS, NULL},
     {"stays", (PyCFunction)streamer_stays, METH_O, NULL},
     {"release", (PyCFunction)streamer_release, METH_VARARGS, NULL},
+    {"repeat", (PyCFunction)streamer_repeat, METH_VARARGS, NULL},
     {"resize", (PyCFunction)streamer_resize, METH_VARARGS, NULL},
     {"trim", (PyCFunction)streamer_trim, METH_VARARGS, NULL},
     {"describe", (PyCFunction)streamer_describe, METH_NOARGS, NULL},

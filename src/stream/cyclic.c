@@ -242,6 +242,7 @@ tl_status cyclic_update_plan(cyclic_policy *self, tl_error *error) {
     pools_set_budget(res, left);
     residency_set_slots(res, slots);
     reserve_copies(self);
+    self->calm = 0;
     res->replan = false;
     return TL_OK;
 }
@@ -428,7 +429,12 @@ static tl_status plan_and_fetch(cyclic_policy *self, stream_block *from, size_t 
     residency *res = self->residency;
     stream_block *upcoming[MAX_LOOKAHEAD];
     TRY(cyclic_update_plan(self, error));
+    if (self->calm && first && from->slot) {
+        self->calm--;
+        return TL_OK;
+    }
     const size_t count = predict(self, from, first, upcoming);
+    self->calm = count || res->streamed_bytes ? 0 : MAX_LOOKAHEAD; /* half as many uses: each predicts twice */
     if (demand && !from->slot) TRY(residency_demand(res, from, error));
     for (size_t i = 0; i < count && !res->replan; i++)
         if (!upcoming[i]->slot) residency_prefetch(res, upcoming[i]);

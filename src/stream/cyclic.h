@@ -40,6 +40,7 @@ typedef struct cyclic_policy {
     order order;
     stream_block *predicted[MAX_LOOKAHEAD]; /* those that have a `next_use` */
     size_t predicted_count;
+    unsigned calm; /* how many predictions to skip, since the last found everything on the device */
 } cyclic_policy;
 
 /* Fails unless `model` can run within `requested`. */

@@ -353,6 +353,7 @@ tl_status tl_streamer_evict(tl_streamer *streamer, size_t number, tl_error *erro
     TRY(find_block(streamer, number, &block, error));
     if (block->holds) return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" cannot be evicted while it is held", block->name);
     residency_evict(&streamer->residency, block);
+    streamer->policy.calm = 0;
     return TL_OK;
 }
 

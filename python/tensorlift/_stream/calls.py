@@ -4,21 +4,22 @@ A forward hook would not do: it would run inside what `module.compile()` compile
 """
 
 import inspect
+import sys
 import threading
-from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
 
 from .._core import torch_private as _private
 from .._native import Error
-from . import routing
-from .block import Block, View, Weight
+from . import repeats, routing
+from .block import Block, View
 from .edits import Values
 from .overrides import Override, remove_overrides
-from .placeholder import Placeholder, clear_autocast_cache, eager
+from .placeholder import Placeholder, clear_autocast_cache
+from .repeats import Repeat, Swap
 from .runtime import Runtime
-from .slots import SlotMemory, current_stream, is_capturing
+from .slots import SlotMemory, current_stream, eager, is_capturing
 from .writes import TrackedTensor
 
 _COMPILED = "_compiled_call_impl"
@@ -120,57 +121,30 @@ def _is_as_stored(block: Block, module: torch.nn.Module) -> bool:
     return True
 
 
-_Swap = tuple[dict[str, Any], str, Placeholder, torch.Tensor, torch.Tensor]
-"""A module's dict, an attribute, its placeholder, the tensor that takes its place, and the values under that."""
-
-
-class _Ready:
-    """The tensors of a block that stays on the device, kept from call to call. Its slot is then never refilled."""
-
-    def __init__(self, block: Block, slot: SlotMemory, mode: object, swaps: list[_Swap]) -> None:
-        def is_plain(found: Placeholder) -> bool:
-            values = found.streamed
-            is_stored = values.edited is None and not values.scratch_bytes() and found.weight.compute is None
-            return is_stored and values.block is block and found.weight is block.weights[values.place]
-
-        self._slot, self._mode = slot.key, mode
-        slot.dependants.add(self)
-        self.swaps = [each for each in swaps if is_plain(each[2])]
-        self._values = [each[2].streamed for each in self.swaps]
-        places = Counter(each.place for each in self._values)
-        self.others = [each for at, each in enumerate(block.weights) if places[at] != len(each.places)]
-
-    def is_valid(self, slot: SlotMemory, mode: object) -> bool:
-        if slot.key != self._slot or mode != self._mode:
-            return False
-        for (table, attribute, found, _, _), values in zip(self.swaps, self._values, strict=True):
-            if table.get(attribute) is not found or found.streamed is not values or values.edited is not None:
-                return False
-        return True
-
-    def clear(self) -> None:
-        self._slot, self.swaps, self._values = 0, [], []
-
-
 class _Call:
     """The blocks that one call holds, and the placeholders that it has swapped out."""
 
-    def __init__(self, blocks: list[Block], ready: dict[Block, _Ready]) -> None:
-        self._runtime = blocks[0].runtime
-        self._blocks, self._ready = blocks, ready
-        self._swapped: list[_Swap] = []
+    def __init__(self, call: "_StreamedCall", module: torch.nn.Module, under_compile: object) -> None:
+        self._call, self._module, self._under_compile = call, module, under_compile
+        self._runtime, self._blocks = call.blocks[0].runtime, call.blocks
+        self._swapped: list[Swap] = []
         self._hooks: _SavedTensorHooks | None = None
+        self._lasting: list[SlotMemory] = []
+        self._valid, self._stream = [True], current_stream(self._runtime.device)
 
     @eager
-    def begin(self, module: torch.nn.Module, under_compile: object, args: Any, kwargs: Any) -> None:
-        compiled = bool(under_compile) or _private.is_compiled(module)
+    def begin(self, args: Any, kwargs: Any) -> None:
+        call, module = self._call, self._module
+        compiled = bool(self._under_compile) or _private.is_compiled(module)
+        call.clear()
         self._runtime.enter()
         if _needs_hooks():
             self._hooks = _SavedTensorHooks()
             self._hooks.begin()
         for block in self._blocks:
             if block.is_sparse:
-                self._install(block, compiled, (0,) if block.is_sparse() else None)
+                is_routed = block.is_sparse() and not self._runtime.native.stays(block.lease.number)
+                self._install(block, compiled, (0,) if is_routed else None)
             elif compiled or not block.parts:
                 self._install(block, compiled)
             elif block.is_lookup:  # else its placeholder fetches the rows
@@ -178,6 +152,12 @@ class _Call:
                     self._install(block, compiled)
             elif not self._install_chosen(block, module, args, kwargs):
                 self._install(block, compiled)
+        if not torch.is_grad_enabled() and module is call.module():
+            call.valid = self._valid
+            for each in (lasting := repeats.lasting_slots(self._blocks, self._swapped)):
+                each.dependants.add(call)
+            self._runtime.converted.dependants.add(call)
+            self._lasting = lasting
 
     def _install_chosen(self, block: Block, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Gives the module only the experts that the call needs, if that is known to be enough."""
@@ -216,24 +196,8 @@ class _Call:
         slot = block.lease.acquire(self, parts)
         if self._runtime.converted.bytes:  # they may be another model's, and this one may convert nothing
             self._runtime.converted.follow_budget(self._runtime.native, id(block.membership))
-        # Making a block's tensors costs a tenth of the time that a GPU takes to decode a token with it.
-        mode = (compiled, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
-        may_reuse = not self._hooks and (parts is None or not block.parts)
-        ready = self._ready.get(block) if may_reuse else None
-        if ready and ready.is_valid(slot, mode):
-            self._swapped += ready.swaps
-            for table, attribute, _, given, _ in ready.swaps:
-                table[attribute] = given
-            return self._make(block, ready.others, slot, compiled) if ready.others else []
-        first = len(self._swapped)
-        made = self._make(block, block.weights, slot, compiled)
-        if may_reuse and self._runtime.native.stays(block.lease.number):
-            self._ready[block] = _Ready(block, slot, mode, self._swapped[first:])
-        return made
-
-    def _make(self, block: Block, weights: list[Weight], slot: SlotMemory, compiled: bool) -> list[torch.Tensor]:
         made: dict[Values, torch.Tensor] = {}
-        for weight in weights:
+        for weight in block.weights:
             for table, attribute, is_parameter in weight.tables():
                 found = table.get(attribute)
                 if type(found) is not Placeholder:
@@ -251,22 +215,28 @@ class _Call:
         return list(made.values())
 
     def _restore(self, first: int = 0) -> None:
-        for table, attribute, placeholder, given, values in self._swapped[first:]:
+        for table, attribute, placeholder, given, _ in self._swapped[first:]:
             if table.get(attribute) is given:  # else the module has replaced it, as some do with a cached table
-                if given is not values and not given.is_set_to(values):  # its .data was assigned
-                    placeholder.streamed.block.lease.written = True
                 table[attribute] = placeholder
+        repeats.note_assignments(self._swapped[first:])
         del self._swapped[first:]
 
     @eager
     def end(self) -> None:
         """Undoes `begin`. Idempotent, so it can be repeated after Ctrl-C."""
+        slots, swaps, self._lasting = self._lasting, self._swapped.copy(), []
         self._restore()
         clear_autocast_cache()
         if self._hooks:
             self._hooks.end()
         try:
             self._release(self._blocks)
+            if slots and self._valid and self._stream == current_stream(self._runtime.device):
+                call, module = self._call, self._module
+                compiled = call.compiled_for(module)
+                call.repeat = repeats.record(
+                    module, self._blocks, slots, swaps, self._valid, self._under_compile, compiled
+                )
         finally:
             self._runtime.leave()
 
@@ -291,20 +261,38 @@ class _StreamedCall(Override):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(module)
         self.blocks: list[Block] = []
-        self.ready: dict[Block, _Ready] = {}  # here, since a block that held its placeholders would be a cycle
+        self.repeat: Repeat | None = None  # here, since a block that held its placeholders would be a cycle
+        self.valid: list[bool] = []
         self.compiled: Any = None
 
+    def clear(self) -> None:
+        """Drops the repeat, or the one that a running call would record."""
+        self.valid.clear()
+        self.repeat = None
+
     def take_compiled(self) -> None:
+        self.clear()
         attributes = vars(self.module())
         if attributes.get(_COMPILED) not in (None, self):
             self.compiled, attributes[_COMPILED] = attributes[_COMPILED], self
 
+    def compiled_for(self, module: torch.nn.Module) -> Any:
+        return self.compiled if vars(module).get(_COMPILED) is self else None
+
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        runtime, held, module, inner = _prepare(self)
+        # No Python function is called before `inner`: that takes time, and torch.compile would trace it.
+        if (repeat := self.repeat) and (module := self.module()) is sys._getframe(_CALLER).f_locals.get("self", self):
+            own = vars(module)
+            if own.get("forward") is repeat.forward and own.get(_COMPILED) is (repeat.compiled and self):
+                inner = repeat.compiled or self._previous or type(module)._call_impl.__get__(module)
+                if (result := repeat.native.repeat(repeat, inner, args, kwargs)) is not repeat:
+                    return result
+        repeat = result = None  # its memory may be needed
+        runtime, held, inner = _prepare(self, _private.compiler_callback())
         with _lock_of(runtime):  # Runtime.locked inlined: torch.compile would trace its frames
             outer = runtime.depth
             try:
-                held.begin(module, _private.compiler_callback(), args, kwargs)
+                held.begin(args, kwargs)
                 return inner(*args, **kwargs)
             finally:
                 try:
@@ -318,6 +306,9 @@ class _StreamedCall(Override):
     __call__ = eager(_call, recursive=False)
 
 
+_CALLER = 1 if _StreamedCall.__call__ is _StreamedCall._call else 2  # frames up; `eager` may have added a wrapper
+
+
 def _callee(call: _StreamedCall) -> Any:
     """The module that was called. It may be a copy with the same attributes, as accelerate's compile_regions makes."""
     frame = inspect.currentframe()
@@ -329,10 +320,10 @@ def _callee(call: _StreamedCall) -> Any:
 
 
 @eager
-def _prepare(call: _StreamedCall) -> tuple[Runtime, _Call, torch.nn.Module, Any]:
+def _prepare(call: _StreamedCall, under_compile: object) -> tuple[Runtime, _Call, Any]:
     module = _callee(call)
-    inner = call.compiled if vars(module).get(_COMPILED) is call else call.original(module)
-    return call.blocks[0].runtime, _Call(call.blocks, call.ready), module, inner
+    inner = call.compiled_for(module) or call.original(module)
+    return call.blocks[0].runtime, _Call(call, module, under_compile), inner
 
 
 class _Compile(Override):

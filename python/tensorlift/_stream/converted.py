@@ -41,6 +41,13 @@ class ConvertedWeights:
         self._room = 0
         self._next_poll: dict[int, float] = {}  # by model, since a GPU's default budget falls when another starts
         self.follows_free_memory = False
+        self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()
+        """They keep weights' tensors, until their `clear` is called as any weight is dropped from here or edited."""
+
+    def clear_dependants(self) -> None:
+        for each in self.dependants:
+            each.clear()
+        self.dependants.clear()
 
     @property
     def bytes(self) -> int:
@@ -55,18 +62,22 @@ class ConvertedWeights:
         self.drop([place])
         return None
 
-    def has(self, model: int, place: Place) -> bool:
-        return place in self._models.get(model, ())
+    def has(self, model: int, place: Place, tensor: torch.Tensor | None = None) -> bool:
+        kept = self._models.get(model, {}).get(place)
+        return kept is not None and (tensor is None or tensor is kept.tensor)
 
     def make_room(self, native: "Streamer", model: int, size: int) -> bool:
         """Other models give way, as they do in the native streamer."""
         self.follow_budget(native, model)
         if size <= self._room < self.bytes + size and self._models.keys() - {model}:
+            self.clear_dependants()
             self._bytes, self._models = None, {model: self._models.get(model, {})}
         return self.bytes + size <= self._room
 
     def offer(self, native: "Streamer", model: int, place: Place, kept: Kept) -> None:
         if self.make_room(native, model, _size(kept.tensor)):
+            if not self.bytes:
+                self.clear_dependants()  # they do not follow the budget yet
             total, self._bytes = self.bytes + _size(kept.tensor), None
             self._models.setdefault(model, {})[place] = kept
             self._bytes = total
@@ -78,7 +89,8 @@ class ConvertedWeights:
         stored = sum(block["bytes"] for block in report["blocks"])
         self._room = report["budget"]["vram"] - stored - report["least_vram"]  # the last covers a block's scratch
         # On the CPU, a default budget is half of what is free, and so has fallen by half of what is kept here.
-        if self.bytes > self._room + (self.bytes // 2 if self._on_cpu and self.follows_free_memory else 0):
+        if self.bytes > max(0, self._room + (self.bytes // 2 if self._on_cpu and self.follows_free_memory else 0)):
+            self.clear_dependants()
             self._bytes, self._models = None, {}
         self._next_poll[model] = start + max(_MIN_POLL_SECONDS, _POLL_RATIO * (time.monotonic() - start))
 
@@ -86,12 +98,14 @@ class ConvertedWeights:
         for place in places:
             for kept in self._models.values():
                 if place in kept:
+                    self.clear_dependants()
                     total, self._bytes = self.bytes - _size(kept[place].tensor), None
                     del kept[place]
                     self._bytes = total
 
     def clear(self) -> None:
         """Also when the budget or the models have changed."""
+        self.clear_dependants()
         self._bytes, self._models, self._next_poll = None, {}, {}
 
 

@@ -35,7 +35,8 @@ class Key(weakref.ref["Values"]):
     __hash__ = object.__hash__  # a weak reference's own fails once its referent has gone
 
     def __init__(self, values: "Values") -> None:
-        self.lease, self.name = values.block.lease, values.block.weights[values.place].name
+        self.runtime, self.lease = values.block.runtime, values.block.lease
+        self.name = values.block.weights[values.place].name
         self.detector: WriteDetector | None = None
         """Of the edited values, if they are resident."""
         self.twins: list[Key] = []
@@ -46,6 +47,7 @@ class Key(weakref.ref["Values"]):
         return not self.lease.removed and (self() is not None or is_viewed)
 
     def add_twin(self, twin: "Key") -> None:
+        self.runtime.converted.clear_dependants()
         self.twins[:] = [each for each in self.twins or [self] if each.is_held()] + [twin]
         twin.twins = self.twins
         if self.detector:
@@ -57,8 +59,9 @@ class Key(weakref.ref["Values"]):
     def refuse_twin(self) -> None:
         if self.has_twin():
             raise Error(
-                f"cannot change {self.name!r}: after `t_()`, `a.data = b.T` or the like, PyTorch would also change "
-                "another weight or an older view, and streaming cannot. Edit first, or assign a clone() to `.data`."
+                f"cannot change {self.name!r}: after `t_()`, `a.data = b.T` or sharing between models, PyTorch would "
+                "also change another weight or an older view, and streaming cannot. Edit first, or assign a clone() to "
+                "`.data`."
             )
 
 
@@ -125,6 +128,19 @@ class Values:
             lease.kept.add(place)
             converted.offer(runtime.native, id(block.membership), place, Kept(tensor, detector, self.key, stream))
         return tensor
+
+    def lasts_in(self, tensor: torch.Tensor) -> bool:
+        """Whether `get` has nothing to do but give that tensor again, while its block stays and nothing is edited."""
+        block = self.block
+        weight, lease = block.weights[self.place], block.lease
+        if self.key.twins or type(tensor) is not torch.Tensor:
+            return False
+        if self.edited is not None:
+            return self.is_resident and not self.is_followed(self.key.detector)
+        if (weight.compute and not weight.is_fixed) or not lease.slot:
+            return False
+        is_kept = block.runtime.converted.has(id(block.membership), (lease.number, self.place), tensor)
+        return is_kept or _detector_of(tensor) is lease.slot.detector
 
     def _compute(self, slot: "SlotMemory") -> torch.Tensor:
         if (own := self.key.detector) and self.is_followed(own) and own.was_written():
@@ -223,6 +239,7 @@ class Values:
         runtime = self.block.runtime
         before = self.edited, self.dtypes
         self.block.lease.give_to_views(self.key)  # which raises after a write that it has to refuse
+        runtime.converted.clear_dependants()
         for device in dict.fromkeys([runtime.device, torch.device("cpu")]):
             with torch.inference_mode(False):
                 self.edited, self.dtypes = values.detach().to(device, copy=values.is_inference()), ()
@@ -242,10 +259,15 @@ class Values:
     def revert(self, dtypes: Sequence[torch.dtype]) -> None:
         """Drops the edited values."""
         runtime, stored = self.block.runtime, self.edited is not None
-        self.edited, self.dtypes, self.key.detector = None, dtypes, None
-        if stored:
-            runtime.locked(lambda: runtime.budget.resize(runtime.native))
-            runtime.locked(self.update_views)
+
+        def drop() -> None:
+            runtime.converted.clear_dependants()
+            self.edited, self.dtypes, self.key.detector = None, dtypes, None
+            if stored:
+                runtime.budget.resize(runtime.native)
+                self.update_views()
+
+        runtime.locked(drop)
 
 
 class Budget:

@@ -20,6 +20,7 @@ from .._core.torch_private import (
 from .._native import Error
 from .block import Block, Weight
 from .edits import Key, Values
+from .slots import eager
 from .writes import WRITES, FollowedTensor, TrackedTensor, bytes_of, key_of, track_views
 
 _METADATA = re.compile(
@@ -31,12 +32,6 @@ _MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "contiguou
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"}
 
 Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def eager(function: Function, recursive: bool = True) -> Function:
-    """Keeps torch.compile out of a function and, if `recursive`, out of what that calls."""
-    return torch.compiler.disable(function, recursive)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def clear_autocast_cache() -> None:
@@ -121,9 +116,11 @@ class Placeholder(torch.Tensor):
 
     def _rebind(self, values: Values) -> None:
         """As assigning to `.data` does: the parameter stays the same object, and its aliases keep what they had."""
-        with DisableTorchFunction():
+        runtime = values.block.runtime
+        with runtime.lock, DisableTorchFunction():
+            runtime.converted.clear_dependants()
             tensor_data.__set__(self, Placeholder(values))
-        self.streamed = values
+            self.streamed = values
 
     def _assign(self, tensor: torch.Tensor, twin: Key | None = None) -> None:
         block, place = self._home
@@ -138,13 +135,15 @@ class Placeholder(torch.Tensor):
                 tensor._locked(lambda: shared.store(copy))
             self._rebind(shared)
             return
-        if isinstance(tensor, TrackedTensor):
+        if isinstance(tensor, Placeholder):  # another model's, which may leave its streamer first
+            twin = tensor.streamed.key
+        elif isinstance(tensor, TrackedTensor):
             twin = key_of(tensor)
         tensor = _plain(tensor, copy=bool(twin) or isinstance(tensor, Placeholder | TrackedTensor))  # as from a slot
         new = Values(block, place, tensor)
         block.runtime.locked(lambda: new.store(tensor))
         if twin:
-            twin.add_twin(new.key)
+            twin.runtime.locked(lambda: twin.add_twin(new.key))
         self._rebind(new)
 
     def _keep(self, written: torch.Tensor, strides: tuple[int, ...]) -> None:

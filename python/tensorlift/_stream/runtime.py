@@ -6,7 +6,10 @@ in Python. The lock is therefore taken by its own `with`, and every release is i
 """
 
 import contextlib
+import functools
+import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -21,7 +24,7 @@ from .._native import Error
 from .converted import ConvertedWeights, Place
 from .edits import Budget
 from .slots import Allocator, SlotMemory, current_stream, is_capturing
-from .writes import Backoff, WriteDetector
+from .writes import Backoff, Check, WriteDetector
 
 Result = TypeVar("Result")
 
@@ -42,6 +45,8 @@ class Runtime:
         """A block fetched outside its module's call, kept in case the next operation needs it too."""
         self._retained_stream = 0
         self._models: dict[int, Callable[[], object]] = {}  # by first block; each gives None once it is dropped
+        self.has_dropped = False
+        """Whether a model waits for `leave`."""
         self.depth = 0
         """The nesting depth of locked sections. The caller of `enter` restores it."""
         self._process = os.getpid()
@@ -80,6 +85,7 @@ class Runtime:
         """At the end of the outermost section, removes the models that were dropped meanwhile."""
         if self.depth != 1 or not self._native:
             return
+        self.has_dropped = False
         for first, alive in list(self._models.items()):
             if alive() is None:
                 del self._models[first]
@@ -88,7 +94,7 @@ class Runtime:
                         self._native.remove(first)
                         self.budget.release(self._native)
                 except ValueError:  # one of its blocks is retained until the next section
-                    self._models[first] = alive
+                    self._models[first], self.has_dropped = alive, True
 
     def locked(self, work: Callable[[], Result], keep: "Lease | None" = None) -> Result:
         with self.lock:
@@ -115,9 +121,10 @@ class Runtime:
                 self._models[first] = lambda: None
         self._remove_dropped()
 
-    def _remove_dropped(self) -> None:
+    def _remove_dropped(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """Now, or when the locked section ends: the garbage collector calls this, on any thread."""
-        if self._process != os.getpid() or self.depth:
+        self.has_dropped = True
+        if is_exiting() or self._process != os.getpid() or self.depth:  # at exit, this module's names may be gone
             return
         taken: list[bool] = []
         try:
@@ -150,7 +157,9 @@ class Lease:
         self.slot: SlotMemory | None = None
         self._holders: dict[object, int] = {}  # and the address that each was given
         self._detectors: list[WriteDetector] = []  # for its slot, its computed weights, and escaped views
-        self._uses, self._pointers = Backoff(), Backoff()
+        self.is_repeating = False
+        """A repeated call holds it too."""
+        self.uses, self._pointers = Backoff(), Backoff()
         self._compares_bytes = False
         self.kept: set[Place] = set()
         """Its weights whose converted values the runtime may have."""
@@ -169,10 +178,9 @@ class Lease:
                 f"{self._name!r} is streamed, and a CUDA graph would go on reading the memory that it has left. "
                 "Run the model without graphs, or load it with tensorlift.load_into."
             )
-        first = not self._holders
+        first = not self._holders and not self.is_repeating
         if first:
-            self._check_for_writes()
-            self._refuse_writes()
+            self.review()
         native = self._runtime.native
         if self.poisoned and first:
             native.evict(self.number)
@@ -188,7 +196,7 @@ class Lease:
         self.parts = parts
         self.slot = self._runtime.allocator.slots[self._holders[holder]]
         if first:
-            self._compares_bytes = parts is None and self._uses.is_due()
+            self._compares_bytes = parts is None and self.uses.is_due()
             self.slot.detector.restart()
             self.slot.detector.size = self._size
             if self.slot.detector not in self._detectors:  # no view of it has been kept
@@ -198,11 +206,23 @@ class Lease:
 
     def skip_unseen_slot(self) -> None:
         """A module that gets only computed weights cannot write to their sources, so these need no comparison."""
-        if self.slot and len(self._holders) == 1 and not self.slot.has_views():
+        if self.slot and self._has_one_holder() and not self.slot.has_views():
             self.slot.detector.drop_checksums()
 
+    def _has_one_holder(self) -> bool:
+        return len(self._holders) == 1 and not self.is_repeating
+
+    def checks(self) -> list[Check]:
+        """While these hold, a use has no write to refuse and no bytes to compare."""
+        state = functools.partial(operator.attrgetter("removed", "written", "poisoned", "_detectors"), self)
+        return [(state, (False, False, False, self._detectors.copy())), *(each.check() for each in self._detectors)]
+
+    def review(self) -> None:
+        self._check_for_writes()
+        self._refuse_writes()
+
     def is_in_call(self) -> bool:
-        return any(holder is not self._runtime for holder in self._holders)
+        return self.is_repeating or any(holder is not self._runtime for holder in self._holders)
 
     def add_detector(self, detector: WriteDetector) -> None:
         detector.pointers = self._pointers
@@ -225,8 +245,7 @@ class Lease:
         if not self.has_views(values):
             return []
         self._runtime.stop_retaining()
-        self._check_for_writes()
-        self._refuse_writes()
+        self.review()
         self._runtime.native.evict(self.number)
         return [each for each in self._detectors if values in each.lent]
 
@@ -238,6 +257,7 @@ class Lease:
 
     def _refuse_writes(self) -> None:
         if self.written:
+            self._runtime.converted.clear_dependants()
             self._runtime.converted.drop(self.kept)
             self._runtime.native.trim(0, 0)  # a copy in RAM may have been taken from the changed slot
             self.written = False
@@ -250,7 +270,7 @@ class Lease:
         if holder not in self._holders:
             return
         slot, native = self._runtime.allocator.slots[self._holders[holder]], self._runtime.native
-        last = len(self._holders) == 1
+        last = self._has_one_holder()
         # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
         retire = last and slot.has_views()
         if last:

@@ -1,13 +1,21 @@
 """The streamer's memory, from PyTorch's allocator."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from .._core.torch_private import raw_stream, storage_id, storage_use_count
 from .converted import ConvertedWeights
 from .writes import WriteDetector
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def eager(function: Function, recursive: bool = True) -> Function:
+    """Keeps torch.compile out of a function and, if `recursive`, out of what that calls."""
+    return torch.compiler.disable(function, recursive)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class SlotMemory:
@@ -42,6 +50,7 @@ class Allocator:
         self._cached = True  # PyTorch may be caching unused memory, which would be mistaken for activations
         self._converted_bytes = 0
 
+    @eager
     def allocate(self, size: int) -> tuple[int, int] | None:
         try:
             slot = SlotMemory(size, self.device)
@@ -55,6 +64,7 @@ class Allocator:
         self.slots[slot.bytes.data_ptr()] = slot
         return slot.bytes.data_ptr(), slot.stream
 
+    @eager
     def release(self, address: int, stream: int) -> None:
         for each in self.slots[address].dependants:
             each.clear()
@@ -75,6 +85,7 @@ class Allocator:
                 torch.cuda.empty_cache()
         self._cached = False
 
+    @eager
     def free_bytes(self) -> int:
         """Excludes PyTorch's cache, which the next step's activations will need. Converted weights count as free."""
         self.flush()

@@ -7,6 +7,8 @@ calls, a `TrackedTensor`'s own in-place methods are edits of its weight.
 
 import copy
 import functools
+import itertools
+import operator
 import re
 import weakref
 from collections.abc import Callable
@@ -27,16 +29,25 @@ WRITES = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|mod|and|or|xor))_
 
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]  # with shape, strides and offset
 
+Check = tuple[Callable[[], object], object]
+"""A function, and what it gives while nothing has changed."""
+
 
 class Backoff:
     """Due on the 1st, 2nd, 4th... call, since a comparison reads the block twice and synchronises with the GPU."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self._gap, self._skips = 1, itertools.repeat(True, 0)
 
     def is_due(self) -> bool:
-        self._count += 1
-        return self._count.bit_count() == 1
+        if next(self._skips, False):
+            return False
+        self._gap, self._skips = 2 * self._gap, itertools.repeat(True, self._gap - 1)
+        return True
+
+    def skip(self) -> Check:
+        """Counts a call, unless it is due."""
+        return functools.partial(next, self._skips, False), True
 
 
 def _checksums(storage: torch.UntypedStorage, size: int) -> torch.Tensor:
@@ -62,6 +73,8 @@ class WriteDetector:
         self._arrays: list[weakref.ref[object]] = []
         self.size = storage.nbytes()
         """How many of the bytes are weights."""
+        self.assignments = 0
+        """To the `.data` of its tensors, which changes no bytes."""
         self.pointers = Backoff()
         """Counts the pointers that were taken to its block."""
         self.lent: dict[Any, Layout] = {}
@@ -98,6 +111,11 @@ class WriteDetector:
         """Compares the bytes for as long as NumPy can reach them."""
         self._arrays.append(weakref.ref(array.base))
         self.take_checksums()
+
+    def check(self) -> Check:
+        """Holds until there is a write, an assignment, or a checksum to compare."""
+        state = operator.attrgetter("_counter._version", "assignments", "_before")
+        return functools.partial(state, self), (self._version, self.assignments, None)
 
     def was_written(self) -> bool:
         """Since `restart`."""
@@ -172,6 +190,8 @@ class TrackedTensor(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
+        if detector := _detector_of(self):
+            detector.assignments += 1
         _private.tensor_data.__set__(self, values)
 
     def numpy(self, *, force: bool = False) -> Any:

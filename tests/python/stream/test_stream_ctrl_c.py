@@ -77,6 +77,20 @@ def test_a_call_leaves_nothing_held(pair, device):
     streamer.close()
 
 
+def test_a_repeated_call_leaves_nothing_held(pair, device):
+    resident, model = pair(Block, vram="16MiB")
+    streamer, x = tensorlift.Streamer.of(model), torch.randn(2, WIDTH, device=device)
+    weights = [id(each) for each in model.parameters()]
+    for point in itertools.count():  # through a call that is recorded, and its repeat
+        if not interrupted(lambda: (model(x), model(x)), point, ("calls.py", "repeats.py", "linear.py")):
+            break
+        assert [id(each) for each in model.parameters()] == weights
+        assert torch.equal(in_another_thread(torch.no_grad()(lambda: model(x))), resident(x))
+        streamer.trim()
+        assert report(model)["used"]["vram"] == 0
+    assert point > 50
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_dropped_model_is_still_removed(pair, device, shared):
     for point in itertools.count():

@@ -189,6 +189,23 @@ def test_an_edit_is_refused_while_another_weight_is_a_view_of_it(pair, tokens, e
     assert torch.equal(model(tokens), resident(tokens))
 
 
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("one_streamer", [False, True])
+def test_an_edit_is_refused_while_another_model_shares_the_weight(pair, tokens, device, edited, one_streamer):
+    options = {"streamer": tensorlift.Streamer(device, vram=4 * BUDGET)} if one_streamer else {"vram": 4 * BUDGET}
+    (resident, model), (other_resident, other) = pair(**options), pair(**options)
+    for taker, giver in ((resident, other_resident), (model, other)):
+        taker.mix.data = (giver.mix.add_(1) if edited else giver.mix).data
+    for edit in (lambda: model.mix.mul_(2), lambda: other.mix.mul_(2), lambda: other.mix[0].mul_(2)):
+        with pytest.raises(tensorlift.Error, match="PyTorch would also change"):
+            edit()
+    assert torch.equal(other(tokens), other_resident(tokens))
+    tensorlift.Streamer.of(other).remove(other)
+    for each in (resident, model):
+        each.mix.mul_(2)
+    assert torch.equal(model(tokens), resident(tokens))
+
+
 def test_an_edit_that_does_not_fit_leaves_the_views_too(pair, tokens):
     resident, model = pair(ram=0)
     views = [block.up.weight[0] for block in model.blocks]

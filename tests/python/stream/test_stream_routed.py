@@ -250,13 +250,14 @@ def test_a_block_that_stays_reuses_its_tensors_until_it_changes_or_leaves(mixtur
     resident, model = mixture(vram=6 * TABLE)
     seen = []
     model[0].router.register_forward_hook(lambda module, *_: seen.append(weakref.ref(module.weight)))
-    for _ in range(2):
+    for _ in range(3):
         step(resident, model)
-    assert seen[0]() is seen[1]() is not None
+    assert seen[1]() is seen[2]() is not None
     for each in (resident, model):
         each[1].router.weight.neg_()
         each[2].router.weight = nn.Parameter(resident[0].router.weight.clone())
     step(resident, model)
+    assert seen[-1]() is not None
     tensorlift.Streamer.of(model).trim()
-    assert seen[0]() is None
+    assert all(each() is None for each in seen)
     step(resident, model)

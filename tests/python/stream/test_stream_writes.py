@@ -74,6 +74,18 @@ def test_a_write_at_any_step_is_refused_and_undone(pair, tokens, device, mode, i
             assert all(torch.equal(model(tokens), expected) for _ in range(3)), name
 
 
+def test_a_write_in_a_model_that_fits_is_refused_by_that_call_and_undone(pair, device):
+    x = torch.ones(WIDTH, device=device)
+    for name, write in ways(device):
+        resident, model = pair(lambda: nn.Linear(WIDTH, WIDTH))
+        for _ in range(5):
+            model(x)
+        with writing(model, write), pytest.raises(tensorlift.Error, match="changed its weights"):  # noqa: PT012
+            model(x)
+            pytest.fail(name)
+        assert all(torch.equal(model(x), resident(x)) for _ in range(3)), name
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_write_to_a_dequantised_weight_is_refused(write, device, mode):
     path, x = write({"weight": torch.ones(4, 4).to(torch.float8_e4m3fn)}), torch.ones(4, device=device)
