@@ -134,6 +134,7 @@ const device_ops cuda_ops = {
     .list = cuda_list,
     .open = cuda_open,
     .check = cuda_check,
+    .buffer_slice = gpu_buffer_slice,
     .buffer_register = gpu_buffer_register,
     .is_idle = gpu_is_idle,
     .enter = gpu_enter,

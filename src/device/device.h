@@ -115,6 +115,9 @@ struct device_ops {
                                tl_error *error);
     void (*buffer_destroy)(device_buffer *staging);
 
+    /* Optional: a range of a host buffer, as a buffer of its own. The memory lasts until all of them are destroyed. */
+    tl_status (*buffer_slice)(device_buffer *whole, size_t at, size_t size, device_buffer **slice, tl_error *error);
+
     /* Optional: a buffer, for uploads alone, of the caller's read-only pages, which the CPU never reads. Destroying it
      * waits for all work on the device, and meanwhile holds up every other thread's calls to the driver. */
     tl_status (*buffer_register)(tl_device *device, void *pages, size_t size, device_buffer **buffer, tl_error *error);

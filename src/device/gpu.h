@@ -127,6 +127,7 @@ void gpu_fence_destroy(tl_device *device, device_fence *fence);
 bool gpu_is_idle(tl_device *device);
 
 tl_status gpu_buffer_create(tl_device *device, size_t size, bool on_device, device_buffer **staging, tl_error *error);
+tl_status gpu_buffer_slice(device_buffer *whole, size_t at, size_t size, device_buffer **slice, tl_error *error);
 tl_status gpu_buffer_register(tl_device *device, void *pages, size_t size, device_buffer **buffer, tl_error *error);
 void gpu_buffer_destroy(device_buffer *staging);
 tl_status gpu_upload(device_buffer *staging, const device_copy *copies, size_t count, tl_error *error);

@@ -1,5 +1,6 @@
 /* CUDA and HIP: staging buffers, and the copies to and from them. */
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/text.h"
@@ -25,6 +26,9 @@ typedef struct gpu_buffer {
     void *allocation; /* `bytes` may start later, to be aligned */
     gpu_event done;
     gpu_stream busy_on; /* the stream of a batch that nobody has waited for, or NULL */
+
+    struct gpu_buffer *whole; /* if it is a slice of that, which owns the memory */
+    atomic_uint slices;
 } gpu_buffer;
 
 /* Registering huge pages takes half as long as having the driver allocate them. */
@@ -82,6 +86,7 @@ static tl_status init_buffer(gpu_buffer *self, tl_error *error) {
     const gpu_result result = self->device->driver->call.event_create(&done, GPU_EVENT_DISABLE_TIMING);
     TRY(gpu_status(self->device, result, "create an event on", error));
     self->done = done;
+    if (self->whole) return TL_OK;
     if (self->base.bytes) return register_callers_pages(self, error);
     return self->base.on_device ? take_device_memory(self, error) : take_host_memory(self, error);
 }
@@ -90,6 +95,7 @@ static void release_buffer(const gpu_buffer *self) {
     const gpu_driver *driver = self->device->driver;
     if (self->busy_on) (void)driver->call.stream_wait(self->busy_on);
     if (self->done) (void)driver->call.event_destroy(self->done);
+    if (self->whole) return;
     if (self->memory == DEVICE_MEMORY) (void)driver->call.release(self->allocation);
     if (self->memory == DRIVER_PAGES) (void)driver->call.host_release(self->allocation);
     if (is_registered(self)) (void)driver->call.host_unregister(self->allocation);
@@ -97,11 +103,12 @@ static void release_buffer(const gpu_buffer *self) {
         os_pages_free(self->allocation, self->base.size);
 }
 
-static tl_status make_buffer(const device_buffer *wanted, device_buffer **staging, tl_error *error) {
+static tl_status make_buffer(const device_buffer *wanted, gpu_buffer *whole, device_buffer **staging, tl_error *error) {
     tl_device *device = wanted->device;
     gpu_buffer *self = malloc(sizeof *self);
     if (!self) return OUT_OF_MEMORY(error);
-    *self = (gpu_buffer){.base = *wanted, .device = (gpu_device *)device};
+    *self = (gpu_buffer){.base = *wanted, .device = (gpu_device *)device, .whole = whole};
+    if (whole) self->memory = whole->memory;
 
     context_guard guard;
     tl_status status = gpu_enter(device, &guard, error);
@@ -114,27 +121,42 @@ static tl_status make_buffer(const device_buffer *wanted, device_buffer **stagin
         free(self);
         return status;
     }
+    if (whole) whole->slices++;
     *staging = &self->base;
     return TL_OK;
 }
 
 tl_status gpu_buffer_create(tl_device *device, size_t size, bool on_device, device_buffer **staging, tl_error *error) {
-    return make_buffer(&(device_buffer){.device = device, .size = size, .on_device = on_device}, staging, error);
+    return make_buffer(&(device_buffer){.device = device, .size = size, .on_device = on_device}, NULL, staging, error);
 }
 
 tl_status gpu_buffer_register(tl_device *device, void *pages, size_t size, device_buffer **buffer, tl_error *error) {
-    return make_buffer(&(device_buffer){.device = device, .bytes = pages, .size = size}, buffer, error);
+    return make_buffer(&(device_buffer){.device = device, .bytes = pages, .size = size}, NULL, buffer, error);
 }
 
-void gpu_buffer_destroy(device_buffer *staging) {
-    gpu_buffer *self = (gpu_buffer *)staging;
+tl_status gpu_buffer_slice(device_buffer *whole, size_t at, size_t size, device_buffer **slice, tl_error *error) {
+    device_buffer wanted = *whole;
+    wanted.bytes += at;
+    wanted.size = size;
+    return make_buffer(&wanted, (gpu_buffer *)whole, slice, error);
+}
+
+/* Returns the buffer of which it was a slice, or NULL. */
+static gpu_buffer *drop_reference(gpu_buffer *self) {
+    gpu_buffer *whole = self->whole;
+    if (self->slices--) return NULL;
     context_guard guard;
     /* A forked child never got the pages, and may have something else at their address by now. */
-    if (gpu_enter(staging->device, &guard, NULL) == TL_OK) {
+    if (gpu_enter(self->base.device, &guard, NULL) == TL_OK) {
         release_buffer(self);
         gpu_leave(&guard);
     }
     free(self);
+    return whole;
+}
+
+void gpu_buffer_destroy(device_buffer *staging) {
+    for (gpu_buffer *next = (gpu_buffer *)staging; next;) next = drop_reference(next);
 }
 
 /* Copies that alternate between streams lose 10% of PCIe bandwidth, so large ones all take the first. But the driver

@@ -42,6 +42,7 @@ tl_status tl_engine_create(const tl_engine_options *options, tl_engine **engine,
     os_condition_init(&self->poller.wake);
     for (size_t i = 0; i < MAX_PINNERS; i++) os_condition_init(&self->pinned.threads[i].wake);
     os_condition_init(&self->pinned.advanced);
+    os_condition_init(&self->staging.pinned);
 
     const tl_status status = set_up(self, options, error);
     if (status == TL_OK)
@@ -119,6 +120,7 @@ void engine_drop_reference(tl_engine *engine) {
     os_condition_destroy(&engine->poller.wake);
     for (size_t i = 0; i < MAX_PINNERS; i++) os_condition_destroy(&engine->pinned.threads[i].wake);
     os_condition_destroy(&engine->pinned.advanced);
+    os_condition_destroy(&engine->staging.pinned);
     os_condition_destroy(&engine->workers.changed);
     os_mutex_destroy(&engine->lock);
     os_mutex_destroy(&engine->opening);

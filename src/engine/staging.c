@@ -5,6 +5,10 @@
 #include "base/arithmetic.h"
 #include "engine/state.h"
 
+/* Each call to pin holds the driver for 0.5 ms, plus 0.02 ms a MiB. So a long load from the page cache gets its 2
+ * buffers for each core in a few groups, which as many workers clear at once. */
+enum { GROUPS = 4, MIN_CHUNKS_FOR_GROUPS = 64 };
+
 static void destroy_buffer(staging_buffer *self) {
     if (!self) return;
     tl_device *device = self->buffer->device;
@@ -39,7 +43,7 @@ static staging_buffer *take_idle(const worker *self, const tl_device *device, bo
     staging_buffer **best = NULL;
     for (staging_buffer **link = &pool->idle; *link && !(best && (*best)->last_worker == self->number);
          link = &(*link)->next) {
-        const bool last_resort = !(*link)->next && pool->count == pool->capacity;
+        const bool last_resort = !(*link)->next && pool->count >= pool->capacity;
         if (suits(*link, device, on_device) ? !best || (*link)->last_worker == self->number : !best && last_resort)
             best = link;
     }
@@ -48,25 +52,98 @@ static staging_buffer *take_idle(const worker *self, const tl_device *device, bo
     return found;
 }
 
-static tl_status make_buffer(worker *self, tl_device *device, bool on_device, staging_buffer **made, tl_error *error) {
-    const tl_engine *engine = self->engine;
-    staging_buffer *fresh = calloc(1, sizeof *fresh);
-    if (!fresh) return OUT_OF_MEMORY(error);
-    const double began = os_now();
-    const tl_status status =
-        device->ops->buffer_create(device, engine->settings.chunk_size, on_device, &fresh->buffer, error);
-    if (status != TL_OK) {
-        free(fresh);
-        return status;
+/* A group's memory is freed only with its last buffer, so the idle ones go together. Returns the list. */
+static staging_buffer *take_group(staging *pool, staging_buffer *first) {
+    first->next = NULL;
+    for (staging_buffer **link = &pool->idle; *link;) {
+        staging_buffer *each = *link;
+        if (each->group != first->group) {
+            link = &each->next;
+            continue;
+        }
+        *link = each->next;
+        each->next = first->next;
+        first->next = each;
+        pool->count--;
     }
-    trace_add(engine->trace,
-              &(trace_event){"pin", NULL, TRACE_WORKERS, self->number, began, os_now(), fresh->buffer->size});
-    fresh->on_gpu = (storage_gpu_buffer){.bytes = fresh->buffer->bytes,
-                                         .size = fresh->buffer->size,
-                                         .fetch = fetch_from_buffer,
-                                         .context = fresh->buffer};
-    *made = fresh;
+    return first;
+}
+
+/* Takes `buffer`, even on failure. */
+static tl_status add_to_list(device_buffer *buffer, staging_buffer **list, tl_error *error) {
+    staging_buffer *fresh = calloc(1, sizeof *fresh);
+    if (!fresh) {
+        buffer->device->ops->buffer_destroy(buffer);
+        return OUT_OF_MEMORY(error);
+    }
+    fresh->next = *list;
+    fresh->buffer = buffer;
+    fresh->on_gpu = (storage_gpu_buffer){
+        .bytes = buffer->bytes, .size = buffer->size, .fetch = fetch_from_buffer, .context = buffer};
+    *list = fresh;
     return TL_OK;
+}
+
+/* Lists `count` new buffers; or on failure fewer. */
+static tl_status make_buffers(const worker *self, tl_device *device, bool on_device, size_t count,
+                              staging_buffer **list, tl_error *error) {
+    const size_t size = self->engine->settings.chunk_size;
+    const double began = os_now();
+    device_buffer *whole, *slice;
+    TRY(device->ops->buffer_create(device, count * size, on_device, &whole, error));
+    trace_add(self->engine->trace,
+              &(trace_event){"pin", NULL, TRACE_WORKERS, self->number, began, os_now(), count * size});
+    if (count == 1) return add_to_list(whole, list, error);
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < count && status == TL_OK; i++)
+        if ((status = device->ops->buffer_slice(whole, i * size, size, &slice, error)) == TL_OK)
+            status = add_to_list(slice, list, error);
+    device->ops->buffer_destroy(whole);
+    return status;
+}
+
+/* How many buffers the request should make; 0 if it should wait for those that others are making. */
+static size_t count_to_make(const worker *self, const tl_device *device, bool on_device) {
+    const tl_engine *engine = self->engine;
+    const staging *pool = &engine->staging;
+    const tl_transfer *transfer = self->request.part->batch->transfer;
+    const uint64_t bytes = larger(transfer->options.total_bytes, transfer->stats.bytes_queued);
+    const size_t wanted = smaller(2 * (size_t)engine->settings.threads, pool->capacity * 2 / 3);
+    const bool grouped = device->ops->buffer_slice && !on_device && self->request.kind == REQUEST_WARM &&
+                         bytes >= MIN_CHUNKS_FOR_GROUPS * engine->settings.chunk_size;
+    if (grouped && pool->count + wanted / GROUPS <= wanted) return larger(wanted / GROUPS, 1);
+    return !pool->promised || (!grouped && pool->count < pool->capacity);
+}
+
+/* Gives the request one of them, and leaves the rest idle. Unlocks meanwhile. */
+static tl_status replace_or_add(worker *self, tl_device *device, bool on_device, staging_buffer *replaced,
+                                tl_error *error) {
+    tl_engine *engine = self->engine;
+    staging *pool = &engine->staging;
+    const size_t count = replaced ? 1 : count_to_make(self, device, on_device);
+    if (replaced)
+        replaced = take_group(pool, replaced);
+    else
+        pool->peak = larger(pool->peak, pool->count += count);
+    pool->promised += count - 1;
+    os_unlock(&engine->lock);
+    staging_destroy(replaced);
+    staging_buffer *made = NULL;
+    const tl_status status = make_buffers(self, device, on_device, count, &made, error);
+    os_lock(&engine->lock);
+
+    pool->promised -= count - 1;
+    pool->count -= count;
+    for (const unsigned group = pool->made; made; pool->count++) {
+        staging_buffer *each = made;
+        made = each->next;
+        each->number = pool->made++;
+        each->group = group;
+        make_idle(pool, self->request.staging_buffer);
+        self->request.staging_buffer = each;
+    }
+    os_broadcast(&pool->pinned);
+    return self->request.staging_buffer ? TL_OK : status;
 }
 
 tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error *error) {
@@ -75,23 +152,15 @@ tl_status staging_take(worker *self, tl_device *device, bool on_device, tl_error
     request *job = &self->request;
     if (suits(job->staging_buffer, device, on_device)) return TL_OK;
 
-    tl_status status = TL_OK;
     os_lock(&engine->lock);
     make_idle(pool, job->staging_buffer);
-    job->staging_buffer = take_idle(self, device, on_device);
-    if (!suits(job->staging_buffer, device, on_device)) {
-        staging_buffer *replaced = job->staging_buffer;
-        job->staging_buffer = NULL;
-        if (!replaced) pool->peak = larger(pool->peak, ++pool->count);
-        os_unlock(&engine->lock);
-        destroy_buffer(replaced);
-        status = make_buffer(self, device, on_device, &job->staging_buffer, error);
-        os_lock(&engine->lock);
-        if (job->staging_buffer)
-            job->staging_buffer->number = pool->made++;
-        else
-            pool->count--;
-    }
+    job->staging_buffer = NULL;
+    staging_buffer *found;
+    while (!(found = take_idle(self, device, on_device)) && !count_to_make(self, device, on_device))
+        os_wait(&pool->pinned, &engine->lock);
+    const bool suitable = suits(found, device, on_device);
+    if (suitable) job->staging_buffer = found;
+    const tl_status status = suitable ? TL_OK : replace_or_add(self, device, on_device, found, error);
     if (job->staging_buffer) job->staging_buffer->last_worker = self->number;
     if (job->staging_buffer && job->staging_buffer->buffer->slower[0])
         transfer_warn(job->part->batch->transfer, job->staging_buffer->buffer->slower);

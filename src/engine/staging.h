@@ -9,6 +9,7 @@ typedef struct staging_buffer {
     device_buffer *buffer;
     storage_gpu_buffer on_gpu; /* the same, as storage sees one that is on the device */
     unsigned number;
+    unsigned group;       /* the first number of those that were pinned with it */
     unsigned last_worker; /* the number of the last worker to take it */
 
     /* While its upload runs on with no worker. */
@@ -18,10 +19,12 @@ typedef struct staging_buffer {
     decoding decoding; /* in place of a plain upload */
 } staging_buffer;
 
-/* The staging buffers. A request reserves a place as it starts, so it never has to wait for one. */
+/* The staging buffers. A request reserves a place as it starts, so it waits for no other to end. */
 typedef struct staging {
     size_t capacity, reserved, count, peak;
     unsigned made;
+    size_t promised; /* are being pinned, beyond their makers' own */
+    os_condition pinned;
     staging_buffer *idle;
     staging_buffer *copying, **copying_end; /* oldest first; each keeps its reservation */
     uint64_t copies_started;                /* copies that have been left to run */
