@@ -158,9 +158,16 @@ tl_status shared_file_create(storage *store, const char *folder, const char *pat
     }
     (*file)->size = size;
     if (!(cause = os_file_reserve(handle, size))) return TL_OK;
+    const bool append_only =
+        text_starts_with(((mounted_file *)*file)->mount.type, "fuse") && !os_is_system_error(cause);
+    if (append_only) temp_file_end_append_only((temp_file *)*file);
     storage_release(*file);
     *file = NULL;
-    return os_file_error(error, cause, "write to", folder);
+    if (!append_only) return os_file_error(error, cause, "write to", folder);
+    return FAIL(error, os_file_error(NULL, cause, "", ""),
+                "cannot write to %s: its mount cannot resize a file (%s). Use a disk, NFS, or a mount that caches "
+                "writes, such as rclone with --vfs-cache-mode writes.",
+                folder, os_strerror(cause));
 }
 
 int shared_file_resize(storage_file *file, uint64_t size) {

@@ -356,9 +356,15 @@ static int reserve(const temp_file *self) {
     return cause == EIO || (cause && !os_is_system_error(cause)) ? APPEND_ONLY : cause;
 }
 
+/* rclone uploads an empty file after its close has returned, which may be after its removal. So it gets a byte. */
+void temp_file_end_append_only(temp_file *self) {
+    (void)os_file_write(self->file.handle, "", 1, 0);
+    file_finish(&self->file);
+}
+
 /* The mount is append-only. TL_PENDING tells the caller to retry, now in the spool. */
 static tl_status switch_to_spool(temp_file *self, tl_error *error) {
-    file_finish(&self->file);
+    temp_file_end_append_only(self);
     int cause = self->path ? temp_group_probe_rename(self->group, &self->path) : 0;
     if (cause) return os_file_error(error, cause, "write", self->file.base.name);
     cause = start_spooling(self->group);

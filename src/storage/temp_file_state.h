@@ -53,6 +53,9 @@ int temp_file_create_like(const temp_file *self, const char *path, os_creation h
 /* Sets such a file's final permissions, and syncs it. */
 int temp_file_seal(const temp_file *self, os_file handle);
 
+/* Closes a new file that its mount could not resize, so that it can be renamed or removed. */
+void temp_file_end_append_only(temp_file *self);
+
 /* Sets `lacks_rename` by renaming the file at `*path` to another hidden name. */
 int temp_group_probe_rename(temp_group *group, char **path);
 

@@ -114,7 +114,7 @@ class _PendingPuts:
         """Callers often ignore a put's results, so the first storage error is also a warning."""
         if not self._warned and any(_result_names()[result] in _STORAGE_ERRORS for result in set(results)):
             self._warned = True
-            warn(f"the KV store could not keep a block: {self._store.stats()['last_error']} stats() counts the rest.")
+            warn(f"the KV store could not keep a block (stats() counts the rest): {self._store.stats()['last_error']}")
 
 
 class KVStore:

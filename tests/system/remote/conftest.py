@@ -153,6 +153,17 @@ def volume(build, export, tmp_path):
 
 
 @pytest.fixture
+def rclone(start, export, tmp_path):
+    """A mount as rclone makes it by default, which only appends. Its log is `rclone.log`."""
+    try:
+        program = servers.program("rclone", "conda-forge's rclone")
+    except servers.MissingProgram as missing:
+        pytest.skip(str(missing))
+    point, log = tmp_path / "rclone", tmp_path / "rclone.log"
+    return start(mounted([program, "mount", export, point, "--config", "/dev/null", "-vv", "--log-file", log], point))
+
+
+@pytest.fixture
 def sshfs(start, export, tmp_path):
     sftp, (port,) = Path("/usr/lib/openssh/sftp-server"), servers.free_ports(1)
     try:

@@ -1,6 +1,7 @@
 """Saving to mounts that lack some of what a disk has."""
 
 import errno
+import os
 
 import numpy as np
 import pytest
@@ -131,3 +132,22 @@ def test_more_shards_than_descriptors_replace_their_namesakes(mount, export, pyt
     python(script, mount(*MOUNTS[kind]) / "model.safetensors")
     assert len(names_in(export)) == 71
     assert_holds(export.glob("*.safetensors"), {str(i): np.full(9, 2 * i) for i in range(70)})
+
+
+@pytest.mark.full
+def test_rclone_is_left_no_probe(rclone, export, tmp_path):
+    for name in "abcdefgh":
+        tensorlift.save(weights(1), rclone / f"{name}.safetensors")
+    assert names_in(export) == {f"{name}.safetensors" for name in "abcdefgh"}
+    assert_holds([export / "h.safetensors"], weights(1))
+    assert "delaying rename" not in (tmp_path / "rclone.log").read_text().lower()
+
+
+@pytest.mark.full
+def test_a_kv_store_on_a_mount_that_only_appends_names_the_way_out(rclone, export):
+    with (
+        pytest.warns(UserWarning, match="cannot resize a file.*--vfs-cache-mode writes"),
+        tensorlift.KVStore(rclone / "kv", namespace="model") as store,
+    ):
+        assert store.put([b"key"], [[np.zeros(1000)]]).wait() == [False]
+    wait_for(lambda: not any(files for _, _, files in os.walk(export / "kv")))
