@@ -291,7 +291,8 @@ static tl_status attempt(move *self, tl_io mode, const char *reason, tl_error *e
     io->path = io_name(mode);
     io->reason = reason;
     io->warning = NULL;
-    io->cold = mode == TL_IO_BUFFERED && !self->cached && !self->guess_if_cached && !io->drop_cache;
+    io->fill_huge = mode == TL_IO_BUFFERED && !self->cached && !self->guess_if_cached && !io->drop_cache &&
+                    fills_huge_folios(self->worker->request.part);
     io->discard =
         self->batch->way == IO_DISCARD && !self->batch->inspects && storage_can_map(self->worker->request.file);
     for (const pipeline *row = self->batch->way == IO_WRITE ? writes : reads;; row++) {

@@ -62,8 +62,8 @@ static io_queue *io_queue_for(tl_engine *engine, const part *user) {
     added->pinned = user->pinned;
     added->depth_controller =
         depth_start(file->kind, false, user->pinned ? PINNED_DEPTH : engine->settings.requests, (unsigned)most);
-    added->buffered_controller =
-        depth_start(file->kind, !file->fills_by_mapping, engine->settings.requests, (unsigned)most);
+    added->buffered_controller = depth_start(file->kind, true, engine->settings.requests, (unsigned)most);
+    added->mapped_controller = depth_start(file->kind, false, engine->settings.requests, (unsigned)most);
     return added;
 }
 
@@ -235,10 +235,17 @@ static bool must_yield(const tl_engine *engine, const part *next, size_t top) {
            engine->scheduler.calling_back >= max_requests(engine) * 2 / 3;
 }
 
+/* Huge folios pay in a later zero-copy load, which is for GPUs. In a VM they made a cold load to the CPU 1.6 times as
+ * long: a free huge page has gone back to the host, and small ones often have not. */
+bool fills_huge_folios(const part *self) {
+    return self->file->fills_by_mapping && !self->batch->fills_ram;
+}
+
 depth_controller *controller_of(const part *self) {
     const bool buffered =
         self->file->kind == VOLUME_DISK && !self->io_queue->writes && !self->batch->transfer->reads_direct;
-    return buffered ? &self->io_queue->buffered_controller : &self->io_queue->depth_controller;
+    if (!buffered) return &self->io_queue->depth_controller;
+    return fills_huge_folios(self) ? &self->io_queue->mapped_controller : &self->io_queue->buffered_controller;
 }
 
 static bool follows_cold_read(const part *next) {
@@ -295,6 +302,9 @@ bool request_would_map(const tl_engine *engine) {
 static uint64_t chunk_size_of(const tl_engine *engine, const part *from) {
     if (from->writer) return smaller(engine->settings.chunk_size, GPU_CODEC_LAUNCH_BYTES);
     if (from->pinned) return PINNED_CHUNK;
+    /* Timing storage sees only whole chunks: 16 runs that share a slow link would end none in the time that it has. */
+    if (from->file->kind == VOLUME_OBJECT && from->batch->way == IO_DISCARD && from->batch->transfer->hidden)
+        return 256 * KIB;
     return from->batch->reshapes && !from->framed ? engine->settings.chunk_size / 2 : engine->settings.chunk_size;
 }
 

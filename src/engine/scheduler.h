@@ -10,8 +10,9 @@ typedef struct io_queue {
     struct io_queue *next;
     char volume[sizeof(((storage_file *)0)->volume)];
     bool writes, pinned;
-    depth_controller depth_controller,
-        buffered_controller;    /* the second is for cold reads from a disk through the page cache */
+    depth_controller depth_controller;
+    /* For cold reads from a disk through the page cache: those that rely on its read-ahead, and the others. */
+    depth_controller buffered_controller, mapped_controller;
     part *queue;                /* by priority, then by age */
     part *newest[PRIORITIES];   /* of each priority, while it is queued; a KV get queues a thousand */
     size_t pending[PRIORITIES]; /* queued parts and running requests */
@@ -63,5 +64,6 @@ bool request_begin(worker *self);
 void request_take(worker *self, part *from);  /* begins one from this part, whatever else is waiting */
 void request_count(worker *self, int change); /* steps in (1) or out (-1) of the count that limits its kind */
 void request_end(worker *self);
+bool fills_huge_folios(const part *self); /* when its cold reads go through the page cache */
 depth_controller *controller_of(const part *self);
 plan_limits chunk_limits(const tl_engine *engine, const part *from);

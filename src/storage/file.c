@@ -18,6 +18,13 @@ static const double FIRST_PAUSE = 0.05;
 
 static const uint64_t MAX_FOLIO = 2 * MIB;
 
+/* FUSE sends the parts of a direct read all at once. rclone takes them in any order, and starts its download anew for a
+ * part that has waited 20 ms for its turn. So it gets one part at a time. */
+static const size_t RCLONE_PART = 128 * KIB;
+
+/* A header's. Longer reads that shared a bucket mount's handle would each make it jump, at every part. */
+static const size_t MAX_SHARED_READ = 256 * KIB;
+
 /* Not an errno: the file ended before the range did. */
 enum { ENDED_EARLY = -1 };
 
@@ -55,6 +62,10 @@ void file_end_run(storage_file *file, void *cursor) {
     free(cursor);
 }
 
+static bool run_goes_on(const storage_io *io) {
+    return io->run_end > io->offset + io->size;
+}
+
 static tl_status handle_for(mounted_file *self, storage_io *io, os_file *handle, tl_error *error) {
     const bool direct = io->mode == TL_IO_DIRECT;
     *handle = self->handle;
@@ -62,7 +73,7 @@ static tl_status handle_for(mounted_file *self, storage_io *io, os_file *handle,
     if (self->base.kind != VOLUME_OBJECT || self->writable) return TL_OK;
 
     own_handle *own = io->cursor;
-    if (!own && io->run_end > io->offset + io->size && (own = malloc(sizeof *own))) {
+    if (!own && (run_goes_on(io) || io->size > MAX_SHARED_READ) && (own = malloc(sizeof *own))) {
         own->direct = direct;
         if (os_file_reopen(self->handle, self->base.name, direct, false, &own->handle)) own->handle = OS_NO_FILE;
         io->cursor = own;
@@ -74,7 +85,7 @@ static tl_status handle_for(mounted_file *self, storage_io *io, os_file *handle,
 /* A fault in a mapping is the one way to ask for huge folios, which the driver registers and pread copies faster. */
 static bool fill_page_cache(const mounted_file *self, const storage_io *io) {
     os_mapping mapping;
-    if (!io->cold || io->size < MAX_FOLIO / 2 || !self->base.fills_by_mapping) return false;
+    if (!io->fill_huge || io->size < MAX_FOLIO / 2 || !self->base.fills_by_mapping) return false;
     if (os_file_map(self->handle, io->offset, io->size, &mapping)) return false;
     os_file_unmap(&mapping);
     return true;
@@ -93,10 +104,11 @@ size_t file_sector(const mounted_file *self) {
 static int read_direct(const mounted_file *self, os_file handle, const storage_io *io) {
     const size_t alignment = self->base.alignment, sector = file_sector(self);
     const size_t lead = io->offset % alignment, needed = lead + io->size, padded = round_up(needed, alignment);
+    const size_t most = strstr(self->mount.type, "rclone") ? larger(RCLONE_PART, alignment) : padded;
     for (size_t done = 0;;) {
         size_t got;
-        const int cause =
-            os_file_read_once(handle, io->buffer - lead + done, padded - done, io->offset - lead + done, &got);
+        const int cause = os_file_read_once(handle, io->buffer - lead + done, smaller(padded - done, most),
+                                            io->offset - lead + done, &got);
         if (cause || done + got >= needed) return cause;
         if (got < sector) return got ? EINVAL : ENDED_EARLY;
         done += round_down(got, sector);
@@ -134,6 +146,7 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
     if (io_is_on_device(io->mode)) return gds_read(self, io, error);
     os_file handle;
     TRY(check_request(self, io, error));
+    const bool alone = !io->cursor && !run_goes_on(io);
     TRY(handle_for(self, io, &handle, error));
     if (fill_page_cache(self, io) && io->discard) return file_verify(self, error);
 
@@ -142,6 +155,10 @@ tl_status file_read(storage_file *file, storage_io *io, tl_error *error) {
     do cause = io->mode == TL_IO_DIRECT ? read_direct(self, handle, io) : read_buffered(handle, io);
     while (volume_is_remote(file->kind) && is_transient(cause) && attempt < RETRIES &&
            pause_before_retry(attempt++, io->cancel));
+    if (alone && io->cursor) {
+        file_end_run(file, io->cursor);
+        io->cursor = NULL;
+    }
     if (io->drop_cache && !cause) file_drop_cached(self, io->offset, io->size);
 
     TRY(file_verify(self, error)); /* first, since a change explains most failures */

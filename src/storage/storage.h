@@ -53,7 +53,7 @@ typedef struct storage_file {
     volume_kind kind;
     char volume[128];             /* its mount or host, which has one I/O queue */
     bool has_modes;               /* it is a file on a mount, so storage_io.mode applies */
-    bool fills_by_mapping;        /* cold buffered reads do not rely on the kernel's read-ahead */
+    bool fills_by_mapping;        /* cold buffered reads can fill the page cache with huge folios */
     uint8_t *memory;              /* its bytes, if it is host memory shown as a file */
     struct device_buffer *pinned; /* `memory` as a pinned buffer, if it is one; opaque outside the engine */
     _Atomic uint64_t written;     /* bytes, by storage_write */
@@ -108,7 +108,7 @@ typedef struct storage_io {
     void *cursor;
 
     bool drop_cache; /* evict the range from the page cache after reading it */
-    bool cold;       /* a buffered read of what is not in the page cache, and will stay there */
+    bool fill_huge;  /* a cold buffered read that should leave huge folios in the page cache */
     bool discard;    /* only the page cache wants the bytes, so `buffer` may be left alone */
 
     cancel_token *cancel;

@@ -36,6 +36,7 @@ static tl_status scripted_read(storage_file *file, storage_io *io, tl_error *err
     memcpy(io->buffer, self->bytes + io->offset, io->size);
     io->path = "scripted", io->reason = "a test";
     self->reads++;
+    self->huge_fills += io->fill_huge;
     self->bytes_read += io->size;
     self->inside--;
     const bool fails = self->fail_from && io->offset + io->size > self->fail_from;

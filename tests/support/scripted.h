@@ -11,7 +11,7 @@ typedef struct script {
     bool cached_fraction;
     atomic_bool blocked;        /* reads wait for this to clear, deaf to cancellation, as on a dead mount */
     _Atomic uint64_t fail_from; /* if not 0, a read that reaches past this offset fails */
-    atomic_uint inside, most_inside, reads, runs, open_runs, backward_steps;
+    atomic_uint inside, most_inside, reads, runs, open_runs, backward_steps, huge_fills;
     _Atomic uint64_t bytes_read;
     atomic_bool closed;
 } script;

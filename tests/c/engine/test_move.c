@@ -108,6 +108,23 @@ static void load_random_layouts(const char *device) {
     rig_close(&self);
 }
 
+static unsigned huge_fills_of_a_cold_load(const char *device) {
+    rig self = rig_open(device, (tl_engine_options){0});
+    script disk = {.bytes = self.bytes};
+    storage_file *file = scripted_file(&disk, RIG_BYTES, VOLUME_DISK, "disk");
+    file->fills_by_mapping = true;
+    rig_finish(&self, rig_start(&self, file, 0, 4 * MIB, PLAIN), 0, 4 * MIB);
+    storage_release(file);
+    rig_close(&self);
+    return disk.huge_fills;
+}
+
+static void test_only_a_load_to_a_gpu_asks_for_huge_folios(void **state) {
+    (void)state;
+    assert_int_equal(huge_fills_of_a_cold_load("cpu"), 0);
+    assert_true(huge_fills_of_a_cold_load("cuda:0") > 0);
+}
+
 static void test_any_layout_reaches_the_cpu_as_a_plain_read_gives_it(void **state) {
     (void)state;
     load_random_layouts("cpu");
@@ -300,6 +317,7 @@ static void test_one_buffer_serves_two_devices_in_turn(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_any_layout_reaches_the_cpu_as_a_plain_read_gives_it),
+        cmocka_unit_test(test_only_a_load_to_a_gpu_asks_for_huge_folios),
         cmocka_unit_test(test_any_layout_reaches_a_gpu_as_a_plain_read_gives_it),
         cmocka_unit_test(test_auto_leaves_a_cold_file_cached_unless_ram_has_no_room),
         cmocka_unit_test(test_refused_direct_reads_fall_back_under_auto_and_fail_when_asked_for),

@@ -56,6 +56,25 @@ def test_a_bucket_mount_gets_a_handle_for_each_run(user, volume, export, large):
     assert 3 <= most <= 2 + 3  # beside the file's own two
 
 
+@pytest.mark.full
+def test_rclone_starts_one_download_for_each_handle(user, rclone, export, large, tmp_path):
+    large.write(export)
+    user.loads(large.digests, rclone / "model.safetensors")
+    log = (tmp_path / "rclone.log").read_text()
+    handles = log.count("model.safetensors: Open: flags=O_RDONLY")
+    assert 0 < log.count("ReadFileHandle.seek from") <= handles + 8  # short reads share a handle
+
+
+def test_a_bucket_mount_is_timed_in_steps_that_a_slow_link_can_finish(command, volume, export):
+    model(tensors=1, size=8 * MIB).write(export)
+    point, trace = volume(0, 5000, 5000, "gcsfuse"), export / "trace.json"
+    subprocess.run([command, "bench", point, "--device", "cpu", "--requests", "1", "--trace", trace], check=True)
+    reads = [event for event in json.loads(trace.read_text())["traceEvents"] if event["name"] == "read"]
+    sizes = [read["args"]["bytes"] for read in sorted(reads, key=lambda read: read["ts"])]
+    assert sizes[0] >= MIB  # of the load
+    assert sizes[-1] <= MIB // 4
+
+
 def test_reads_that_fail_now_and_then_are_retried(user, volume, export, large):
     large.write(export)
     point = volume(0.1)
