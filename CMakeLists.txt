@@ -113,4 +113,8 @@ if(TENSORLIFT_TESTS AND NOT WIN32)
         message(STATUS "Without libfuse3-dev there is no modelled volume, and the tests that mount one will skip")
         set_target_properties(bench_slowfs PROPERTIES EXCLUDE_FROM_ALL ON)
     endif()
+elseif(NOT WIN32) # for `make demo`
+    add_executable(bench_demo EXCLUDE_FROM_ALL bench/demo.c)
+    target_link_libraries(bench_demo PRIVATE tensorlift m)
+    set_target_properties(bench_demo PROPERTIES OUTPUT_NAME demo RUNTIME_OUTPUT_DIRECTORY bench)
 endif()

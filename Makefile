@@ -24,7 +24,8 @@ install: all
 demo:
 	tools/install-packages build demo
 	$(MAKE) --no-print-directory all
-	tools/demo $(BUILD)/tensorlift $(DEMO_MODEL)
+	cmake --build $(BUILD) --target bench_demo
+	tools/demo $(BUILD) $(DEMO_MODEL)
 
 # Debian 12 has no S3 server that a test can start, and no ggml. Without micromamba those tests skip, and say so.
 test-full: export PATH := $(PATH):$(abspath $(BUILD))/programs/bin

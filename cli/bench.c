@@ -10,7 +10,10 @@
 #include "system.h"
 
 static const double LINK_SECONDS = 0.3, STORAGE_SECONDS = 1;
-enum { LOCAL_ROUNDS = 3, SCRATCH_BYTES = 1 << 30 };
+enum { LOCAL_ROUNDS = 3, SCRATCH_BYTES = 1 << 30, NEW_MEMORY_BYTES = 256 << 20, NEW_MEMORY_STEP = 32 << 20 };
+
+/* A first load that outran new memory by this much found memory that had just been freed. */
+static const double FOUND_USED_MEMORY = 1.5;
 
 typedef struct bench_job {
     load_request request;
@@ -21,7 +24,8 @@ typedef struct bench_job {
     source from;
     loader load;
     tl_device *device;
-    double link, storage; /* peak bandwidth, in bytes per second */
+    double link, storage;            /* peak bandwidth, in bytes per second */
+    double new_memory, freed_memory; /* the same for the CPU, whose loads wait for their pages; else 0 */
     struct round {
         double cached; /* negative if the system does not tell */
         double seconds, rate, peak;
@@ -38,6 +42,39 @@ static double direct_fraction(const struct round *result) {
         if (strcmp(path->io, "buffered") != 0 && strcmp(path->io, "cache") != 0) direct += (double)path->bytes;
     }
     return direct / (double)result->stats->bytes;
+}
+
+/* Copies into an allocation that has no pages yet. Gives the rate of the `best` step, or else of all. */
+static tl_status measure_allocated(const bench_job *job, bool best, double *rate, tl_error *error) {
+    const uint64_t bytes = job->load.bytes < NEW_MEMORY_BYTES ? job->load.bytes : NEW_MEMORY_BYTES;
+    const uint64_t step = bytes < NEW_MEMORY_STEP ? bytes : NEW_MEMORY_STEP;
+    void *from = malloc(step);
+    if (!from) return OUT_OF_MEMORY(error);
+    memset(from, 1, step);
+    tl_memory block = {0};
+    tl_status status = tl_memory_allocate(job->device, bytes, &block, error);
+    double steps = 0, total = 0, least = INFINITY;
+    for (tl_memory next = block; status == TL_OK && next.offset + step <= block.offset + bytes; next.offset += step) {
+        const double start = now();
+        status =
+            stop_asked() ? FAIL(error, TL_ERROR_CANCELLED, "interrupted") : tl_memory_write(next, from, step, error);
+        const double seconds = now() - start;
+        steps++, total += seconds, least = fmin(least, seconds);
+    }
+    *rate = (double)step / (best ? least : total / steps);
+    tl_memory_free(block);
+    free(from);
+    return status;
+}
+
+/* A virtual machine's host may supply each page at its first use, at a tenth of the speed of reusing one. Later loads
+ * get the pages that the one before freed. */
+static void limit_by_allocation(const bench_job *job, struct round *result) {
+    const bool is_new = result == job->results && result->rate <= FOUND_USED_MEMORY * job->new_memory;
+    const double peak = is_new ? job->new_memory : job->freed_memory;
+    if (peak >= result->peak) return;
+    result->peak = peak;
+    result->limit = is_new ? "new memory" : "freed memory";
 }
 
 /* Reads and copies overlap, so the slower of the two is the limit. Only uncached bytes are read. */
@@ -67,12 +104,21 @@ static tl_status measure(bench_job *job, tl_error *error) {
     if (!job->rounds) job->rounds = job->from.info->remote ? 1 : LOCAL_ROUNDS;
     job->results = calloc(job->rounds, sizeof *job->results);
     if (!job->results) return OUT_OF_MEMORY(error);
-    for (uint32_t i = 0; i < job->rounds; i++) TRY(run_round(job, &job->results[i], error));
+    const bool on_cpu = tl_device_describe(job->device)->kind == TL_DEVICE_CPU;
+    for (uint32_t i = 0; i < job->rounds; i++) {
+        TRY(run_round(job, &job->results[i], error));
+        if (on_cpu && i == 0)
+            TRY(measure_allocated(job, false, &job->new_memory, error)); /* while the load holds its own */
+    }
 
     loader_unload(&job->load);
+    if (on_cpu) TRY(measure_allocated(job, true, &job->freed_memory, error));
     TRY(tl_measure_link(job->device, LINK_SECONDS, &on_stop, &job->link, error));
     TRY(tl_measure_storage(job->from.checkpoint, STORAGE_SECONDS, &on_stop, &job->storage, error));
-    for (uint32_t i = 0; i < job->rounds; i++) find_peak(job, &job->results[i]);
+    for (uint32_t i = 0; i < job->rounds; i++) {
+        find_peak(job, &job->results[i]);
+        if (on_cpu) limit_by_allocation(job, &job->results[i]);
+    }
     return TL_OK;
 }
 
@@ -83,6 +129,8 @@ static void print_json(const bench_job *job) {
     json_count(&out, "bytes", job->load.stored_bytes);
     json_number(&out, "link_rate", job->link);
     json_number(&out, "storage_rate", job->storage);
+    json_measured(&out, "new_memory_rate", job->new_memory > 0 ? job->new_memory : -1);
+    json_measured(&out, "freed_memory_rate", job->freed_memory > 0 ? job->freed_memory : -1);
     json_open(&out, "loads", '[');
     for (const struct round *result = job->results; result < job->results + job->rounds; result++) {
         json_open(&out, NULL, '{');
@@ -98,16 +146,6 @@ static void print_json(const bench_job *job) {
     json_close(&out, '}');
 }
 
-/* A load does work that the peak leaves out, and a low percentage would otherwise look like a fault. */
-static void print_notes(const bench_job *job, bool on_cpu) {
-    if (on_cpu)
-        puts("\nA load to the CPU also waits for page faults on new memory, which the peaks leave out and which are\n"
-             "very slow in some virtual machines. These percentages say nothing about a load to a GPU.");
-    const struct round *first = job->results;
-    if (!job->from.info->remote && first->cached >= 0 && first->cached < 0.5 && direct_fraction(first) < 0.5)
-        puts("\nLoad 1 also filled the page cache, for a quick second start. `--io direct` leaves that work out.");
-}
-
 static void print_report(const bench_job *job) {
     const tl_device_info *device = tl_device_describe(job->device);
     const bool on_cpu = device->kind == TL_DEVICE_CPU;
@@ -116,19 +154,27 @@ static void print_report(const bench_job *job) {
     print_text(stdout, device->name);
     const char *link = device->kind == TL_DEVICE_DISCRETE ? "PCIe" : "memory";
     puts(")\n\nThis machine's peak bandwidth");
-    printf("  %-8s %10s  %s\n", link, rate_text(job->link).text,
+    printf("  %-12s %10s  %s\n", link, rate_text(job->link).text,
            on_cpu ? "copies within RAM, on every CPU core" : "copies from RAM to the GPU, with no file reads");
-    printf("  storage  %10s  reads of these files, with no copies\n", rate_text(job->storage).text);
+    if (on_cpu) {
+        printf("  freed memory %10s  the same into a new allocation, of pages that were just freed\n",
+               rate_text(job->freed_memory).text);
+        printf("  new memory   %10s  the same, of pages that were idle, as in a first load\n",
+               rate_text(job->new_memory).text);
+    }
+    printf("  storage      %10s  reads of these files, with no copies\n", rate_text(job->storage).text);
     puts("\nLoad throughput, allocation included");
     for (uint32_t i = 0; i < job->rounds; i++) {
         const struct round *result = &job->results[i];
-        printf("  load %-3u %10s  %.0f%% of the %s peak, in %s", i + 1, rate_text(result->rate).text,
+        printf("  load %-7u %10s  %.0f%% of the %s peak, in %s", i + 1, rate_text(result->rate).text,
                100 * result->rate / result->peak, strcmp(result->limit, "link") ? result->limit : link,
                time_text(result->seconds).text);
         if (result->cached >= 0) printf(", %.0f%% in the page cache", 100 * result->cached);
         putchar('\n');
     }
-    print_notes(job, on_cpu);
+    const struct round *first = job->results;
+    if (!job->from.info->remote && first->cached >= 0 && first->cached < 0.5 && direct_fraction(first) < 0.5)
+        puts("\nLoad 1 also filled the page cache, for a quick second start. `--io direct` leaves that work out.");
 }
 
 /* The checkpoint that is written when the user names none. Every tensor repeats one block of noise, which a file system

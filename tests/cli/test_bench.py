@@ -20,22 +20,26 @@ def test_each_load_is_compared_with_the_peak_that_applies(gpu, large_model):
 
 @pytest.mark.usefixtures("linux_build")
 def test_a_direct_load_is_compared_with_the_storage_even_if_it_is_cached(cli, model):
-    report = cli.having(TENSORLIFT_IO="direct").json("bench", model.path, "--device", "cpu", "--rounds", "1")
-    [load] = report["loads"]
-    assert load["share"] == pytest.approx(load["rate"] / min(report["link_rate"], report["storage_rate"]))
+    report = cli.having(TENSORLIFT_IO="direct").json("bench", model.path, "--device", "cpu", "--rounds", "2")
+    _, load = report["loads"]
+    peaks = [report[f"{name}_rate"] for name in ("link", "storage", "freed_memory")]
+    assert load["share"] == pytest.approx(load["rate"] / min(peaks))
 
 
 def test_without_a_source_it_writes_one_and_leaves_nothing(cli, tmp_path):
     text = cli.having(TMPDIR=tmp_path)("bench", "--device", "cpu", "--size", "32MB").stdout
     assert "32.0 MB, onto cpu" in text
     assert re.search(r"memory +[\d.]+ [MG]B/s.*\n +storage +[\d.]+ [kMG]B/s", text)
-    assert len(re.findall(r"load \d +[\d.]+ [kMG]B/s +\d+% of the (memory|storage) peak", text)) == 3
+    assert len(re.findall(r"load \d +[\d.]+ [kMG]B/s +\d+% of the ((new |freed )?memory|storage) peak", text)) == 3
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_load_to_the_cpu_says_what_its_peak_leaves_out(gpu, model):
-    assert "new memory" in gpu("bench", model.path, "--device", "cpu", "--rounds", "1").stdout
-    assert "peaks leave out" not in gpu("bench", model.path, "--rounds", "1").stdout
+def test_a_load_to_the_cpu_is_held_against_copies_into_an_allocation(gpu, model):
+    report = gpu.having(TENSORLIFT_IO="buffered").json("bench", model.path, "--device", "cpu", "--rounds", "2")
+    first, second = (load["rate"] / load["share"] / 1.001 for load in report["loads"])
+    assert first <= max(report["new_memory_rate"], report["freed_memory_rate"])
+    assert second <= report["freed_memory_rate"]
+    assert gpu.json("bench", model.path, "--rounds", "1")["new_memory_rate"] is None
 
 
 def test_a_folder_that_cannot_take_the_checkpoint_names_the_fix(cli, tmp_path):
