@@ -54,6 +54,10 @@ TL_API tl_status tl_engine_create(const tl_engine_options *options, tl_engine **
  * memory, first. It does not wait for a worker that is stuck on dead storage. Accepts NULL. */
 TL_API void tl_engine_destroy(tl_engine *engine);
 
+/* For a program that exits without destroying the engine. It stops loading GPU kernels, and waits up to 10 seconds for
+ * any that are being compiled, since the driver's exit handler would unload its compiler under them. */
+TL_API void tl_engine_prepare_exit(tl_engine *engine);
+
 /* Whether a path is known to stay on local disks, through any links. It never waits for a network mount. The file need
  * not exist. Only Linux can tell. */
 TL_API bool tl_path_is_local(tl_engine *engine, const char *path);

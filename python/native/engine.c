@@ -1,6 +1,13 @@
 /* Engine: a tl_engine, with its settings taken from the environment. Also `cached_path`. */
 #include "native.h"
 
+/* The GIL guards the list. */
+static engine_object *live_engines;
+
+void stop_engines(void) {
+    for (const engine_object *each = live_engines; each; each = each->next) tl_engine_prepare_exit(each->engine);
+}
+
 static PyObject *engine_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
     tl_engine *engine = NULL;
     tl_error error;
@@ -13,6 +20,8 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObj
         return NULL;
     }
     self->engine = engine;
+    self->next = live_engines;
+    live_engines = self;
     if (tl_device_open(engine, "cpu", &self->host, &error) != TL_OK) {
         Py_DECREF(self);
         return raise_error(&error);
@@ -21,6 +30,9 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObj
 }
 
 static void engine_dealloc(engine_object *self) {
+    engine_object **link = &live_engines;
+    while (*link != self) link = &(*link)->next;
+    *link = self->next;
     PyThreadState *thread = PyEval_SaveThread();
     tl_engine_destroy(self->engine);
     PyEval_RestoreThread(thread);

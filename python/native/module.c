@@ -158,7 +158,8 @@ PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && !add_members(module)) Py_CLEAR(module);
-    if (module) (void)Py_AtExit(stop_transfers); /* its table of 32 is full only in theory */
+    if (module) (void)Py_AtExit(stop_engines); /* its table of 32 is full only in theory, and runs backwards */
+    if (module) (void)Py_AtExit(stop_transfers);
     if (module) (void)Py_AtExit(stop_streamers);
     if (module) (void)Py_AtExit(stop_kv_jobs);
     return module;

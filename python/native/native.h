@@ -28,6 +28,7 @@ typedef struct engine_object {
     PyObject base;
     tl_engine *engine;
     tl_device *host;
+    struct engine_object *next; /* among the live ones */
 } engine_object;
 
 typedef struct checkpoint_object {
@@ -62,6 +63,7 @@ extern PyObject *error_type;
 void stop_transfers(void);
 void stop_streamers(void);
 void stop_kv_jobs(void);
+void stop_engines(void);
 
 PyObject *kv_result_names(PyObject *module, PyObject *args);
 PyObject *cached_path(PyObject *module, PyObject *args);

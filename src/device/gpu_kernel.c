@@ -81,6 +81,10 @@ static void await_lull(gpu_device *device) {
     }
 }
 
+static tl_status check_open(const gpu_device *device, tl_error *error) {
+    return device->kernels->closing ? FAIL(error, TL_ERROR_CANCELLED, "%s was closed", device->base.label) : TL_OK;
+}
+
 static tl_status compile_and_load(kernel_module *module, gpu_link link, tl_error *error) {
     gpu_device *device = module->device;
     const gpu_driver *driver = device->driver;
@@ -93,7 +97,7 @@ static tl_status compile_and_load(kernel_module *module, gpu_link link, tl_error
     if (result != GPU_SUCCESS) return gpu_status(device, result, "compile kernels for", error);
 
     await_lull(device);
-    if (device->kernels->closing) return FAIL(error, TL_ERROR_CANCELLED, "%s was closed", device->base.label);
+    TRY(check_open(device, error));
     gpu_module handle;
     TRY(gpu_status(device, driver->kernel.module_load(&handle, code), "load kernels on", error));
     module->handle = handle;
@@ -152,6 +156,7 @@ static void start_loading(kernel_module *module) {
     os_lock(lock);
     if (module->state == MODULE_UNWANTED) {
         module->has_thread =
+            check_open(module->device, &module->error) == TL_OK &&
             os_thread_start(&module->thread, "tl-kernels", load_in_background, module, &module->error) == TL_OK;
         module->state = module->has_thread ? MODULE_LOADING : MODULE_FAILED;
     }
@@ -168,20 +173,32 @@ tl_status gpu_kernels_wait(tl_device *device, const codec_ops *codec, codec_dire
     return gpu_kernel_wait(device, codec->kernels[direction], seconds, error);
 }
 
-tl_status gpu_kernel_wait(tl_device *device, const char *name, double seconds, tl_error *error) {
-    kernel_module *module;
-    TRY(find_module(device, name, &module, error));
-    if (module->state == MODULE_READY) return TL_OK;
-    start_loading(module);
+static module_state await_module(const kernel_module *module, double deadline) {
     gpu_kernels *kernels = module->device->kernels;
-    const double deadline = os_now() + seconds;
     os_lock(&kernels->lock);
     while (module->state == MODULE_LOADING && os_now() < deadline)
         os_wait_until(&kernels->settled, &kernels->lock, fmin(deadline, os_now() + 60));
     const module_state state = module->state;
     os_unlock(&kernels->lock);
+    return state;
+}
+
+tl_status gpu_kernel_wait(tl_device *device, const char *name, double seconds, tl_error *error) {
+    kernel_module *module;
+    TRY(find_module(device, name, &module, error));
+    if (module->state == MODULE_READY) return TL_OK;
+    start_loading(module);
+    const module_state state = await_module(module, os_now() + seconds);
     if (state == MODULE_FAILED) return error_copy(error, &module->error);
     return state == MODULE_READY ? TL_OK : TL_PENDING;
+}
+
+void gpu_kernels_stop(tl_device *device, double seconds) {
+    if (device->ops != &cuda_ops) return;
+    gpu_kernels *kernels = ((gpu_device *)device)->kernels;
+    const double deadline = os_now() + seconds;
+    kernels->closing = true;
+    for (size_t i = 0; i < COUNT_OF(sources); i++) await_module(&kernels->modules[i], deadline);
 }
 
 tl_status gpu_kernel_launch(tl_device *device, void *stream, const char *name, uint32_t blocks, const void *argument,

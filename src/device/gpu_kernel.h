@@ -26,3 +26,6 @@ tl_status gpu_kernels_launch(tl_device *device, void *stream, const codec_ops *c
 tl_status gpu_kernel_wait(tl_device *device, const char *name, double seconds, tl_error *error);
 tl_status gpu_kernel_launch(tl_device *device, void *stream, const char *name, uint32_t blocks, const void *argument,
                             tl_error *error);
+
+/* No module loads after this. It waits for at most `seconds` until none is in the driver. */
+void gpu_kernels_stop(tl_device *device, double seconds);

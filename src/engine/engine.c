@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "device/gpu_kernel.h"
 #include "engine/settings.h"
 #include "engine/state.h"
 #include "os/system.h"
@@ -147,6 +148,21 @@ void tl_engine_destroy(tl_engine *engine) {
     (void)trace_flush(engine->trace, NULL);
     os_lock(&engine->lock);
     engine_drop_reference(engine);
+}
+
+/* Devices are added at the head, and stay until the engine ends. */
+static tl_device *first_device(tl_engine *engine) {
+    os_lock(&engine->opening);
+    tl_device *first = engine->devices;
+    os_unlock(&engine->opening);
+    return first;
+}
+
+void tl_engine_prepare_exit(tl_engine *engine) {
+    static const double MAX_SECONDS = 10; /* loading waits for the program's kernels, which may hang */
+    if (engine_check(engine, NULL) != TL_OK) return;
+    const double deadline = os_now() + MAX_SECONDS;
+    for (tl_device *next = first_device(engine); next; next = next->next) gpu_kernels_stop(next, deadline - os_now());
 }
 
 static void own_device(tl_engine *engine, tl_device *device) {

@@ -81,3 +81,19 @@ def test_exit_stops_a_streamer_that_a_daemon_thread_is_inside(python, mock_env, 
     done = python(script, path, env=mock_env | {"MOCK_CUDA_DELAY": "5000", "MOCK_CUDA_LOG": os.fspath(log)})
     assert done.stderr == ""
     assert {"cuMemHostUnregister", "cuMemFreeHost"} & set(log.read_text().split())  # its pinned copies have gone
+
+
+def test_exit_waits_for_the_kernels_that_the_driver_is_compiling(python, mock_env, tmp_path):
+    script = """
+        import ctypes, os, pathlib, sys, time
+        import tensorlift
+
+        store = tensorlift.KVStore(sys.argv[1], namespace="test", device="cuda")
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))  # as a daemon thread would keep it
+        while "cuLinkAddData" not in pathlib.Path(os.environ["MOCK_CUDA_LOG"]).read_text():
+            time.sleep(0.001)
+    """
+    log = tmp_path / "driver.log"
+    python(script, tmp_path / "kv", env=mock_env | {"MOCK_CUDA_COMPILE": "300000", "MOCK_CUDA_LOG": os.fspath(log)})
+    calls = log.read_text().split()
+    assert calls.count("cuLinkCreate") == calls.count("cuLinkDestroy") > 0

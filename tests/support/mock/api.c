@@ -364,6 +364,7 @@ CALL(cuLinkAddData_v2, NEEDS_SOUND_CONTEXT,
     (void)name;
     if (*link || type != INPUT_PTX || !size || ptx[size - 1] || count || options || values) return INVALID_VALUE;
     *link = must_have(strdup(ptx));
+    sleep_unlocked((unsigned)number_setting("COMPILE", 0));
     return SUCCESS;
 }
 

@@ -26,7 +26,7 @@ static struct {
     bool given;
     char value[512];
 } settings[] = {{.name = "DEVICES"}, {.name = "MEMORY"}, {.name = "VERSION"}, {.name = "DELAY"},
-                {.name = "FAIL"},    {.name = "LOG"},    {.name = "WSL"}};
+                {.name = "FAIL"},    {.name = "LOG"},    {.name = "WSL"},    {.name = "COMPILE"}};
 
 typedef struct counter {
     char name[48];
@@ -139,10 +139,14 @@ result take_last_error(void) {
     return last;
 }
 
-void nap(void) {
+void sleep_unlocked(unsigned microseconds) {
     pthread_mutex_unlock(&lock);
-    usleep(50);
+    usleep(microseconds);
     pthread_mutex_lock(&lock);
+}
+
+void nap(void) {
+    sleep_unlocked(50);
 }
 
 result start_driver(void) {

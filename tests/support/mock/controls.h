@@ -6,6 +6,7 @@
  *   MEMORY   bytes on each card
  *   VERSION  what the driver calls itself; 13000 by default
  *   DELAY    the most microseconds that a copy takes; 200 by default
+ *   COMPILE  the microseconds that compiling a module takes, while other calls go on; 0 by default
  *   FAIL     CALL[:N[:RESULT]],...  The Nth call from now fails, or every one if N is 0 or missing. CALL is a symbol
  *            without its _v2; RESULT is a number (999 by default), "hang" or "crash".
  *            "cuMemHostRegister,cuMemHostAlloc" refuses pinning. 700 is sticky: it stops the copies under way, and

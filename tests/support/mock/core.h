@@ -29,6 +29,7 @@ result end(result outcome);
 result take_last_error(void); /* this thread's */
 void ruin_context(void);      /* as an illegal address does */
 void nap(void);               /* lets other threads and time go on */
+void sleep_unlocked(unsigned microseconds);
 
 const char *setting(const char *name); /* NULL by default */
 uint64_t number_setting(const char *name, uint64_t otherwise);
