@@ -340,6 +340,7 @@ void tl_checkpoint_close(tl_checkpoint *checkpoint) {
         engine_release_file(checkpoint->engine, checkpoint->files[i]);
         arena_release(&checkpoint->file_memory[i]);
     }
+    if (checkpoint->info.compressed_bytes) engine_trim_devices(checkpoint->engine);
     if (checkpoint->identities) os_mutex_destroy(&checkpoint->identities->lock);
     name_table_release(&checkpoint->by_name);
     text_list_release(&checkpoint->warnings);

@@ -44,7 +44,9 @@ typedef struct scratch_slot {
 
 struct gpu_scratch {
     os_mutex lock;
-    uint8_t *memory; /* set last */
+    uint8_t *memory;  /* set last */
+    atomic_bool kept; /* since it was wanted for encoding or for rows */
+    size_t launches;  /* that have not been recycled */
     gpu_stream uploads;
     gpu_event uploaded;
     scratch_slot slots[SLOTS];
@@ -143,6 +145,7 @@ tl_status gpu_codec_wait(tl_device *device, const codec_ops *codec, codec_direct
                          tl_error *error) {
     TRY(gpu_kernels_wait(device, codec, direction, seconds, error));
     gpu_device *gpu = (gpu_device *)device;
+    if (direction == CODEC_ENCODE) gpu->scratch->kept = true;
     context_guard guard;
     TRY(gpu_enter(device, &guard, error));
     os_lock(&gpu->scratch->lock);
@@ -156,13 +159,25 @@ tl_status gpu_codec_wait_rows(tl_device *device, const codec_ops *codec, codec_d
                               tl_error *error) {
     gpu_kernels_prepare(device, codec, direction);
     TRY(gpu_kernel_wait(device, ROWS_KERNEL, seconds, error));
+    ((gpu_device *)device)->scratch->kept = true;
     return gpu_codec_wait(device, codec, direction, seconds, error);
+}
+
+void gpu_codec_trim(tl_device *device) {
+    if (device->ops != &cuda_ops) return;
+    gpu_scratch *self = ((gpu_device *)device)->scratch;
+    os_lock(&self->lock);
+    uint8_t *unused = self->memory && !self->kept && !self->launches && gpu_is_idle(device) ? self->memory : NULL;
+    if (unused) self->memory = NULL;
+    os_unlock(&self->lock);
+    if (unused) gpu_release(device, unused);
 }
 
 static tl_status take_launch(gpu_device *device, gpu_work **taken, tl_error *error) {
     gpu_scratch *self = device->scratch;
     while (!self->unused) TRY(add_slab(device, error));
     TRY(make_event(device, &self->unused->done, error));
+    self->launches++;
     *taken = self->unused;
     self->unused = (*taken)->next;
     (*taken)->next = NULL;
@@ -300,6 +315,7 @@ static void recycle(gpu_scratch *scratch, gpu_work *first) {
         gpu_work *next = first->next;
         first->next = scratch->unused;
         scratch->unused = first;
+        scratch->launches--;
         first = next;
     }
 }
@@ -318,7 +334,8 @@ static tl_status submit(submission self, codec_direction direction, gpu_work **w
     TRY(gpu_enter(&self.device->base, &guard, error));
     os_lock(&self.device->scratch->lock);
     gpu_work *first = NULL;
-    tl_status status = self.callers ? gpu_refuse_capture(self.device, self.callers->stream, error) : TL_OK;
+    tl_status status = set_up(self.device, error); /* it may have been trimmed since the wait */
+    if (status == TL_OK && self.callers) status = gpu_refuse_capture(self.device, self.callers->stream, error);
     for (gpu_work **link = &first; self.count && status == TL_OK;) {
         if ((status = take_launch(self.device, link, error)) != TL_OK) break;
         status = submit_one(&self, direction, *link, error);

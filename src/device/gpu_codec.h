@@ -6,7 +6,7 @@
 #include "codec/rows.h"
 #include "device/device.h"
 
-/* Of the device's memory, from first use until the device closes. */
+/* Of the device's memory, from first use until the device closes, or gpu_codec_trim. */
 enum { GPU_CODEC_SCRATCH = 64 << 20 };
 
 /* gpu_kernels_wait, and then the scratch space. An error means that the CPU must do the work. */
@@ -16,6 +16,10 @@ tl_status gpu_codec_wait(tl_device *device, const codec_ops *codec, codec_direct
 /* The same for gpu_codec_start_rows. With 0 seconds, it starts loading all that is needed. */
 tl_status gpu_codec_wait_rows(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
                               tl_error *error);
+
+/* Frees the scratch space, unless it is in use or a streamer or KV store has asked for it, as those count on it.
+ * Freeing waits for the program's kernels, so it is also kept while the default stream is busy. */
+void gpu_codec_trim(tl_device *device);
 
 typedef struct gpu_work gpu_work;
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "device/gpu_codec.h"
 #include "device/gpu_kernel.h"
 #include "engine/settings.h"
 #include "engine/state.h"
@@ -163,6 +164,16 @@ void tl_engine_prepare_exit(tl_engine *engine) {
     if (engine_check(engine, NULL) != TL_OK) return;
     const double deadline = os_now() + MAX_SECONDS;
     for (tl_device *next = first_device(engine); next; next = next->next) gpu_kernels_stop(next, deadline - os_now());
+}
+
+/* A batch that is waiting has been promised that space. */
+void engine_trim_devices(tl_engine *engine) {
+    if (engine_check(engine, NULL) != TL_OK) return;
+    os_lock(&engine->lock);
+    const tl_transfer *busy = engine->transfers;
+    while (busy && !busy->open) busy = busy->next;
+    os_unlock(&engine->lock);
+    for (tl_device *next = busy ? NULL : first_device(engine); next; next = next->next) gpu_codec_trim(next);
 }
 
 static void own_device(tl_engine *engine, tl_device *device) {

@@ -25,6 +25,9 @@ tl_io transfer_io(const tl_transfer *transfer);
 /* Hands the engine a device that a back end built around the caller's own handles. */
 void engine_adopt_device(tl_engine *engine, tl_device *device);
 
+/* Frees the space in which GPUs have decoded frames, if the engine is idle. */
+void engine_trim_devices(tl_engine *engine);
+
 /* Leaves a new transfer out of the engine's statistics: it only serves another, or measures. */
 void transfer_hide(tl_transfer *transfer);
 

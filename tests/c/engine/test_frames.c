@@ -1,6 +1,10 @@
 /* Frames that are decoded straight into their targets, by the CPU or by the mock GPU's kernels. */
+#include <math.h>
+
 #include "c/engine/rig.h"
+#include "device/gpu_codec.h"
 #include "storage/framed.h"
+#include "support/packed.h"
 #include "support/weights.h"
 
 /* Frames of uneven sizes, so that none lies at a round offset. */
@@ -139,6 +143,66 @@ static void test_a_failed_driver_call_leaves_nothing_running(void **state) {
     for (size_t i = 0; i < COUNT_OF(faults); i++) expect_failure("cuda:0", faults[i], TL_ERROR_DEVICE, "cuda:0");
 }
 
+/* Returns the device's memory that is left beside the rig's own, once the checkpoint has closed. */
+static size_t left_after_loading(const rig *self, file_image packed, bool closes_beside_kernels) {
+    tl_error error;
+    tl_checkpoint *checkpoint;
+    tl_transfer *transfer;
+    const size_t launches = self->driver->count("cuLaunchKernel");
+    assert_ok(tl_checkpoint_open_memory(self->engine, packed.bytes, packed.size, &checkpoint, &error));
+    assert_ok(tl_transfer_create(self->engine, NULL, &transfer, &error));
+    assert_ok(tl_load(transfer, checkpoint, &(tl_target){.memory = self->memory, .bytes = MIB}, 1, &error));
+    assert_ok(tl_transfer_wait(transfer, 60, &error));
+    tl_transfer_destroy(transfer);
+    assert_true(self->driver->count("cuLaunchKernel") > launches);
+    self->driver->hold(NULL, closes_beside_kernels);
+    tl_checkpoint_close(checkpoint);
+    self->driver->hold(NULL, false);
+    return self->driver->count("allocated") - RIG_BYTES;
+}
+
+static void test_closing_a_tlpack_frees_the_scratch_space_unless_the_gpu_is_busy_or_encodes(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cuda:0", (tl_engine_options){0});
+    const file_image original = weights_image(MIB), packed = tlpack_image(original, LOSSLESS_FRAME_BYTES, SEED);
+    assert_int_equal(left_after_loading(&self, packed, false), 0);
+    assert_int_equal(left_after_loading(&self, packed, true), GPU_CODEC_SCRATCH);
+    assert_int_equal(left_after_loading(&self, packed, false), 0);
+    assert_ok(gpu_codec_wait(self.memory.device, &lossless_codec, CODEC_ENCODE, INFINITY, &error));
+    assert_int_equal(left_after_loading(&self, packed, false), GPU_CODEC_SCRATCH);
+    free(original.bytes);
+    free(packed.bytes);
+    rig_close(&self);
+}
+
+static void test_trimming_never_harms_a_load(void **state) {
+    (void)state;
+    rig self = rig_open("cuda:0", (tl_engine_options){0});
+    const coded from = encode(&self);
+    storage_file *file = open_coded(&self, &from);
+    self.memory.stream = self.driver->stream_create(0);
+    load(&self, file, 0, FRAME, PLAIN);
+    self.driver->hold(self.memory.stream, true);
+    tl_transfer *transfer = rig_start(&self, file, 0, DECODED, PLAIN);
+    engine_trim_devices(self.engine);
+    assert_int_equal(self.driver->count("allocated"), RIG_BYTES + GPU_CODEC_SCRATCH);
+    gpu_codec_trim(self.memory.device); /* as when the batch is added just after the engine was seen idle */
+    assert_int_equal(self.driver->count("allocated"), RIG_BYTES);
+
+    self.driver->pause(true);
+    self.driver->hold(self.memory.stream, false);
+    await_that(self.driver->count("pending") > 0);
+    gpu_codec_trim(self.memory.device);
+    assert_int_equal(self.driver->count("allocated"), RIG_BYTES + GPU_CODEC_SCRATCH);
+    self.driver->pause(false);
+    rig_finish(&self, transfer, 0, DECODED);
+    self.driver->stream_destroy(self.memory.stream);
+    storage_release(file);
+    free(from.bytes);
+    rig_close(&self);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_range_reads_only_its_frames_and_writes_only_its_bytes),
@@ -146,6 +210,8 @@ int main(void) {
         cmocka_unit_test(test_a_load_does_not_wait_for_kernels_that_a_busy_gpu_cannot_load),
         cmocka_unit_test(test_a_damaged_frame_is_named),
         cmocka_unit_test(test_a_failed_driver_call_leaves_nothing_running),
+        cmocka_unit_test(test_closing_a_tlpack_frees_the_scratch_space_unless_the_gpu_is_busy_or_encodes),
+        cmocka_unit_test(test_trimming_never_harms_a_load),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -26,7 +26,7 @@ static struct {
     bool given;
     char value[512];
 } settings[] = {{.name = "DEVICES"}, {.name = "MEMORY"}, {.name = "VERSION"}, {.name = "DELAY"},
-                {.name = "FAIL"},    {.name = "LOG"},    {.name = "WSL"},    {.name = "COMPILE"}};
+                {.name = "FAIL"},    {.name = "LOG"},    {.name = "WSL"},     {.name = "COMPILE"}};
 
 typedef struct counter {
     char name[48];
