@@ -224,7 +224,7 @@ def cache_steps(pipeline):
 )
 def test_an_edited_pipeline_runs_and_saves_as_a_resident_one(folder, edit, device, tmp_path):
     pytest.importorskip("peft")
-    theirs = edit(diffusers.DiffusionPipeline.from_pretrained(folder).to(device))
+    theirs = edit(unmap(diffusers.DiffusionPipeline.from_pretrained(folder)).to(device))
     ours = edit(tensorlift.stream(folder, device=device, vram="24MiB"))
     assert torch.equal(film(ours), film(theirs))
     ours.transformer.save_pretrained(tmp_path, max_shard_size="5MB")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 import time
 import types
@@ -123,7 +124,10 @@ RECURRENT = {
 
 
 def recurrent(kind, **changes):
-    return tiny(kind, **RECURRENT.get(kind, {}) | changes)
+    model = tiny(kind, **RECURRENT.get(kind, {}) | changes)
+    if "cache_params" in inspect.signature(model.forward).parameters:
+        pytest.skip("this release's generate cannot continue from Mamba's cache, so the model is refused")
+    return model
 
 
 @pytest.mark.parametrize("kind", ["llama", *RECURRENT])
