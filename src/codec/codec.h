@@ -63,6 +63,3 @@ extern const codec_ops lossless_codec;
 
 /* Every codec, and then NULL. */
 extern const codec_ops *const codecs[];
-
-/* Does on the CPU what a launch does on the GPU. */
-void codec_run(const codec_ops *codec, codec_direction direction, const codec_batch *batch);

@@ -24,6 +24,7 @@ typedef struct kernel_module {
     _Atomic module_state state;
     bool has_thread;
     os_thread thread;
+    double pause, retry_at; /* after a failure */
 
     /* The loading thread's, until `state` moves on. */
     tl_error error;
@@ -98,8 +99,8 @@ static tl_status compile_and_load(kernel_module *module, gpu_link link, tl_error
 
     await_lull(device);
     TRY(check_open(device, error));
-    gpu_module handle;
-    TRY(gpu_status(device, driver->kernel.module_load(&handle, code), "load kernels on", error));
+    gpu_module handle = module->handle; /* from an attempt that failed later */
+    if (!handle) TRY(gpu_status(device, driver->kernel.module_load(&handle, code), "load kernels on", error));
     module->handle = handle;
 
     /* Asking for a function is what loads it. Otherwise its first launch would. */
@@ -118,6 +119,16 @@ static tl_status load(kernel_module *module, tl_error *error) {
     return status;
 }
 
+/* Memory may be short only for a moment, so that is tried again, ever more rarely. Called with the lock. */
+static void settle(kernel_module *module, tl_status status) {
+    static const double FIRST_PAUSE = 0.1;
+    module->pause = fmax(2 * module->pause, FIRST_PAUSE);
+    const bool may_pass = status == TL_ERROR_DEVICE_FULL || status == TL_ERROR_MEMORY;
+    module->retry_at = may_pass ? os_now() + module->pause : INFINITY;
+    module->state = status == TL_OK ? MODULE_READY : MODULE_FAILED;
+    os_broadcast(&module->device->kernels->settled);
+}
+
 static void *load_in_background(void *argument) {
     kernel_module *module = argument;
     gpu_kernels *kernels = module->device->kernels;
@@ -128,8 +139,7 @@ static void *load_in_background(void *argument) {
         gpu_leave(&guard);
     }
     os_lock(&kernels->lock);
-    module->state = status == TL_OK ? MODULE_READY : MODULE_FAILED;
-    os_broadcast(&kernels->settled);
+    settle(module, status);
     os_unlock(&kernels->lock);
     return NULL;
 }
@@ -154,11 +164,14 @@ static tl_status find_module(tl_device *device, const char *name, kernel_module 
 static void start_loading(kernel_module *module) {
     os_mutex *lock = &module->device->kernels->lock;
     os_lock(lock);
-    if (module->state == MODULE_UNWANTED) {
-        module->has_thread =
-            check_open(module->device, &module->error) == TL_OK &&
-            os_thread_start(&module->thread, "tl-kernels", load_in_background, module, &module->error) == TL_OK;
-        module->state = module->has_thread ? MODULE_LOADING : MODULE_FAILED;
+    if (module->state == MODULE_UNWANTED || (module->state == MODULE_FAILED && os_now() > module->retry_at)) {
+        if (module->has_thread) os_thread_join(module->thread);
+        module->state = MODULE_LOADING;
+        tl_status status = check_open(module->device, &module->error);
+        if (status == TL_OK)
+            status = os_thread_start(&module->thread, "tl-kernels", load_in_background, module, &module->error);
+        module->has_thread = status == TL_OK;
+        if (status != TL_OK) settle(module, status);
     }
     os_unlock(lock);
 }
@@ -173,14 +186,15 @@ tl_status gpu_kernels_wait(tl_device *device, const codec_ops *codec, codec_dire
     return gpu_kernel_wait(device, codec->kernels[direction], seconds, error);
 }
 
-static module_state await_module(const kernel_module *module, double deadline) {
+static tl_status await_module(const kernel_module *module, double deadline, tl_error *error) {
     gpu_kernels *kernels = module->device->kernels;
     os_lock(&kernels->lock);
     while (module->state == MODULE_LOADING && os_now() < deadline)
         os_wait_until(&kernels->settled, &kernels->lock, fmin(deadline, os_now() + 60));
-    const module_state state = module->state;
+    tl_status status = module->state == MODULE_READY ? TL_OK : TL_PENDING;
+    if (module->state == MODULE_FAILED) status = error_copy(error, &module->error);
     os_unlock(&kernels->lock);
-    return state;
+    return status;
 }
 
 tl_status gpu_kernel_wait(tl_device *device, const char *name, double seconds, tl_error *error) {
@@ -188,9 +202,7 @@ tl_status gpu_kernel_wait(tl_device *device, const char *name, double seconds, t
     TRY(find_module(device, name, &module, error));
     if (module->state == MODULE_READY) return TL_OK;
     start_loading(module);
-    const module_state state = await_module(module, os_now() + seconds);
-    if (state == MODULE_FAILED) return error_copy(error, &module->error);
-    return state == MODULE_READY ? TL_OK : TL_PENDING;
+    return await_module(module, os_now() + seconds, error);
 }
 
 void gpu_kernels_stop(tl_device *device, double seconds) {
@@ -198,7 +210,7 @@ void gpu_kernels_stop(tl_device *device, double seconds) {
     gpu_kernels *kernels = ((gpu_device *)device)->kernels;
     const double deadline = os_now() + seconds;
     kernels->closing = true;
-    for (size_t i = 0; i < COUNT_OF(sources); i++) await_module(&kernels->modules[i], deadline);
+    for (size_t i = 0; i < COUNT_OF(sources); i++) (void)await_module(&kernels->modules[i], deadline, NULL);
 }
 
 tl_status gpu_kernel_launch(tl_device *device, void *stream, const char *name, uint32_t blocks, const void *argument,

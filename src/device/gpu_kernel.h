@@ -11,12 +11,12 @@
 /* Starts loading a codec's kernel on a thread of its own, unless that has been done. Never blocks. */
 void gpu_kernels_prepare(tl_device *device, const codec_ops *codec, codec_direction direction);
 
-/* Prepares, and waits for at most `seconds`, which may be 0 or INFINITY. TL_PENDING while it loads. An error is final,
- * and says why the CPU must do that work for this device. */
+/* Prepares, and waits for at most `seconds`, which may be 0 or INFINITY. TL_PENDING while it loads. An error says why
+ * the CPU must do that work for this device. It is final, unless memory was short. */
 tl_status gpu_kernels_wait(tl_device *device, const codec_ops *codec, codec_direction direction, double seconds,
                            tl_error *error);
 
-/* Queues codec_run's work on a stream of the device, once gpu_kernels_wait has given TL_OK. The struct is free on
+/* Queues a batch on a stream of the device, once gpu_kernels_wait has given TL_OK. The struct is free on
  * return; what it points to, when the stream has passed it, and that holds after a failure too. Without
  * `batches_registered` (gpu.h), pinned memory must be the driver's own allocation, not registered pages. */
 tl_status gpu_kernels_launch(tl_device *device, void *stream, const codec_ops *codec, codec_direction direction,

@@ -1,4 +1,4 @@
-/* Written by `make kernels`. Sources: 29e33101a9c144ffc83b18e55559a95ae9a2c773f9642027131cfa7792289ad5 */
+/* Written by `make kernels`. Sources: 84bb10ff15a0551d69b4a1d2ddb8baf12ace566339de861fd3f4f31ffb555035 */
 /* Debian clang version 14.0.6 */
 {{"dequantize_scaled", "dequantize_any_scaled", "dequantize_comfy_fp8", "dequantize_any_comfy_fp8", "dequantize_comfy_mxfp8", "dequantize_any_comfy_mxfp8", "dequantize_compressed", "dequantize_any_compressed", NULL},
 ".version 6.3\n"

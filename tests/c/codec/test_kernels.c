@@ -326,6 +326,25 @@ static void test_a_device_without_kernels_says_why(void **state) {
     }
 }
 
+static void test_loading_is_tried_again_after_the_gpu_was_full(void **state) {
+    (void)state;
+    tl_error error;
+    if (!subject_mock) skip_because("only a mock fails on demand");
+    static const char *const faults[] = {"cuModuleLoadData:0:2", "cuModuleGetFunction:0:2"};
+    for (size_t i = 0; i < COUNT_OF(faults); i++) {
+        const size_t live = subject_mock->count("live");
+        tl_device *fresh = open_subject();
+        subject_mock->set("FAIL", faults[i]);
+        assert_fails(gpu_kernel_wait(fresh, ROWS_KERNEL, INFINITY, &error), TL_ERROR_DEVICE_FULL, "load kernels");
+        subject_mock->set("FAIL", NULL);
+        for (int tries = 0; tries < 3000 && gpu_kernel_wait(fresh, ROWS_KERNEL, INFINITY, NULL); tries++)
+            os_sleep(0.01);
+        assert_ok(gpu_kernel_wait(fresh, ROWS_KERNEL, 0, &error));
+        fresh->ops->close(fresh);
+        assert_int_equal(subject_mock->count("live"), live);
+    }
+}
+
 static void launch_rows(const codec_rows *rows, uint32_t count, bool gathers) {
     tl_error error;
     const rows_batch batch = {(codec_rows *)(void *)upload(rows, count * sizeof *rows), gathers};
@@ -369,6 +388,7 @@ static int run_group(void) {
         cmocka_unit_test(test_loading_never_blocks_and_happens_once),
         cmocka_unit_test(test_loading_waits_for_the_default_stream_outside_the_driver),
         cmocka_unit_test(test_a_device_without_kernels_says_why),
+        cmocka_unit_test(test_loading_is_tried_again_after_the_gpu_was_full),
     };
     tl_error error;
     context_guard guard;
