@@ -40,7 +40,9 @@ tl_status export_settings(variable_setter *set, void *context, tl_error *error) 
         const char *text = given[i].text, *type = setting_flags[i].value;
         if (!text) continue;
         char path[8192]; /* absolute, since the program may change its working folder */
-        if (*text && (!strcmp(type, "DIR") || !strcmp(type, "FILE"))) text = absolute_path(text, path, sizeof path);
+        const bool at_home = !strcmp(type, "DIR") && text[0] == '~' && (!text[1] || text[1] == '/' || text[1] == '\\');
+        if (*text && !at_home && (!strcmp(type, "DIR") || !strcmp(type, "FILE")))
+            text = absolute_path(text, path, sizeof path);
         TRY(set(context, given[i].variable, text, error));
     }
     return TL_OK;

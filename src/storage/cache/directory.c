@@ -8,6 +8,7 @@
 #include "base/array.h"
 #include "os/sharing.h"
 #include "storage/cache/metadata.h"
+#include "storage/environment.h"
 #include "storage/hub/url.h"
 #include "storage/lock.h"
 
@@ -38,7 +39,9 @@ tl_status cache_dir_open(const char *folder, const tl_engine_options *settings, 
                          tl_error *error) {
     *self = (cache_dir){.max_size = settings->cache_size, .timeout = fmin(settings->timeout / 2, MAX_TIMEOUT)};
     os_ownership ownership = {0};
-    const int cause = find(folder, make, self, &ownership);
+    char *at_home = *folder == '~' ? environment_path(folder) : NULL; /* no shell expands --cache=~/x */
+    const int cause = *folder == '~' && !at_home ? ENOMEM : find(at_home ? at_home : folder, make, self, &ownership);
+    free(at_home);
     if (cause) return os_file_error(error, cause, "use the cache folder", folder);
 
     /* Checksums catch accidents, not forgeries: whoever can write the entries chooses the weights. */

@@ -25,6 +25,10 @@ def test_its_entry_is_listed_as_whole(offline):
     assert (entry["source"], entry["size"], entry["bytes"]) == (f"{REPOSITORY}/model.safetensors", 584, 584)
 
 
+def test_its_folder_may_be_named_from_the_home_folder(offline, tmp_path):
+    assert len(offline.having(HOME=tmp_path, TENSORLIFT_CACHE="~/cache").json("cache", "list")["entries"]) == 1
+
+
 @pytest.mark.parametrize("rest", ["", "/model.safetensors"])
 def test_its_commit_loads_with_no_network(offline, rest):
     report = offline.json("load", REPOSITORY + rest, "--device", "cpu", "--digest")
