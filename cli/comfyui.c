@@ -61,6 +61,7 @@ typedef struct python_list {
 
 /* The first that has PyTorch will count as ComfyUI's. `python -m tensorlift` names itself in TENSORLIFT_PYTHON. */
 static void find_pythons(const char *named, const char *root, python_list *out) {
+    if (has_python(named, out->paths[0])) named = out->paths[0]; /* an environment's folder */
     const char *certain = named ? named : own_python(root, out->paths[0]);
     if (certain) {
         out->items[out->count++] = certain;

@@ -69,6 +69,16 @@ def test_the_active_environment_comes_last(cli, root, tmp_path):
     assert str(python) in cli.having(CONDA_PREFIX=tmp_path / "conda")("comfyui", "install", root).stdout
 
 
+def test_python_may_name_an_environments_folder(cli, root, tmp_path):
+    python = environment_at(tmp_path / "envs/comfy")
+    assert repr(str(python)) in cli("comfyui", "install", root, "--python", tmp_path / "envs/comfy").stdout
+
+
+def test_a_cache_in_the_home_folder_stays_there(cli, root):
+    cli("comfyui", "install", root, "--python", environment_at(root / "venv"), "--cache=~/models")
+    assert json.loads((root / PACK / "installed.json").read_text())["variables"] == {"TENSORLIFT_CACHE": "~/models"}
+
+
 def test_the_pack_borrows_the_package_and_keeps_its_settings(cli, root, tmp_path):
     python = environment_at(root / "venv")
     cli("comfyui", "install", root, "--stream", "on", "--cache", "kept", cwd=tmp_path)

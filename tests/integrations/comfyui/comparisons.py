@@ -25,12 +25,12 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from comfy.text_encoders import llama, qwen_vl  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
-from support.comfyui import random_weights  # noqa: E402
+from support.comfyui import random_weights, wan, write_gguf  # noqa: E402
 from support.gguf_tokenizers import add_gemma_tokenizer, add_tekken_tokenizer  # noqa: E402
 
 import tensorlift  # noqa: E402
 from tensorlift._core.checkpoint import Checkpoint  # noqa: E402
-from tensorlift.integrations.comfyui import _layouts, _lazy, _nodes  # noqa: E402
+from tensorlift.integrations.comfyui import _budget, _layouts, _lazy, _nodes  # noqa: E402
 
 MODELS, ENCODERS = BASE / "models/diffusion_models", BASE / "models/text_encoders"
 
@@ -96,6 +96,78 @@ def missing_part():
     save_file(weights, MODELS / "damaged.safetensors")
     with pytest.raises(tensorlift.Error, match=r"lacks a part of 'joint_blocks\.0\.x_block\.attn\.qkv\.weight'"):
         _nodes.TensorliftDiffusionModelLoader().run("damaged.safetensors", "default")
+
+
+def assert_same_weights(ours, stock):
+    got, expected = (each.model.diffusion_model.state_dict() for each in (ours, stock))
+    if hasattr(ours, "weights"):
+        got = ours.model_state_dict_for_saving(ours.model.diffusion_model, "diffusion_model.")
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def streamed(name, weight_dtype="default"):
+    return _nodes.TensorliftDiffusionModelLoader().run(name, "default", weight_dtype)[0]
+
+
+def by_stock_loader(name):
+    return nodes.UNETLoader().load_unet(name, "default")[0]
+
+
+def trimmed(kind):
+    """As stable-diffusion.cpp writes it, without leading axes of size 1."""
+    weights = wan() if kind == "wan" else comfy.model_detection.convert_diffusers_mmdit(save_transformer(kind))
+    save_file(weights, MODELS / "whole.safetensors")
+    assert any(each.dim() > 1 and len(each) == 1 for each in weights.values())
+    writer = gguf.GGUFWriter(MODELS / "trimmed.gguf", kind)
+    for name, weight in weights.items():
+        writer.add_tensor(name, (weight[0] if len(weight) == 1 and weight.dim() > 1 else weight).float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert_same_weights(streamed("trimmed.gguf"), by_stock_loader("whole.safetensors"))
+
+
+def packed_pickle(wrapper):
+    weights = wan()
+    others = {"step": 3, "optimizer": {"lr": torch.ones(1)}} if wrapper == "state_dict" else {}
+    torch.save(weights if wrapper == "none" else {wrapper: weights} | others, MODELS / "wan.ckpt")
+    tensorlift.convert(MODELS / "wan.ckpt", MODELS / "wan.tlpack")
+    stock = by_stock_loader("wan.ckpt")
+    (MODELS / "wan.ckpt").rename(MODELS / "misnamed.safetensors")
+    for name in ("wan.tlpack", "misnamed.safetensors"):
+        assert_same_weights(streamed(name), stock)
+    with patched():
+        assert_same_weights(by_stock_loader("wan.tlpack"), stock)
+
+
+def packed_gguf():
+    write_gguf(MODELS / "wan.gguf", wan(), "wan", str)
+    tensorlift.convert(MODELS / "wan.gguf", MODELS / "wan.tlpack")
+    assert_same_weights(streamed("wan.tlpack", "fp8_e4m3fn"), by_stock_loader("wan-expanded.safetensors"))
+    with patched(), pytest.raises(tensorlift.Error, match="Use one of Tensorlift's Stream nodes"):
+        by_stock_loader("wan.tlpack")
+
+
+def weight_over_half_of_the_gpu():
+    save_file(wan(inner=8192), MODELS / "wan.safetensors")
+    device = torch.device("cpu")
+    with mock.patch.dict(_budget.Budget.by_device, clear=True):
+        budget = _budget.Budget.of(device)
+        budget._on_cpu, largest = False, 256 * 8192 * (2 + 4)  # as stored, and as float32
+        with mock.patch("comfy.model_management.get_total_memory", return_value=largest * 3 // 2):
+            model = streamed("wan.safetensors")
+        assert model.weights.blocks
+        assert largest * 3 // 4 < budget.streamer.stats()["least_vram"] <= budget.streamer.stats()["budget"]["vram"]
+
+
+@contextlib.contextmanager
+def patched():
+    tensorlift.patch()
+    try:
+        yield
+    finally:
+        tensorlift.unpatch()
 
 
 @contextlib.contextmanager

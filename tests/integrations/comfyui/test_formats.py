@@ -15,6 +15,10 @@ CASES = [
     "sampled flux default fp8_e4m3fn_fast",
     "sampled sd3 default fp8_e4m3fn fp8_e5m2",
     "missing_part",
+    *(f"trimmed {kind}" for kind in ("sd3", "wan")),
+    *(f"packed_pickle {wrapper}" for wrapper in ("none", "state_dict", "params")),
+    "packed_gguf",
+    "weight_over_half_of_the_gpu",
     *(f"encoder {kind}" for kind in ("qwen3", "gemma3")),
     *(pytest.param(f"encoder {kind}", marks=pytest.mark.full) for kind in ("gemma2", "mistral3", "qwen2vl", "qwen3vl")),
 ]

@@ -32,10 +32,17 @@ class Budget:
     def add(self, module: torch.nn.Module, checkpoint: Checkpoint, transforms: list[WeightTransform]) -> set[int]:
         """Returns the numbers of its blocks."""
         before = self.streamer.stats()
-        if not self._on_cpu:  # the last model's budget says nothing of this one's, which `fit` sets before it runs
-            half = comfy.model_management.get_total_memory(self.streamer.device) // 2
-            self.streamer.resize(max(half, before["least_vram"], before["used"]["vram"]), before["budget"]["ram"])
-        self.streamer._add(module, checkpoint, transforms, os.path.basename(checkpoint.files[0]))
+
+        def add_within(share: float) -> None:
+            if not self._on_cpu:  # the last model's budget says nothing of this one's, which `fit` sets before it runs
+                vram = int(comfy.model_management.get_total_memory(self.streamer.device) * share)
+                self.streamer.resize(max(vram, before["least_vram"], before["used"]["vram"]), before["budget"]["ram"])
+            self.streamer._add(module, checkpoint, transforms, os.path.basename(checkpoint.files[0]))
+
+        try:
+            add_within(0.5)
+        except ValueError:  # one weight is larger, as Gemma 3's embedding is on a GPU of 4 GB
+            add_within(1)
         known = {block["number"] for block in before["blocks"]}
         added = {block["number"] for block in self.streamer.stats()["blocks"]} - known
         if checkpoint.remote:

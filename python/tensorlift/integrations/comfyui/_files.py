@@ -12,8 +12,8 @@ from typing import Any
 
 import comfy.sd
 
-from ... import _native, cached_path
-from ..._internal import Checkpoint
+from ... import Error, _native, cached_path
+from ..._internal import Checkpoint, Reader
 from ..._internal import dtypes as _dtypes
 from .._patching import fallback as _fallback
 from .._patching import packed as _packed
@@ -69,9 +69,14 @@ def install(host: Host) -> None:
 
 
 def _load_packed(path: str, given: dict[str, Any]) -> Any:
-    reader = _packed.open_file(path)
-    tensors = _packed.read(reader, given.get("device") or "cpu")
-    return (tensors, reader.checkpoint.metadata()) if given.get("return_metadata") else tensors
+    reader = Reader(os.path.abspath(path))
+    file = reader.checkpoint
+    if file.format == "gguf":
+        raise Error(f"{path!r} holds GGUF, which ComfyUI's loaders cannot read. Use one of Tensorlift's Stream nodes.")
+    stored = _packed.read(reader, given.get("device") or "cpu")
+    tensors = {name: stored[old] for name, old in sorted(file.of_model(None).items())}
+    metadata = file.metadata() if file.format == "safetensors" else None
+    return (tensors, metadata) if given.get("return_metadata") else tensors
 
 
 def is_streamable(path: str) -> bool:
@@ -92,6 +97,11 @@ def _is_read_whole(path: str) -> bool:
 
 def is_safetensors(path: str) -> bool:
     return path.lower().endswith((".safetensors", ".sft"))
+
+
+def is_gguf(path: str) -> bool:
+    """Only a .tlpack is opened: on many mounts, that drops a file's cached pages."""
+    return Checkpoint(path).format == "gguf" if _packed.is_packed(path) else path.lower().endswith(".gguf")
 
 
 def open_to_stream(path: str) -> Checkpoint:

@@ -10,6 +10,7 @@ from ..._internal import Checkpoint
 from . import _tokenizers
 
 _SDXL_PROJECTION = re.compile(r"(_blocks\.\d+|middle_block)\.1\.proj_(in|out)\.weight$")
+_RANKS = {"pos_embed": 3, "positional_encoding": 3, "txtfusion.projector.weight": 2}  # in SD3, AuraFlow and Krea 2
 
 _T5 = {
     "token_embd": "shared",
@@ -48,11 +49,24 @@ Tensors = dict[str, torch.Tensor]
 
 
 def shapes(checkpoint: Checkpoint, metadata: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """stable-diffusion.cpp, which names no architecture, stores SDXL's projections as convolutions."""
-    is_sdxl = any(name.endswith("label_emb.0.0.weight") for name in checkpoint.tensors)
-    if checkpoint.format != "gguf" or "general.architecture" in metadata or not is_sdxl:
+    """Those from which ComfyUI detects a model, where ggml's tools have changed them."""
+    if checkpoint.format != "gguf":
         return {}
-    return {name: entry.shape[:2] for name, entry in checkpoint.tensors.items() if _SDXL_PROJECTION.search(name)}
+    stored = {name: entry.shape for name, entry in checkpoint.tensors.items()}
+    ranks = {prefix + name: rank for name, rank in _RANKS.items() for prefix in ("", "model.diffusion_model.")}
+    found = {name: (1, *shape) for name, shape in stored.items() if ranks.get(name) == len(shape) + 1}
+    # stable-diffusion.cpp, which names no architecture, stores SDXL's projections as convolutions.
+    if "general.architecture" not in metadata and any(name.endswith("label_emb.0.0.weight") for name in stored):
+        found |= {name: shape[:2] for name, shape in stored.items() if _SDXL_PROJECTION.search(name)}
+    return found
+
+
+def restore_axes(tensors: Tensors, prefix: str, model: torch.nn.Module) -> None:
+    """ggml's tools drop a tensor's leading axes of size 1, as of Z-Image's pad tokens."""
+    for name, own in (*model.named_parameters(), *model.named_buffers()):
+        stored = tensors.get(prefix + name)
+        if stored is not None and (dropped := own.dim() - stored.dim()) and own.shape == (1,) * dropped + stored.shape:
+            tensors[prefix + name] = stored.view(own.shape)
 
 
 def text_encoder(path: str, tensors: Tensors, metadata: dict[str, Any]) -> Tensors:

@@ -19,16 +19,18 @@ import torch
 
 from ... import Error
 from ..._internal import Checkpoint
-from .._patching import packed as _packed
 from .._patching.host import Host
 from . import _features, _files, _gguf, _layouts, _lazy, _vision
 from ._patcher import StreamingPatcher
 
 _CPU = torch.device("cpu")
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def diffusion_model(device: torch.device | None, unet_path: str, **options: Any) -> Any:
     _features.require(_features.STREAMING)
+    if options.get("model_options", {}).get("dtype") in _FP8 and _files.is_gguf(unet_path):  # it would be rounded twice
+        options["model_options"] = {}
     with _building(device):
         model = inspect.unwrap(comfy.sd.load_diffusion_model)(unet_path, **options)
     _finish(model, lambda other: diffusion_model(other, unet_path, **options))
@@ -135,21 +137,15 @@ def _building(device: torch.device | None, is_text_encoder: bool = False) -> Ite
         metadata = file.metadata()
         _files.loads[ckpt] += 1
         if file.format == "pytorch":
-            if file.compressed:  # its outline comes from torch.load
-                _packed.require_state_dict(file)
-            outline = inspect.unwrap(vars(comfy.utils)["load_torch_file"])(ckpt, device=torch.device("meta"))
-            tensors, metadata = _lazy.fill_outline(file, outline), None
+            tensors, metadata = _pickled_model(ckpt, file), None
         else:
             tensors = _lazy.state_dict(file, metadata or {})
         opened.append((file, dict(tensors), metadata))
         if file.format == "gguf" and is_text_encoder:
             tower = _vision.tower(ckpt, tensors, metadata or {})
             tensors, metadata = _gguf.text_encoder(ckpt, tensors, metadata or {}) | tower, None
-        if file.format == "gguf":  # the FP8 flags would round its weights a second time, and save no memory
-            for flag in [
-                name for name, is_set in vars(comfy.cli_args.args).items() if name.startswith("fp8_") and is_set
-            ]:
-                _override(comfy.cli_args.args, flag, False)
+        if file.format == "gguf":
+            _adapt_to_gguf()
         return (tensors, metadata) if return_metadata else tensors
 
     management, outer = comfy.model_management, _thread.overrides
@@ -169,6 +165,29 @@ def _building(device: torch.device | None, is_text_encoder: bool = False) -> Ite
     finally:
         _thread.overrides = outer
         _lazy.building.difference_update(file for file, *_ in opened)
+
+
+def _pickled_model(path: str, file: Checkpoint) -> dict[str, Any]:
+    """ComfyUI picks the dictionary, if it can open a file of this name."""
+    if path.lower().endswith(_files.PICKLES) and not file.compressed:
+        outline = inspect.unwrap(vars(comfy.utils)["load_torch_file"])(path, device=torch.device("meta"))
+        return _lazy.fill_outline(file, outline)
+    names = file.of_model(None)
+    tensors = _lazy.state_dict(file, {}, names.values())
+    return {name: tensors[old] for name, old in sorted(names.items())}
+
+
+def _adapt_to_gguf() -> None:
+    """For the rest of this build. The FP8 flags would round the weights a second time, and save no memory."""
+    for flag in [name for name, is_set in vars(comfy.cli_args.args).items() if name.startswith("fp8_") and is_set]:
+        _override(comfy.cli_args.args, flag, False)
+    original = inspect.unwrap(comfy.model_base.BaseModel.load_model_weights)
+
+    def load_model_weights(model: Any, sd: dict[str, Any], unet_prefix: str = "", *others: Any, **options: Any) -> Any:
+        _gguf.restore_axes(sd, unet_prefix, model.diffusion_model)
+        return original(model, sd, unet_prefix, *others, **options)
+
+    _override(comfy.model_base.BaseModel, "load_model_weights", load_model_weights)
 
 
 def should_stream(size: int, vram: float | None, ram: int) -> bool:

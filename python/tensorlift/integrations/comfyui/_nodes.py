@@ -76,7 +76,7 @@ class TensorliftDiffusionModelLoader(_Node):
         }
 
     def run(self, unet_name: str, device: str, weight_dtype: str = "default") -> tuple[Any]:
-        options = {} if unet_name.lower().endswith(".gguf") else dict(_WEIGHT_DTYPES[weight_dtype])
+        options = dict(_WEIGHT_DTYPES[weight_dtype])
         return (_loaders.diffusion_model(_device(device), _path("diffusion_models", unet_name), model_options=options),)
 
 
