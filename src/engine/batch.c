@@ -135,6 +135,9 @@ static void note_requirements(batch *self, part *owner, const extent *next) {
     const bool needs_cpu = extent_reshapes(next) || next->inspect;
     owner->pinned &= file->pinned && file->pinned->device == device && !needs_cpu;
     owner->mappable &= zero_copy_is_allowed(self->transfer, device) && !needs_cpu;
+
+    /* Unregistering would wait for the program's work, and zero-copy itself can watch only the default stream. */
+    if (next->memory.stream && self->fences.waiting) owner->mappable = false;
     owner->warm = !volume_is_remote(file->kind) && !owner->pinned;
     self->bytes += next->frame.size ? next->frame.size : next->size;
     self->calls_back |= self->way == IO_READ && !next->memory.device;

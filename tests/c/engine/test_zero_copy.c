@@ -92,6 +92,22 @@ static void test_a_busy_gpu_is_not_waited_for(void **state) {
     close_rig(&self, file);
 }
 
+static void test_a_load_that_found_its_own_stream_busy_is_staged(void **state) {
+    (void)state;
+    tl_error error;
+    storage_file *file;
+    rig self = open_rig(&file);
+    self.memory.stream = self.driver->stream_create(0);
+    self.driver->hold(self.memory.stream, true);
+    tl_transfer *transfer = rig_start(&self, file, 0, file->size, LARGE);
+    self.driver->hold(self.memory.stream, false);
+    assert_ok(tl_transfer_wait(transfer, 60, &error));
+    assert_int_equal(bytes_by(transfer, "zero-copy", ""), 0);
+    rig_finish(&self, transfer, 0, file->size);
+    self.driver->stream_destroy(self.memory.stream);
+    close_rig(&self, file);
+}
+
 static void test_an_idle_gpu_does_not_vouch_for_a_busy_one(void **state) {
     (void)state;
     tl_error error;
@@ -214,6 +230,7 @@ int main(void) {
         cmocka_unit_test(test_small_and_explicitly_buffered_loads_are_staged),
         cmocka_unit_test(test_a_driver_that_refuses_falls_back_and_says_so),
         cmocka_unit_test(test_a_busy_gpu_is_not_waited_for),
+        cmocka_unit_test(test_a_load_that_found_its_own_stream_busy_is_staged),
         cmocka_unit_test(test_an_idle_gpu_does_not_vouch_for_a_busy_one),
         cmocka_unit_test(test_a_file_that_shrinks_or_changes_is_an_error),
         cmocka_unit_test(test_a_file_that_is_evicted_gives_the_right_bytes),
