@@ -163,11 +163,11 @@ static tl_status load_otherwise(const run *self, tl_error *error) {
 static tl_status load_until_mapped(const run *self, tl_checkpoint *checkpoint, tl_memory memory, tl_error *error) {
     const uint64_t size = model_offset(TENSORS);
     const tl_transfer_options large = {.size = sizeof large, .total_bytes = GIB};
-    const tl_target all = {.memory = memory, .bytes = REPEATS * size};
+    const tl_target all = {.memory = memory, .bytes = tl_checkpoint_describe(checkpoint)->bytes};
     for (int tries = 0; tries < 100; tries++) {
         memset(view_of(memory, all.bytes), 0, all.bytes);
         TRY(load_targets(self->engine, checkpoint, &large, &all, 1, error));
-        for (size_t i = 0; i < REPEATS; i++)
+        for (size_t i = 0; i < all.bytes / size; i++)
             require(memcmp(view_of(memory, all.bytes) + i * size, model_bytes(OLD), size) == 0, "wrong bytes");
         tl_stats *stats;
         TRY(tl_engine_stats(self->engine, &stats, error));
@@ -184,7 +184,7 @@ static tl_status load_zero_copy(const run *self, tl_error *error) {
     tl_memory memory = {0};
     self->engine->windows.trial = (zero_copy_trial){.staged = {.bytes = 1e9, .seconds = 100}}; /* slow CPU cores */
     TRY(tl_checkpoint_open(self->engine, model_source(self).text, NULL, &checkpoint, error));
-    tl_status status = tl_memory_allocate(self->device, REPEATS * model_offset(TENSORS), &memory, error);
+    tl_status status = tl_memory_allocate(self->device, tl_checkpoint_describe(checkpoint)->bytes, &memory, error);
     if (status == TL_OK) status = load_until_mapped(self, checkpoint, memory, error);
     tl_memory_free(memory);
     tl_checkpoint_close(checkpoint);

@@ -65,14 +65,22 @@ static void write_tlpack(void) {
     free(original.bytes);
 }
 
-static void write_repeats(bool all) {
-    const size_t size = REPEATS * model_offset(TENSORS);
+static file_image repeated(size_t times) {
+    const size_t size = times * model_offset(TENSORS);
     char json[128];
     text_print(json, sizeof json, "{'all':{'dtype':'U8','shape':[%zu],'data_offsets':[0,%zu]}}", size, size);
     file_image image = safetensors_image(json, 0);
-    for (size_t i = 0; i < REPEATS; i++) image_add(&image, editions[OLD], model_offset(TENSORS));
-    if (all) write_image("repeats.tlpack", tlpack_image(image, 256 * KIB, 1), 0, 0);
-    write_image("repeats.safetensors", image, 0, 0);
+    for (size_t i = 0; i < times; i++) image_add(&image, editions[OLD], model_offset(TENSORS));
+    return image;
+}
+
+/* Each stores enough bytes for a window. */
+static void write_repeats(bool all) {
+    write_image("repeats.safetensors", repeated(12), 0, 0);
+    if (!all) return;
+    const file_image original = repeated(20);
+    write_image("repeats.tlpack", tlpack_image(original, 256 * KIB, 1), 0, 0);
+    free(original.bytes);
 }
 
 static void write_shards(void) {

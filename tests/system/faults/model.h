@@ -4,7 +4,7 @@
 
 #include "system/faults/scenario.h"
 
-enum { TENSORS = 4, REPEATS = 12 };
+enum { TENSORS = 4 };
 extern const tl_declaration model_tensors[TENSORS];
 
 typedef enum model_version { OLD, NEW } model_version;
@@ -15,7 +15,7 @@ uint64_t model_offset(size_t tensor);
 uint64_t model_size(size_t tensor);
 
 /* Writes the old edition as "model.safetensors", "model.gguf", "model.pt", "legacy.pt", "model.tlpack" and the folder
- * "shards", and REPEATS times over as the one tensor of "repeats.safetensors" and, with `all`, "repeats.tlpack". Serves
+ * "shards", and many times over as the one tensor of "repeats.safetensors" and, with `all`, "repeats.tlpack". Serves
  * those on loopback until this process ends. */
 void models_publish(bool all);
 
