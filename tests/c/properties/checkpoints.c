@@ -77,7 +77,8 @@ static bool receive(void *context, const tl_piece *piece) {
 /* In any number of batches. */
 static void load_by_transfer(const trial *on, tl_checkpoint *checkpoint, const order *wanted, tl_io io) {
     uint64_t received = 0, promised = 0;
-    const tl_transfer_options options = {.size = sizeof options, .io = io, .receive = receive, .context = &received};
+    const tl_transfer_options options = {
+        .size = sizeof options, .io = io, .total_bytes = one_in(2) ? GIB : 0, .receive = receive, .context = &received};
     tl_transfer *transfer;
     tl_error error;
     assert_ok(tl_transfer_create(on->engine, &options, &transfer, &error));

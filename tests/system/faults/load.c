@@ -135,7 +135,15 @@ static tl_status upload(const run *self, tl_checkpoint *checkpoint, tl_target *t
     return status;
 }
 
-enum { COLUMNS_AS_BF16, ROW_BY_ROW, CALLBACK, READER, DIGEST, UPLOAD };
+/* A long load pins its buffers in groups. */
+static tl_status load_as_if_long(const run *self, tl_checkpoint *checkpoint, tl_target *targets, tl_error *error) {
+    const tl_transfer_options options = {.size = sizeof options, .total_bytes = 100 * MIB};
+    TRY(load_targets(self->engine, checkpoint, &options, targets, TENSORS, error));
+    for (size_t i = 0; i < TENSORS; i++) require_old(view_of(targets[i].memory, targets[i].bytes), i);
+    return TL_OK;
+}
+
+enum { COLUMNS_AS_BF16, ROW_BY_ROW, CALLBACK, READER, DIGEST, UPLOAD, AS_IF_LONG };
 
 static tl_status load_otherwise(const run *self, tl_error *error) {
     static way_to_load *const ways[] = {[COLUMNS_AS_BF16] = convert_columns,
@@ -143,7 +151,8 @@ static tl_status load_otherwise(const run *self, tl_error *error) {
                                         [CALLBACK] = call_back,
                                         [READER] = read_in_turn,
                                         [DIGEST] = digest,
-                                        [UPLOAD] = upload};
+                                        [UPLOAD] = upload,
+                                        [AS_IF_LONG] = load_as_if_long};
     tl_checkpoint *checkpoint;
     tl_memory memory = {0};
     tl_target targets[TENSORS];
@@ -169,11 +178,8 @@ static tl_status load_until_mapped(const run *self, tl_checkpoint *checkpoint, t
         TRY(load_targets(self->engine, checkpoint, &large, &all, 1, error));
         for (size_t i = 0; i < all.bytes / size; i++)
             require(memcmp(view_of(memory, all.bytes) + i * size, model_bytes(OLD), size) == 0, "wrong bytes");
-        tl_stats *stats;
-        TRY(tl_engine_stats(self->engine, &stats, error));
-        bool mapped = false;
-        for (size_t i = 0; i < stats->path_count; i++) mapped |= !strcmp(stats->paths[i]->io, "zero-copy");
-        tl_free(stats);
+        bool mapped;
+        TRY(find_zero_copy(self->engine, &mapped, error));
         if (mapped || inject_struck(NULL)) return TL_OK;
     }
     complain("nothing went by zero-copy");
@@ -231,6 +237,8 @@ const scenario load_scenarios[] = {
      .attempt = load_whole},
     {"load/columns", "cuda:0", "model.gguf", COLUMNS_AS_BF16, .reaches = "pread", .attempt = load_otherwise},
     {"load/rows", "cuda:0", "model.gguf", ROW_BY_ROW, .reaches = "cuMemcpyBatchAsync_v2", .attempt = load_otherwise},
+    {"load/groups", "cuda:0", "model.gguf", AS_IF_LONG, .threads = 6, .full = true, .reaches = "cuEventCreate",
+     .attempt = load_otherwise},
     {"load/callback", "cpu", "model.gguf", CALLBACK, .reaches = "pread", .attempt = load_otherwise},
     {"load/reader-nfs", "cpu", "model.gguf", READER, .network_volume = true, .reaches = "getline",
      .attempt = load_otherwise},

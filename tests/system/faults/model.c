@@ -304,6 +304,15 @@ tl_status load_targets(tl_engine *engine, tl_checkpoint *checkpoint, const tl_tr
     return status;
 }
 
+tl_status find_zero_copy(tl_engine *engine, bool *found, tl_error *error) {
+    tl_stats *stats;
+    TRY(tl_engine_stats(engine, &stats, error));
+    *found = false;
+    for (size_t i = 0; i < stats->path_count; i++) *found |= !strcmp(stats->paths[i]->io, "zero-copy");
+    tl_free(stats);
+    return TL_OK;
+}
+
 tl_status model_load(tl_engine *engine, tl_device *device, const char *source, const tl_checkpoint_options *options,
                      model_version *found, tl_error *error) {
     const uint64_t size = model_offset(TENSORS);

@@ -33,6 +33,9 @@ tl_status model_load(tl_engine *engine, tl_device *device, const char *source, c
 tl_status load_targets(tl_engine *engine, tl_checkpoint *checkpoint, const tl_transfer_options *options,
                        const tl_target *targets, size_t count, tl_error *error);
 
+/* Whether the engine has moved any bytes that way. */
+tl_status find_zero_copy(tl_engine *engine, bool *found, tl_error *error);
+
 /* The targets that load each tensor whole, packed into `memory`. */
 void model_targets(const tl_checkpoint *checkpoint, tl_memory memory, tl_target targets[TENSORS]);
 

@@ -52,7 +52,7 @@ static tl_status start_engine(run *self, tl_error *error) {
                                        .io = self->scenario->io,
                                        .gds = self->scenario->gds ? TL_GDS_PREFER : TL_GDS_OFF,
                                        .gds_min_file_size = 1,
-                                       .threads = 2,
+                                       .threads = self->scenario->threads ? self->scenario->threads : 2,
                                        .requests = 2,
                                        .chunk_size = MIB,
                                        .cache_size = self->scenario->cache_size,

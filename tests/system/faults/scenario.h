@@ -28,6 +28,7 @@ struct scenario {
     int variant;        /* whatever the feature's own file makes of it */
     tl_io io;
     uint64_t cache_size;
+    uint32_t threads;    /* 2 by default */
     bool gds;            /* GPUDirect Storage is preferred, and else off */
     bool network_volume; /* every file seems to be on NFS */
     bool full;           /* only --all runs it */

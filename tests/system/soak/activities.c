@@ -8,8 +8,6 @@
 
 #include "base/arithmetic.h"
 
-enum { BLOCKS = 4, LAYERS = 3 };
-
 static tl_transfer *new_transfer(actor *self, uint64_t total_bytes) {
     const tl_transfer_options options = {
         .size = sizeof options, .priority = (tl_priority)((int)below(self, 3) - 1), .total_bytes = total_bytes};
@@ -116,66 +114,9 @@ static void fill_cache(actor *self) {
     REQUIRE(status == TL_OK || status == TL_ERROR_CANCELLED || status == TL_ERROR_NO_SPACE, self->error.message);
 }
 
-/* A block's layers take turns, row by row. Its key is where its bytes start in the model. */
-typedef struct block_kind {
-    uint64_t row, rows, key_count, key_step, first_key;
-    tl_dtype dtype;
-} block_kind;
-
-/* The second is compressed, in frames that span rows. */
-static const block_kind block_kinds[] = {{70001, 1, 100, 1009, 0, 0}, {75004, 4, 8, 4036, 4, TL_DTYPE_F32}};
-
-static void require_lack_of_room(actor *self) {
-    tl_kv_report *report;
-    MUST(tl_kv_stats(self->site->store, &report, &self->error));
-    REQUIRE(strstr(report->last_error, "out of memory") && is_excused(TL_ERROR_DEVICE_FULL), report->last_error);
-    tl_free(report);
-}
-
-static void move_blocks(actor *self, bool puts) {
-    const block_kind *kind = &block_kinds[below(self, COUNT_OF(block_kinds))];
-    const uint64_t size = LAYERS * kind->rows * kind->row;
-    const tl_memory memory = allocate(self, BLOCKS * size);
-    uint64_t keys[BLOCKS], pages[BLOCKS];
-    tl_kv_part parts[LAYERS];
-    tl_kv_block blocks[BLOCKS];
-    for (uint32_t i = 0; i < LAYERS; i++)
-        parts[i] =
-            (tl_kv_part){after(memory, i * kind->row), kind->row, kind->rows, LAYERS * kind->row, size, i, kind->dtype};
-    for (size_t i = 0; i < BLOCKS; i++) {
-        keys[i] = kind->first_key + below(self, (unsigned)kind->key_count) * kind->key_step, pages[i] = i;
-        blocks[i] = (tl_kv_block){{&keys[i], sizeof keys[i]}, parts, LAYERS, &pages[i], 1};
-        const uint8_t *bytes = self->site->truth->bytes + keys[i];
-        if (puts) MUST(tl_memory_write(after(memory, i * size), bytes, size, &self->error));
-    }
-    tl_kv_job *job;
-    tl_kv_result results[BLOCKS];
-    MUST((puts ? tl_kv_put : tl_kv_get)(self->site->store, blocks, BLOCKS, NULL, &job, &self->error));
-    if (!below(self, 3) && tl_kv_job_wait(job, below(self, 3000) * 1e-6, NULL, NULL) != TL_OK) tl_kv_job_cancel(job);
-    MUST(tl_kv_job_wait(job, TL_FOREVER, results, &self->error));
-    tl_kv_job_destroy(job);
-    for (size_t i = 0; i < BLOCKS; i++) {
-        const tl_kv_result result = results[i];
-        const bool missed = puts ? result == TL_KV_FULL : result == TL_KV_ABSENT || result == TL_KV_VANISHED;
-        if (result == TL_KV_FAILED) require_lack_of_room(self);
-        REQUIRE(result == TL_KV_OK || result == TL_KV_CANCELLED || result == TL_KV_FAILED || missed,
-                tl_kv_result_name(result));
-        if (result == TL_KV_OK) require_bytes(self, after(memory, i * size), self->site->truth->bytes + keys[i], size);
-    }
-    tl_memory_free(memory);
-}
-
-static void put(actor *self) {
-    move_blocks(self, true);
-}
-
-static void get(actor *self) {
-    move_blocks(self, false);
-}
-
 static void on_a_new_site(actor *self, const char *device) {
-    site own = site_open(self->site->truth, device);
-    activities[below(self, ACTIVITIES - 2)].run(&(actor){.site = &own, .seed = self->seed});
+    site own = site_open(self->site->truth, device, "kv", USUAL_CAPACITY);
+    activities[below(self, ACTIVITIES - 2)].run(&(actor){.site = &own, .seed = below(self, RAND_MAX)});
     site_close(&own);
 }
 
@@ -214,6 +155,7 @@ const activity activities[ACTIVITIES] = {
     {"stream_large", stream_large},
     {"route", route},
     {"dequantize", dequantize},
+    {"get_large", get_large},
     {"put", put},
     {"get", get},
     {"renew", renew},

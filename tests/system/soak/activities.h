@@ -4,7 +4,7 @@
 
 #include "system/soak/actor.h"
 
-enum { ACTIVITIES = 12 };
+enum { ACTIVITIES = 13 };
 
 typedef struct activity {
     const char *name;
@@ -12,6 +12,11 @@ typedef struct activity {
 } activity;
 
 extern const activity activities[ACTIVITIES];
+
+/* blocks.c */
+void put(actor *self);
+void get(actor *self);
+void get_large(actor *self);
 
 /* streaming.c */
 void stream(actor *self);

@@ -45,20 +45,20 @@ place remote(actor *self) {
     return address;
 }
 
-site site_open(const truth *model, const char *device) {
+site site_open(const truth *model, const char *device, const char *store, uint64_t capacity) {
     site opened = {.truth = model};
     actor *self = &(actor){0};
     MUST(tl_engine_create(NULL, &opened.engine, &self->error));
     MUST(tl_device_open(opened.engine, device, &opened.device, &self->error));
     MUST(tl_device_open(opened.engine, "cpu", &opened.host, &self->error));
-    const place folder = in_folder(model, "kv");
+    const place folder = in_folder(model, store);
     const tl_kv_options options = {.size = sizeof options,
                                    .folders = &(const char *){folder.text},
                                    .folder_count = 1,
                                    .name_space = {"c", 1},
-                                   .capacity = 16 << 20,
+                                   .capacity = capacity,
                                    .min_free = TL_NO_BYTES,
-                                   .ram = 2 << 20,
+                                   .ram = capacity / 8,
                                    .device = opened.device};
     MUST(tl_kv_open(opened.engine, &options, &opened.store, &self->error));
     return opened;
@@ -116,14 +116,27 @@ tl_target target_for(actor *self, const tl_checkpoint *checkpoint, size_t tensor
     return target;
 }
 
+void favour_zero_copy(tl_engine *engine) {
+    os_lock(&engine->lock);
+    engine->windows.trial = (zero_copy_trial){.staged = {.bytes = 1e9, .seconds = 100}};
+    os_unlock(&engine->lock);
+}
+
+bool has_used_zero_copy(actor *self) {
+    tl_stats *stats;
+    bool found = false;
+    MUST(tl_engine_stats(self->site->engine, &stats, &self->error));
+    for (size_t i = 0; i < stats->path_count; i++) found |= !strcmp(stats->paths[i]->io, "zero-copy");
+    tl_free(stats);
+    return found;
+}
+
 tl_checkpoint *open_large(actor *self) {
     tl_engine *engine = self->site->engine;
     const place source = in_folder(self->site->truth, below(self, 2) ? "large.safetensors" : "large.tlpack");
     tl_checkpoint *checkpoint;
     MUST(tl_checkpoint_open(engine, source.text, NULL, &checkpoint, &self->error));
-    os_lock(&engine->lock);
-    if (below(self, 2)) engine->windows.trial = (zero_copy_trial){.staged = {.bytes = 1e9, .seconds = 100}};
-    os_unlock(&engine->lock);
+    if (below(self, 2)) favour_zero_copy(engine);
     return checkpoint;
 }
 

@@ -32,11 +32,21 @@ typedef struct actor {
     tl_error error;
 } actor;
 
-site site_open(const truth *model, const char *device);
+/* A store with no capacity has no RAM cache either. */
+enum { USUAL_CAPACITY = 16 << 20 };
+site site_open(const truth *model, const char *device, const char *store, uint64_t capacity);
 void site_close(site *self);
 
 /* How often the paths were taken that an activity cannot insist on. */
-typedef enum sight { ZERO_COPY, COMPRESSED_ON_GPU, COMPRESSED_IN_RAM, CACHED_EXPERT, NO_ROOM, SIGHTS } sight;
+typedef enum sight {
+    ZERO_COPY,
+    ZERO_COPY_GET,
+    COMPRESSED_ON_GPU,
+    COMPRESSED_IN_RAM,
+    CACHED_EXPERT,
+    NO_ROOM,
+    SIGHTS
+} sight;
 extern atomic_uint sightings[SIGHTS];
 
 /* While it is set, a neighbour fills the GPU now and then. */
@@ -66,7 +76,11 @@ place remote(actor *self); /* one of the safetensors file's copies */
 tl_checkpoint *open_model(actor *self);
 tl_target target_for(actor *self, const tl_checkpoint *checkpoint, size_t tensor, tl_memory memory);
 
-/* Plain or compressed. Half the time, the engine is then told that its CPU cores are slow, so that it maps the file. */
+/* Tells the engine that its CPU cores are slow. */
+void favour_zero_copy(tl_engine *engine);
+bool has_used_zero_copy(actor *self);
+
+/* Plain or compressed. Half the time it favours zero-copy. */
 tl_checkpoint *open_large(actor *self);
 tl_target large_rows(const actor *self, uint64_t first, uint64_t count, tl_range slice[2]);
 

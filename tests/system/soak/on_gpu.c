@@ -76,17 +76,10 @@ static void run_round(actor *actors, const char *line) {
     for (size_t i = 0; i < count; i++) os_thread_join(threads[i]);
 }
 
-static void count_zero_copy(actor *self) {
-    tl_stats *stats;
-    MUST(tl_engine_stats(self->site->engine, &stats, &self->error));
-    for (size_t i = 0; i < stats->path_count; i++) sightings[ZERO_COPY] += !strcmp(stats->paths[i]->io, "zero-copy");
-    tl_free(stats);
-}
-
 static void answer(actor *self) {
-    static const char *const sights[SIGHTS] = {"zero_copy", "compressed_on_gpu", "compressed_in_ram", "cached_expert",
-                                               "no_room"};
-    count_zero_copy(self);
+    static const char *const sights[SIGHTS] = {"zero_copy",         "zero_copy_get", "compressed_on_gpu",
+                                               "compressed_in_ram", "cached_expert", "no_room"};
+    sightings[ZERO_COPY] += has_used_zero_copy(self);
     malloc_trim(0);
     const struct mallinfo2 heap = mallinfo2();
     printf("{\"heap\": %zu", heap.uordblks + heap.hblkhd);
@@ -102,7 +95,7 @@ int main(int count, char **arguments) {
     const mock_driver *driver = strcmp(arguments[3], "mock") ? NULL : mock_cuda();
     const truth model = read_truth(arguments[1], arguments[2], driver);
     const size_t descriptors = open_descriptors();
-    site shared = site_open(&model, "cuda");
+    site shared = site_open(&model, "cuda", "kv", USUAL_CAPACITY);
     actor actors[THREADS + 2];
     for (unsigned i = 0; i < THREADS + 2; i++) actors[i] = (actor){.site = &shared, .seed = i};
     load_kernels(actors);

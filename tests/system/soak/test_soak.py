@@ -190,7 +190,7 @@ def test_every_byte_is_right_beside_a_busy_stream_and_on_a_full_gpu(request, bui
     """Python rests while the GPU is full, which PyTorch would not bear. In the end nothing is excused any more."""
     write_models(tmp_path, driver)
     base = request.getfixturevalue("mock_env") if driver == "mock" else dict(os.environ)
-    environment = environment_for(base, tmp_path)
+    environment = environment_for(base, tmp_path) | {"TENSORLIFT_THREADS": "8"}  # which pins buffers in groups
     with soakers(build, tmp_path, driver, environment) as (server, in_python, in_c):
         for number in itertools.count():  # until every path has been taken, however slow the machine
             run_round(3, "busy", in_python, in_c)
