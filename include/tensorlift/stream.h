@@ -100,6 +100,11 @@ TL_API tl_status tl_streamer_release(tl_streamer *streamer, size_t block, void *
  * gets the stored bytes. */
 TL_API tl_status tl_streamer_claim(tl_streamer *streamer, size_t block, bool *claimed, tl_error *error);
 
+/* Moves a claimed block that is held once to other memory from the allocator, such as a dequantised copy, which must be
+ * complete. The old memory goes back at once. The new counts in the budget, and goes first if the plan needs room. */
+TL_API tl_status tl_streamer_replace(tl_streamer *streamer, size_t block, tl_memory memory, uint64_t bytes,
+                                     tl_error *error);
+
 /* Takes a block that is not held off the device. */
 TL_API tl_status tl_streamer_evict(tl_streamer *streamer, size_t block, tl_error *error);
 

@@ -228,6 +228,17 @@ static PyObject *streamer_claim(streamer_object *self, PyObject *number) {
     return ok ? PyBool_FromLong(claimed) : NULL;
 }
 
+static PyObject *streamer_replace(streamer_object *self, PyObject *args) {
+    Py_ssize_t block = 0;
+    tl_memory memory = {0};
+    unsigned long long bytes = 0;
+    call replace;
+    return none_if(
+        PyArg_ParseTuple(args, "nO&O&K", &block, read_pointer, &memory.base, read_pointer, &memory.stream, &bytes) &&
+        enter(self, &replace) &&
+        leave(self, tl_streamer_replace(self->streamer, (size_t)block, memory, bytes, &replace.error)));
+}
+
 static PyObject *streamer_evict(streamer_object *self, PyObject *number) {
     const size_t block = PyLong_AsSize_t(number);
     call evict;
@@ -482,6 +493,7 @@ static PyMethodDef methods[] = {
     {"add", (PyCFunction)streamer_add, METH_VARARGS, NULL},
     {"remove", (PyCFunction)streamer_remove, METH_O, NULL},
     {"claim", (PyCFunction)streamer_claim, METH_O, NULL},
+    {"replace", (PyCFunction)streamer_replace, METH_VARARGS, NULL},
     {"evict", (PyCFunction)streamer_evict, METH_O, NULL},
     {"prefetch", (PyCFunction)streamer_prefetch, METH_O, NULL},
     {"acquire", (PyCFunction)streamer_acquire, METH_O, NULL},

@@ -98,7 +98,7 @@ void residency_evict(residency *self, stream_block *block) {
     (void)packed_finish_decoding(block, NULL);
     copy_finish(self, block);
     if (block->unused) self->bytes_unused += block->plan.bytes;
-    block->unused = block->claimed = block->partial = false;
+    block->unused = block->claimed = block->grown = block->partial = false;
     block->slot->block = NULL;
     block->slot = NULL;
     residency_free(self, &block->own);
@@ -124,6 +124,16 @@ bool residency_claim(residency *self, stream_block *block) {
     return block->claimed = true;
 }
 
+void residency_replace(residency *self, stream_block *block, tl_memory memory, uint64_t size) {
+    residency_free(self, &block->own);
+    memory.device = self->device;
+    block->own = (stream_slot){.memory = memory, .size = size, .block = block};
+    block->grown = size > block->plan.bytes;
+    self->used.vram += size;
+    self->victim_count = self->next_victim = 0;
+    self->replan |= self->used.vram > device_limit(self);
+}
+
 /* Until its next use; UINT64_MAX if none is predicted. */
 static uint64_t uses_until(const residency *self, const stream_block *block) {
     return block && block->next_use > self->clock ? block->next_use - self->clock : UINT64_MAX;
@@ -131,7 +141,8 @@ static uint64_t uses_until(const residency *self, const stream_block *block) {
 
 static eviction_cost cost_of(const stream_block *block) {
     if (block->slot != &block->own || block->holds) return NOT_EVICTABLE;
-    return !block->model->active ? OF_IDLE_MODEL : block->plan.tier != TL_TIER_DEVICE ? OFF_PLAN : RESIDENT;
+    const bool is_planned = block->plan.tier == TL_TIER_DEVICE && !block->grown;
+    return !block->model->active ? OF_IDLE_MODEL : is_planned ? RESIDENT : OFF_PLAN;
 }
 
 static eviction_cost cost_of_copy(const stream_block *block) {
@@ -260,6 +271,16 @@ void residency_prefetch(residency *self, stream_block *block) {
         (void)start_fetch(self, block, TL_PRIORITY_NORMAL, NULL); /* a failure recurs when the block is demanded */
 }
 
+/* A held block that has grown has no use for its scratch space. */
+static bool assign_beside_grown(residency *self, stream_block *block) {
+    const uint64_t scratch = self->scratch;
+    EACH_BLOCK (next, self)
+        if (next->holds && next->grown) self->scratch -= smaller(self->scratch, next->plan.scratch);
+    const bool assigned = self->scratch < scratch && assign_own(self, block, SHARED);
+    self->scratch = scratch;
+    return assigned;
+}
+
 tl_status residency_assign(residency *self, stream_block *block, tl_error *error) {
     const uint64_t oom_limit = self->oom_limit;
     self->alloc_error.code = TL_OK;
@@ -268,6 +289,7 @@ tl_status residency_assign(residency *self, stream_block *block, tl_error *error
     do {
         if (assign_own(self, block, SHARED)) return TL_OK;
     } while (evict_one(self, SHARED));
+    if (assign_beside_grown(self, block)) return TL_OK;
 
     /* Evicting did not help, and a caller who frees memory and retries should get the whole budget back. */
     self->oom_limit = oom_limit;

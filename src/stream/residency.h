@@ -53,6 +53,7 @@ struct stream_block {
     struct gpu_work *decoding; /* in its place, for a copy on the device */
     bool unused;               /* since it was fetched */
     bool claimed;              /* the caller may have changed the slot, so it is never copied to RAM */
+    bool grown;                /* it was replaced, and takes more than the plan allows for */
     bool partial;              /* it is held, and only some of its parts are in the slot */
     unsigned holds;
 
@@ -146,6 +147,7 @@ void residency_set_slots(residency *self, plan_slots plan);
 void residency_trim_device(residency *self, uint64_t keep);
 void slot_retire(stream_slot *slot); /* a shared slot becomes its block's own, and so is never refilled */
 bool residency_claim(residency *self, stream_block *block); /* a held one, if it is to stay on the device */
+void residency_replace(residency *self, stream_block *block, tl_memory memory, uint64_t size); /* a claimed one */
 
 /* Device memory within the budget, for which only what is not in the plan is evicted. */
 bool residency_allocate(residency *self, stream_slot *slot, uint64_t size);

@@ -348,6 +348,17 @@ tl_status tl_streamer_claim(tl_streamer *streamer, size_t number, bool *claimed,
     return TL_OK;
 }
 
+tl_status tl_streamer_replace(tl_streamer *streamer, size_t number, tl_memory memory, uint64_t bytes, tl_error *error) {
+    stream_block *block;
+    TRY(find_block(streamer, number, &block, error));
+    if (!block->claimed || block->holds != 1)
+        return FAIL(error, TL_ERROR_ARGUMENT, "\"%s\" must be claimed, and held once, to be replaced", block->name);
+    if (!memory.base || !bytes || bytes > MAX_BLOCK_BYTES)
+        return FAIL(error, TL_ERROR_ARGUMENT, "the memory to replace \"%s\" is NULL, empty or too large", block->name);
+    residency_replace(&streamer->residency, block, memory, bytes);
+    return TL_OK;
+}
+
 tl_status tl_streamer_evict(tl_streamer *streamer, size_t number, tl_error *error) {
     stream_block *block;
     TRY(find_block(streamer, number, &block, error));

@@ -1,5 +1,6 @@
 """A block's weights, as tensors while the block is on the device."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -29,9 +30,12 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     offset: int
 
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def end(self) -> int:
-        """The byte offset of its end, if it is contiguous."""
-        return (self.offset + math.prod(self.shape)) * self.dtype.itemsize
+        """The byte offset of its end, if it has no gaps."""
+        return self.offset * self.dtype.itemsize + self.nbytes()
 
     def of(self, memory: torch.Tensor) -> torch.Tensor:
         if torch.is_inference_mode_enabled():  # a model's weights are never inference tensors
@@ -140,12 +144,62 @@ class Block:
         self.runtime, self.weights = runtime, weights
         self.lease = Lease(runtime, number, name, max(view.end() for weight in weights for view in weight.views))
         self.membership = membership  # keeps its model in the streamer
+        self.is_replaceable = any(each.compute for each in weights) and all(
+            each.is_fixed or not each.compute for each in weights
+        )
+        """Whether its weights in their final form may take the place of the stored ones."""
+        if self.is_replaceable:
+            runtime.converted.growth[number] = id(membership), max(0, self._final_offsets()[-1] - self.lease.size)
+
+    def _final_offsets(self) -> list[int]:
+        sizes = (each.computed_bytes if each.compute else aligned(each.views[0].nbytes()) for each in self.weights)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    def _can_replace(self) -> bool:
+        return self.is_replaceable and self.runtime.converted.can_replace(self.runtime.native, self.lease.number)
+
+    def acquire_final(self, holder: object) -> SlotMemory:
+        """For a call. If the budget has room, the block's weights are computed once, into a slot of their own."""
+        slot, native, number = self.lease.acquire(holder), self.runtime.native, self.lease.number
+        if slot.views or not (self._can_replace() and self.lease.has_one_holder() and native.stays(number)):
+            return slot
+        self.runtime.converted.drop(self.lease.kept)
+        final = self._compute_all(slot)
+        self.is_replaceable = bool(final)
+        if not final or not native.claim(number):
+            return slot
+        self.lease.replace(holder, final)
+        return final
+
+    def _compute_all(self, slot: SlotMemory) -> SlotMemory | None:
+        """None if there is no memory, or if a copy of a weight would not be laid out as the weight is."""
+        offsets, device = self._final_offsets(), self.runtime.device
+        if not (final := self.runtime.allocator.make(offsets[-1])):
+            return None
+        with torch.inference_mode(False), torch.no_grad():
+            for weight, (start, end) in zip(self.weights, itertools.pairwise(offsets), strict=True):
+                sources = [view.of(slot.bytes) for view in weight.views]
+                values = weight.compute(*sources) if weight.compute else sources[0]
+                if type(values) is not torch.Tensor or values.nbytes > end - start:
+                    return None
+                if values.stride() != torch.empty_like(values, device="meta").stride():
+                    return None
+                final.views.append(View(values.dtype, tuple(values.shape), values.stride(), start // values.itemsize))
+                final.views[-1].of(final.bytes).copy_(values)
+                del values
+        if device.type == "cuda":  # so that any stream may read it
+            torch.cuda.current_stream(device).synchronize()
+        final.block, final.detector.size = self.lease.number, final.views[-1].end()
+        final.detector.restart()
+        return final
 
     def is_free_whole(self) -> bool:
         """Whether all of a table costs no more than some parts: it stays on the device, and is converted only once."""
         native, converted, model = self.runtime.native, self.runtime.converted, id(self.membership)
         if self.lease.removed or not native.stays(self.lease.number):
             return False
+        if self.lease.number in converted.replaced or self._can_replace():
+            return True
         size = sum(
             weight.computed_bytes
             for at, weight in enumerate(self.weights)
@@ -154,6 +208,8 @@ class Block:
         return not size or converted.make_room(native, model, size)
 
     def materialise(self, index: int, slot: SlotMemory) -> torch.Tensor:
+        if slot.views:
+            return slot.views[index].of(slot.bytes)
         weight = self.weights[index]
         if weight.whole and self.lease.parts is not None:
             return self._compute_parts(weight, weight.whole, self.lease.parts, slot)

@@ -32,6 +32,8 @@ class _SavedWeight(NamedTuple):
     revision: tuple[int, int]
     in_slot: bool
     view: View
+    start: int
+    """In bytes from the start of the weight, which may lie elsewhere by then."""
 
     def tensor(self) -> torch.Tensor:
         if not self.in_slot and self.values.revision != self.revision:  # a slot has the stored values still
@@ -41,7 +43,9 @@ class _SavedWeight(NamedTuple):
 
     def _fetch(self) -> torch.Tensor:
         slot = self.values.block.lease.retain()
-        return self.view.of(slot.bytes if self.in_slot else self.values.get(slot))
+        weight = self.values.block.materialise(self.values.place, slot) if self.in_slot else self.values.get(slot)
+        offset = (_span(weight).start + self.start) // self.view.dtype.itemsize
+        return self.view._replace(offset=offset).of(slot.bytes if _storage_key(weight) == slot.key else weight)
 
 
 class _SavedTensor(NamedTuple):
@@ -57,6 +61,13 @@ class _SavedTensor(NamedTuple):
 def _storage_key(tensor: torch.Tensor) -> int:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter, TrackedTensor) and tensor.layout == torch.strided
     return int(_private.storage_id(tensor.untyped_storage())) if plain else 0
+
+
+def _span(tensor: torch.Tensor) -> range:
+    """Its bytes in its storage."""
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)
 
 
 def _unpack(saved: _SavedWeight | _SavedTensor) -> torch.Tensor:
@@ -75,7 +86,7 @@ class _SavedTensorHooks:
     """For one call of a module. `saved_tensors_hooks` cannot tell after Ctrl-C whether it is installed."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, tuple[Values, tuple[int, int], bool]] = {}
+        self._weights: dict[int, list[tuple[Values, tuple[int, int], bool, range]]] = {}
         self._alive: dict[int, torch.Tensor] = {}  # so that no other tensor gets the same key
         self._hooked = False
 
@@ -90,11 +101,11 @@ class _SavedTensorHooks:
     def add(self, values: Values, tensor: torch.Tensor) -> None:
         key, slot = _storage_key(tensor), values.block.lease.slot
         if key and slot and not values.is_resident:
-            self._weights[key] = values, values.revision, key == slot.key
+            self._weights.setdefault(key, []).append((values, values.revision, key == slot.key, _span(tensor)))
             self._alive[key] = tensor
 
     def forget(self, block: Block) -> None:
-        for key in [key for key, (values, *_) in self._weights.items() if values.block is block]:
+        for key in [key for key, found in self._weights.items() if found[0][0].block is block]:
             del self._weights[key], self._alive[key]
 
     def end(self) -> None:
@@ -105,10 +116,12 @@ class _SavedTensorHooks:
         self._weights.clear()
 
     def _pack(self, tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
-        source = self._weights.get(_storage_key(tensor))
-        if source is None:
-            return _SavedTensor(tensor.detach(), _private.version_of(tensor))
-        return _SavedWeight(*source, View(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())))
+        if found := self._weights.get(_storage_key(tensor)):
+            own, view = _span(tensor), View(tensor.dtype, tensor.shape, tensor.stride(), 0)
+            for values, revision, in_slot, span in found:
+                if span.start <= own.start and own.stop <= span.stop:
+                    return _SavedWeight(values, revision, in_slot, view, own.start - span.start)
+        return _SavedTensor(tensor.detach(), _private.version_of(tensor))
 
 
 def _is_as_stored(block: Block, module: torch.nn.Module) -> bool:
@@ -181,7 +194,8 @@ class _Call:
     ) -> bool | None:
         lease, before = block.lease, len(self._swapped)
         weights = self._install(block, False, chosen)
-        lease.poisoned = not all(each.whole for each in block.weights)  # computed ones do not lie in the slot
+        in_slot = (lease.slot and lease.slot.views) or not all(each.whole for each in block.weights)
+        lease.poisoned = bool(in_slot)
         passed = routing.ignores_others(module, args, kwargs, weights, chosen)
         is_partial = lease.parts is not None  # else the module has read a weight in some other way
         weights.clear()
@@ -193,7 +207,7 @@ class _Call:
         return is_partial and passed
 
     def _install(self, block: Block, compiled: bool, parts: tuple[int, ...] | None = None) -> list[torch.Tensor]:
-        slot = block.lease.acquire(self, parts)
+        slot = block.acquire_final(self) if parts is None else block.lease.acquire(self, parts)
         if self._runtime.converted.bytes:  # they may be another model's, and this one may convert nothing
             self._runtime.converted.follow_budget(self._runtime.native, id(block.membership))
         made: dict[Values, torch.Tensor] = {}

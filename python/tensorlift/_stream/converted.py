@@ -1,6 +1,7 @@
 """Keeps dequantised and otherwise converted weights, in what the budget has to spare once every stored block is in it.
 
-The native streamer never needs that memory, so its plan stays as it is. Anything here can be computed again.
+Where it can, a whole block replaces its stored form, and the native streamer counts and evicts it. Other weights are
+kept here, beside their sources, in memory that the native streamer never needs. Its plan stays as it is either way.
 """
 
 import time
@@ -40,6 +41,10 @@ class ConvertedWeights:
         self._bytes: int | None = 0  # None while it changes, so that Ctrl-C cannot leave it wrong
         self._room = 0
         self._next_poll: dict[int, float] = {}  # by model, since a GPU's default budget falls when another starts
+        self.growth: dict[int, tuple[int, int]] = {}
+        """By the number of each block that could be replaced: its model, and the bytes that this would add."""
+        self.replaced: set[int | None] = set()
+        self._may_replace = False
         self.follows_free_memory = False
         self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()
         """They keep weights' tensors, until their `clear` is called as any weight is dropped from here or edited."""
@@ -74,6 +79,12 @@ class ConvertedWeights:
             self._bytes, self._models = None, {model: self._models.get(model, {})}
         return self.bytes + size <= self._room
 
+    def can_replace(self, native: "Streamer", block: int) -> bool:
+        return block in self.growth and self.make_room(native, *self.growth[block]) and self._may_replace
+
+    def reserve(self, block: int) -> None:
+        self._room -= self.growth[block][1]
+
     def offer(self, native: "Streamer", model: int, place: Place, kept: Kept) -> None:
         if self.make_room(native, model, _size(kept.tensor)):
             if not self.bytes:
@@ -87,7 +98,12 @@ class ConvertedWeights:
             return
         report = native.describe()
         stored = sum(block["bytes"] for block in report["blocks"])
-        self._room = report["budget"]["vram"] - stored - report["least_vram"]  # the last covers a block's scratch
+        spare = report["budget"]["vram"] - stored - report["least_vram"]  # the last covers a block's scratch
+        self.growth = {at: self.growth[at] for each in report["blocks"] if (at := each["number"]) in self.growth}
+        self._room = spare - sum(size for at, (_, size) in self.growth.items() if at in self.replaced)
+        # A replaced block could give way to another model's only by being read again.
+        owners, sizes = {owner for owner, _ in self.growth.values()}, (size for _, size in self.growth.values())
+        self._may_replace = len(owners) == 1 or sum(sizes) <= spare
         # On the CPU, a default budget is half of what is free, and so has fallen by half of what is kept here.
         if self.bytes > max(0, self._room + (self.bytes // 2 if self._on_cpu and self.follows_free_memory else 0)):
             self.clear_dependants()

@@ -78,6 +78,7 @@ class Values:
         self._writes = 0
         self._snapshot: weakref.ref[torch.Tensor] | None = None
         self.key = Key(self)
+        block.is_replaceable &= not dtypes  # a cast is kept beside the weight that it is made from
 
     @property
     def is_resident(self) -> bool:
@@ -114,7 +115,8 @@ class Values:
     def get(self, slot: "SlotMemory") -> torch.Tensor:
         block = self.block
         weight, lease, runtime = block.weights[self.place], block.lease, block.runtime
-        if not (weight.compute or self.dtypes) or not weight.is_fixed or self.edited is not None:
+        is_computed = weight.compute and not slot.views
+        if not (is_computed or self.dtypes) or not weight.is_fixed or self.edited is not None:
             return self._compute(slot)
         if block.parts and lease.parts is not None:  # only some of its experts, even if it is merely cast
             return self._compute(slot)
@@ -152,8 +154,8 @@ class Values:
         source = self.block.materialise(self.place, slot) if self.edited is None else self.edited
         if self.edited is None and not (self.dtypes and self.scratch_bytes()):
             weight = self.block.weights[self.place]
-            if weight.compute is None:  # as `_lend`, at less cost
-                slot.detector.lent[self.key] = weight.views[0]
+            if slot.views or weight.compute is None:  # as `_lend`, at less cost
+                slot.detector.lent[self.key] = slot.views[self.place] if slot.views else weight.views[0]
             elif type(source) is torch.Tensor:
                 self._lend(source)
             return source

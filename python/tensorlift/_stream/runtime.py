@@ -152,7 +152,7 @@ class Lease:
     """Keeps one block on the device. Call its methods with the runtime's lock held."""
 
     def __init__(self, runtime: Runtime, number: int, name: str, size: int) -> None:
-        self._runtime, self.number, self._name, self._size = runtime, number, name, size
+        self._runtime, self.number, self._name, self.size = runtime, number, name, size
         self.removed = False
         self.slot: SlotMemory | None = None
         self._holders: dict[object, int] = {}  # and the address that each was given
@@ -198,18 +198,31 @@ class Lease:
         if first:
             self._compares_bytes = parts is None and self.uses.is_due()
             self.slot.detector.restart()
-            self.slot.detector.size = self._size
+            if not self.slot.views:
+                self.slot.detector.size = self.size
             if self.slot.detector not in self._detectors:  # no view of it has been kept
                 self.slot.detector.lent.clear()
         self.add_detector(self.slot.detector)
         return self.slot
 
+    def replace(self, holder: object, final: SlotMemory) -> None:
+        """Moves a claimed block to another slot."""
+        runtime, address, size = self._runtime, final.bytes.data_ptr(), final.bytes.nbytes
+        replace, converted = runtime.native.replace, runtime.converted
+        self.skip_unseen_slot()
+        self.add_detector(final.detector)
+        converted.reserve(self.number)
+        # No call, and so no Ctrl-C, comes between these.
+        converted.replaced |= {self.number}
+        runtime.allocator.slots[address], self._holders[holder], self.slot = final, address, final
+        replace(self.number, address, final.stream, size)
+
     def skip_unseen_slot(self) -> None:
         """A module that gets only computed weights cannot write to their sources, so these need no comparison."""
-        if self.slot and self._has_one_holder() and not self.slot.has_views():
+        if self.slot and self.has_one_holder() and not self.slot.has_views():
             self.slot.detector.drop_checksums()
 
-    def _has_one_holder(self) -> bool:
+    def has_one_holder(self) -> bool:
         return len(self._holders) == 1 and not self.is_repeating
 
     def checks(self) -> list[Check]:
@@ -270,7 +283,7 @@ class Lease:
         if holder not in self._holders:
             return
         slot, native = self._runtime.allocator.slots[self._holders[holder]], self._runtime.native
-        last = self._has_one_holder()
+        last = self.has_one_holder()
         # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
         retire = last and slot.has_views()
         if last:

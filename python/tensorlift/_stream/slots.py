@@ -2,13 +2,16 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from .._core.torch_private import raw_stream, storage_id, storage_use_count
 from .converted import ConvertedWeights
 from .writes import WriteDetector
+
+if TYPE_CHECKING:
+    from .block import View
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +32,10 @@ class SlotMemory:
         self._own_references = storage_use_count(self.key)
         self.dependants: weakref.WeakSet[Any] = weakref.WeakSet()
         """They keep views of it, until their `clear` is called as the streamer gives it up."""
+        self.views: list[View] = []
+        """Where each weight lies, if it holds a block in its final form and not as stored."""
+        self.block: int | None = None
+        """That block's number."""
 
     def has_views(self) -> bool:
         """Whether a tensor other than `bytes` points into the slot."""
@@ -50,17 +57,21 @@ class Allocator:
         self._cached = True  # PyTorch may be caching unused memory, which would be mistaken for activations
         self._converted_bytes = 0
 
-    @eager
-    def allocate(self, size: int) -> tuple[int, int] | None:
+    def make(self, size: int) -> SlotMemory | None:
         try:
-            slot = SlotMemory(size, self.device)
+            return SlotMemory(size, self.device)
         except RuntimeError as error:
             if not isinstance(error, torch.cuda.OutOfMemoryError) and "allocate" not in str(error):
                 raise
-            if not self._converted.bytes:
-                return None
+            return None
+
+    @eager
+    def allocate(self, size: int) -> tuple[int, int] | None:
+        if not (slot := self.make(size)) and self._converted.bytes:
             self._converted.clear()
-            return self.allocate(size)
+            slot = self.make(size)
+        if not slot:
+            return None
         self.slots[slot.bytes.data_ptr()] = slot
         return slot.bytes.data_ptr(), slot.stream
 
@@ -69,6 +80,7 @@ class Allocator:
         for each in self.slots[address].dependants:
             each.clear()
         slot = self.slots.pop(address)
+        self._converted.replaced.discard(slot.block)
         if stream != slot.stream:
             reader = torch.cuda.default_stream(self.device)
             if stream:

@@ -156,8 +156,8 @@ class Streamer:
 
         def describe() -> StreamStats:
             report = self._runtime.native.describe()
-            if kept := self._runtime.converted.bytes:
-                report["used"]["vram"] += kept
+            report["used"]["vram"] += (kept := self._runtime.converted.bytes)
+            if kept := kept + sum(each.bytes.nbytes for each in self._runtime.allocator.slots.values() if each.views):
                 report["text"] += f"{_native.format_size(kept)} of weights are kept in their converted form\n"
             return report
 

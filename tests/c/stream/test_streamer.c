@@ -270,6 +270,35 @@ static void test_a_claimed_block_keeps_its_change_until_it_is_evicted_and_never_
     assert_int_equal(refused, 4);
 }
 
+static void test_a_replaced_block_counts_at_its_new_size_and_gives_way_to_the_plan(void **state) {
+    (void)state;
+    const uint64_t size = 4 * (uint64_t)BLOCK;
+    bool claimed;
+    tl_memory larger_form = {0};
+    start("cuda:0", BLOCKS + 3, TL_NO_BYTES);
+    for (size_t i = 0; i < BLOCKS; i++) use(i);
+    acquire(5);
+    assert_true(allocate(NULL, size, &larger_form));
+    assert_fails(tl_streamer_replace(streamer, 5, larger_form, size, &error), TL_ERROR_ARGUMENT, "must be claimed");
+    assert_ok(tl_streamer_claim(streamer, 5, &claimed, &error));
+    assert_fails(tl_streamer_replace(streamer, 5, larger_form, 0, &error), TL_ERROR_ARGUMENT, "empty");
+    assert_ok(tl_streamer_replace(streamer, 5, larger_form, size, &error));
+    assert_ok(tl_streamer_release(streamer, 5, NULL, false, &error));
+    assert_int_equal(card.live, (BLOCKS + 3) * (uint64_t)BLOCK);
+
+    tl_memory memory;
+    assert_ok(tl_streamer_acquire(streamer, 5, 0, &memory, &error));
+    assert_ptr_equal(memory.base, larger_form.base);
+    assert_ok(tl_streamer_release(streamer, 5, NULL, false, &error));
+    use(6); /* which would go first among equals */
+
+    const uint64_t allocations = card.allocations;
+    assert_ok(tl_streamer_resize(streamer, (tl_budget){(BLOCKS + 2) * (uint64_t)BLOCK, TL_NO_BYTES}, &error));
+    for (size_t i = 0; i < BLOCKS; i++) use(i);
+    assert_int_equal(card.allocations, allocations + 1);
+    assert_int_equal(card.live, BLOCKS * (uint64_t)BLOCK);
+}
+
 static void test_any_order_budget_and_trim_give_the_right_bytes(void **state) {
     (void)state;
     start("cuda:0", 6, 6);
@@ -443,6 +472,7 @@ int main(void) {
         TEST(test_a_slot_is_refilled_only_after_its_last_reader),
         TEST(test_a_retired_slot_is_never_refilled),
         TEST(test_a_claimed_block_keeps_its_change_until_it_is_evicted_and_never_spreads_it),
+        TEST(test_a_replaced_block_counts_at_its_new_size_and_gives_way_to_the_plan),
         TEST(test_any_order_budget_and_trim_give_the_right_bytes),
         TEST(test_an_idle_model_is_evicted_and_models_that_alternate_share),
         TEST(test_blocks_that_fall_out_of_use_are_evicted),

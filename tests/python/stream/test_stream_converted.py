@@ -1,11 +1,13 @@
 """A weight is converted once if the budget can spare its final form, and the result is the same either way."""
 
+import contextlib
 import gc
 import weakref
 
 import pytest
 import torch
 from support.quantised import gguf_values, random_blocks, write_gguf
+from support.toy import moved
 from torch import nn
 
 import tensorlift
@@ -37,25 +39,29 @@ def resident(device):
 def conversions(monkeypatch, resident, device):
     """Runs a model, checks its output, and gives the number of weights that were dequantised for it."""
     made, from_blocks, inputs = [], dequantize.from_blocks, torch.randn(2, SIDE, device=device)
+    storages = weakref.WeakSet()
 
-    def counted(*arguments, **keywords):
-        made.append(weakref.ref((result := from_blocks(*arguments, **keywords)).untyped_storage()))
-        return result
+    def watch(layer, *_):
+        storages.add(layer.weight.untyped_storage())
 
     def run(model):
         before, own = len(made), inputs.to(resident[0].weight.dtype)
-        assert torch.equal(model(own), resident(own))
+        with contextlib.ExitStack() as hooks:
+            for layer in model:
+                hooks.enter_context(layer.register_forward_hook(watch))
+            result = model(own)
+        assert torch.equal(result, resident(own))
         return len(made) - before
 
-    monkeypatch.setattr(dequantize, "from_blocks", counted)
-    run.alive = lambda: sum(each() is not None for each in made)
+    monkeypatch.setattr(dequantize, "from_blocks", lambda *given, **more: made.append(1) or from_blocks(*given, **more))
+    run.alive = lambda: len(storages)
     return run
 
 
 def test_with_room_each_weight_is_converted_once_and_counted(file, conversions, device):
     model = tensorlift.stream(layers(), file, device=device, vram=ROOMY)
     assert [conversions(model) for _ in range(3)] == [LAYERS, 0, 0]
-    assert tensorlift.Streamer.of(model).stats()["used"]["vram"] >= LAYERS * (FINAL + STORED)
+    assert tensorlift.Streamer.of(model).stats()["used"]["vram"] == LAYERS * FINAL
     assert "are kept in their converted form" in str(tensorlift.Streamer.of(model))
 
 
@@ -63,10 +69,14 @@ def test_only_what_the_budget_spares_is_kept(file, conversions, device):
     model = tensorlift.stream(layers(), file, device=device, vram=ROOMY)
     streamer = tensorlift.Streamer.of(model)
     conversions(model)
-    for spare in (3, 0):
-        streamer.resize(vram=(budget := streamer.stats()["least_vram"] + LAYERS * STORED + spare * FINAL))
-        assert conversions.alive() == 0
-        assert [conversions(model) for _ in range(3)] == [LAYERS, LAYERS - spare, LAYERS - spare]
+    for spare in (3, 0, LAYERS):
+        budget = streamer.stats()["least_vram"] + (LAYERS - spare) * STORED + spare * FINAL
+        streamer.resize(vram=budget)
+        assert conversions.alive() * FINAL <= budget - FINAL
+        conversions(model), conversions(model)
+        before = moved(model)
+        assert [conversions(model) for _ in range(2)] == [LAYERS - spare] * 2
+        assert moved(model) == before
         assert streamer.stats()["used"]["vram"] + FINAL <= budget
 
 
@@ -86,6 +96,12 @@ def test_an_idle_model_gives_way(file, conversions, device):
     one, other = (tensorlift.stream(layers(), file, streamer=streamer) for _ in range(2))
     assert [conversions(model) for model in (one, one, other, other)] == [LAYERS, 0, LAYERS, 0]
     assert conversions.alive() == LAYERS
+
+
+def test_models_that_fit_together_both_keep_only_their_final_form(file, conversions, device):
+    streamer = tensorlift.Streamer(device, vram=(2 * LAYERS + 2) * FINAL)
+    one, other = (tensorlift.stream(layers(), file, streamer=streamer) for _ in range(2))
+    assert [conversions(model) for model in (one, other) * 3] == [LAYERS, LAYERS, 0, 0, 0, 0]
 
 
 def test_a_budget_that_falls_as_a_plain_model_starts_frees_what_was_kept(file, conversions, write, device):
@@ -119,7 +135,7 @@ def test_a_write_during_a_call_does_not_stay_in_what_was_kept(file, conversions,
     with pytest.raises(tensorlift.Error, match="The change is undone"):
         conversions(model)
     hook.remove()
-    assert conversions(model) == 1
+    assert [conversions(model) for _ in range(2)] == [LAYERS, 0]
 
 
 @torch.enable_grad()
@@ -128,7 +144,65 @@ def test_backward_uses_what_was_kept(file, conversions, resident, device):
     inputs = torch.randn(2, SIDE, device=device, requires_grad=True)
     ours, theirs = (torch.autograd.grad(each(inputs).sum(), inputs)[0] for each in (model, resident))
     assert torch.equal(ours, theirs)
-    assert conversions.alive() == LAYERS
+    assert conversions(model) == 0
+
+
+class Mixed(nn.Module):
+    """Its weights lie elsewhere in its final form, and it saves views of them for backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.plain, self.last = (nn.Parameter(torch.empty(SIDE, SIDE), False) for _ in range(3))
+
+    def forward(self, x):
+        return (x @ self.first.T @ self.plain[:, 5:].contiguous() @ self.plain[5:])[:, 3:] @ self.last[3:]
+
+
+@torch.enable_grad()
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_backward_finds_a_weight_whose_block_has_changed_form(tmp_path, device, is_replaced):
+    stored = {"first": (BLOCKS[0], "Q4_0"), "plain": torch.randn(SIDE, SIDE), "last": (BLOCKS[1], "Q4_0")}
+    resident, inputs = Mixed(), torch.randn(2, SIDE, device=device, requires_grad=True)
+    resident.load_state_dict(stored | {name: gguf_values(*stored[name]) for name in ("first", "last")})
+    model = tensorlift.stream(Mixed(), write_gguf(tmp_path / "a.gguf", stored), device=device, vram=ROOMY)
+    streamer, losses = tensorlift.Streamer.of(model), []
+    for has_room in (is_replaced, not is_replaced):
+        streamer.resize(vram=ROOMY if has_room else streamer.stats()["least_vram"])
+        losses.append(model(inputs).square().sum())
+        assert streamer.stats()["used"]["vram"] == (3 * FINAL if has_room else FINAL + 2 * STORED)
+    wanted = torch.autograd.grad(resident.to(device)(inputs).square().sum(), inputs)[0]
+    assert all(torch.equal(torch.autograd.grad(loss, inputs)[0], wanted) for loss in losses)
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.outer, self.experts = layers()[0], nn.ModuleList(layers()[:4])
+
+    def forward(self, x):
+        return self.experts[2](self.outer(x))
+
+
+def test_the_least_budget_works_around_a_block_that_was_replaced(tmp_path, resident, device):
+    names = ["0.outer", *(f"0.experts.{at}" for at in range(4))]
+    stored = {f"{name}.weight": (blocks, "Q4_0") for name, blocks in zip(names, BLOCKS, strict=False)}
+    file, inputs = write_gguf(tmp_path / "a.gguf", stored), torch.randn(2, SIDE, device=device)
+    model = tensorlift.stream(nn.Sequential(Nested()), file, device=device, vram=ROOMY)
+    streamer = tensorlift.Streamer.of(model)
+    with model[0].outer.register_forward_hook(lambda *_: streamer.resize(vram=streamer.stats()["least_vram"])):
+        assert torch.equal(model(inputs), resident[3](resident[0](inputs)))
+    assert torch.equal(model(inputs), resident[3](resident[0](inputs)))
+
+
+def test_views_from_both_forms_follow_an_edit(file, conversions, resident, device):
+    model = tensorlift.stream(layers(), file, device=device, vram=ROOMY)
+    views = [model[2].weight[1]]
+    conversions(model)
+    views.append(model[2].weight[1])
+    for each in (model, resident):
+        each[2].weight.mul_(2)
+    assert all(torch.equal(view, resident[2].weight[1]) for view in views)
+    conversions(model)
 
 
 def test_a_table_that_stays_but_cannot_be_kept_converts_only_the_rows_in_use(tmp_path, monkeypatch, device):

@@ -91,6 +91,19 @@ def test_a_repeated_call_leaves_nothing_held(pair, device):
     assert point > 50
 
 
+def test_a_block_that_is_being_dequantised_leaves_nothing_held(write, device):
+    path, x = write({"weight": torch.ones(4, 4).to(torch.float8_e4m3fn)}), torch.ones(4, device=device)
+    model = tensorlift.stream(nn.Linear(4, 4, bias=False), path, device=device, vram="1MiB")
+    streamer = tensorlift.Streamer.of(model)
+    for point in itertools.count():
+        if not interrupted(lambda: model(x), point, ("block.py", "runtime.py")):
+            break
+        assert model(x).tolist() == [4] * 4
+        streamer.trim()
+        assert (report(model)["used"]["vram"], streamer._runtime.allocator.slots) == (0, {})
+    assert point > 50
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_dropped_model_is_still_removed(pair, device, shared):
     for point in itertools.count():
