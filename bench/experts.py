@@ -1,143 +1,189 @@
 """Decoding one sequence of a mixture of experts in transformers: streamed, resident, and offloaded by accelerate.
 
-    python bench/experts.py FOLDER [--trials qwen disk gpt-oss dense] [--device cpu --tiny]
+    python bench/experts.py FOLDER [--trials qwen disk gpt-oss] [--release DIR] [--device cpu --tiny]
 
-The models have real shapes, fewer layers and random weights, and are kept in FOLDER (30 GB). Random routers are no
-fair test of a cache, so a hook replaces their choices in every subject alike:
+The models have real shapes, fewer layers and random weights, and are kept in FOLDER (27 GB). DIR holds another
+version's `tensorlift` package. Random routers are no fair test of a cache, so a hook replaces their choices in every
+subject alike:
 
     uniform  every expert is as likely, which is the worst case
     skewed   the Nth most popular expert of a layer has a weight of 1/N, and popularity is shuffled every 50 tokens
 
-Every token's logits are compared bit for bit with the first subject's. "Whole layers" is streaming without routing.
+Each subject has a fresh process. Every token's logits are compared bit for bit with the first subject's.
 """
 
 import argparse
 import collections
 import contextlib
-import gc
+import dataclasses
+import hashlib
 import inspect
 import json
+import os
 import statistics
+import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
 
 import torch
-import transformers
 
 import harness
-import tensorlift
 
 GIB = 1 << 30
 DTYPE = torch.bfloat16
+ROUTINGS = ("uniform", "skewed")
 SHUFFLE_TOKENS = 50
-Auto = transformers.AutoModelForCausalLM
+TOKENS = 32  # of which the first half warms the caches
+DISK_TOKENS, DISK_SKIP = {"uniform": 40, "skewed": 72}, 16
 
 QWEN = {"vocab_size": 151936, "hidden_size": 2048, "head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128}
 QWEN |= {"num_experts_per_tok": 8, "num_attention_heads": 32, "num_key_value_heads": 4, "num_hidden_layers": 10}
-LLAMA = {"vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": 8}
-SHAPES = {"qwen3_moe": QWEN, "gpt_oss": {"num_hidden_layers": 6}, "llama": LLAMA}
-SMALL = {"vocab_size": 512, "hidden_size": 256, "head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPES = {"qwen3_moe": QWEN, "gpt_oss": {"num_hidden_layers": 6}}
+SMALL = {"vocab_size": 512, "hidden_size": 128, "head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
 TINY = {
-    "qwen3_moe": QWEN | SMALL | {"moe_intermediate_size": 64, "num_hidden_layers": 24},
-    "gpt_oss": SMALL | {"intermediate_size": 64, "num_hidden_layers": 12},
-    "llama": LLAMA | {"vocab_size": 512, "hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16},
+    "qwen3_moe": QWEN | SMALL | {"moe_intermediate_size": 32},
+    "gpt_oss": SMALL | {"intermediate_size": 32, "num_hidden_layers": 12},
 }
 
 
-class Run(NamedTuple):
-    seconds: list[float]
-    logits: list[torch.Tensor]
+@dataclasses.dataclass
+class Run:
+    seconds: list[float] = dataclasses.field(default_factory=list)
+    digests: list[bytes] = dataclasses.field(default_factory=list)
+    skip: int = 0
+    """How many of the times are of warming up."""
+    note: str = ""
+    read: int = 0
+    """Bytes from storage, after that."""
+
+    def add(self, model: Any, tokens: torch.Tensor, **settings: Any) -> None:
+        """With a wait for the logits, as sampling has."""
+        began = time.perf_counter()
+        logits = model(tokens, **settings).logits.cpu()
+        self.seconds.append(time.perf_counter() - began)
+        assert logits.isfinite().all(), "the logits are not finite"
+        self.digests.append(hashlib.sha256(logits.contiguous().view(torch.uint8).numpy()).digest())
+
+    def milliseconds(self) -> list[float]:
+        return [1e3 * each for each in self.seconds[self.skip :]]
 
 
-class Bench:
-    def __init__(self, options: argparse.Namespace) -> None:
+Runs = dict[str, Run]
+
+
+class Model:
+    """A checkpoint. The methods that use its weights run in a child process."""
+
+    def __init__(self, options: argparse.Namespace, kind: str) -> None:
+        import transformers
+
         self.options, self.device = options, torch.device(options.device)
         self.on_gpu = self.device.type == "cuda"
-        self.report = harness.Report(options.output)
+        self.config = transformers.AutoConfig.for_model(kind, **(TINY if options.tiny else SHAPES)[kind])
+        self.model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]  # imported once, for all
+        self.folder = options.folder / (kind + "-tiny" * options.tiny)
+        self.file = self.folder / "model.safetensors"
+        if not (self.folder / "config.json").exists():
+            harness.in_child(write_model, self.folder, self.config, self.device)
+        self.size = self.file.stat().st_size
 
-    def folder(self, kind: str) -> Path:
-        folder = self.options.folder / (kind + "-tiny" * self.options.tiny)
-        if not (folder / "config.json").exists():
-            config = transformers.AutoConfig.for_model(kind, **(TINY if self.options.tiny else SHAPES)[kind])
-            write_model(folder, config, self.device)
-        return folder  # type: ignore[no-any-return]
+    def stream(self, vram: int, **settings: Any) -> tuple[Any, Any]:
+        """The model and its streamer."""
+        import tensorlift
 
-    def resident(self, folder: Path) -> Any:
-        return Auto.from_pretrained(folder, dtype=DTYPE, device_map=self.device)
+        settings.setdefault("ram", 2 * self.size if self.on_gpu else None)
+        model = tensorlift.stream(str(self.folder), dtype=DTYPE, device=self.device, vram=vram, **settings)
+        return model, tensorlift.Streamer.of(model)
 
-    def stream(self, folder: Path, vram: int, **settings: Any) -> Any:
-        settings.setdefault("ram", 2 * size_of(folder) if self.on_gpu else None)
-        return tensorlift.stream(folder, dtype=DTYPE, device=self.device, vram=vram, **settings)
+    def choices(self, routing: str) -> torch.Tensor:
+        return make_choices(self.config, max(DISK_TOKENS.values()), routing == "skewed")
 
-    def decode(self, model: Any, tokens: range, choices: torch.Tensor | None = None) -> Run:
-        """With a KV cache, and a wait for each token's logits, as sampling has."""
-        run, cache, step = Run([], []), transformers.DynamicCache(config=model.config), [0]
+    def decode(self, model: Any, routing: str, count: int, skip: int, streamer: Any = None) -> Run:
+        import transformers
+
+        run, cache, step = Run(skip=skip), transformers.DynamicCache(config=model.config), [0]
         name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        with routed_by(model, choices, step):
-            for step[0] in tokens:
-                token, began = torch.tensor([[step[0] % 500]], device=self.device), time.perf_counter()
-                run.logits.append(model(token, use_cache=True, **{name: cache}).logits.cpu())
-                run.seconds.append(time.perf_counter() - began)
+        with routed_by(model, self.choices(routing).to(self.device), step):
+            for step[0] in range(count):
+                if streamer and step[0] == skip:
+                    before = streamer.stats()
+                run.add(model, torch.tensor([[step[0]]], device=self.device), use_cache=True, **{name: cache})
+        if streamer:
+            now = streamer.stats()
+            counts = {key: now["routed"][key] - each for key, each in before["routed"].items()}
+            found = {tier: counts[f"from_{tier}"] for tier in ("device", "ram", "storage")}
+            rates = ", ".join(f"{tier} {each / max(sum(found.values()), 1):.0%}" for tier, each in found.items())
+            run.note = f"; {rates}; {counts['bytes'] / (count - skip) / 1e6:.0f} MB a token"
+            run.read = now["bytes_from_storage"] - before["bytes_from_storage"]
         return run
 
     def prompt(self, model: Any, repeats: int) -> Run:
-        run = Run([], [])
-        tokens = torch.arange(256 if self.options.tiny else 4096, device=self.device)[None]
+        run, tokens = Run(skip=1), torch.arange(128 if self.options.tiny else 4096, device=self.device)[None]
         for _ in range(repeats):
-            began = time.perf_counter()
-            run.logits.append(model(tokens % model.config.vocab_size, logits_to_keep=1, use_cache=False).logits.cpu())
-            run.seconds.append(time.perf_counter() - began)
+            run.add(model, tokens, logits_to_keep=1, use_cache=False)
         return run
 
-    def warm_up(self, model: Any) -> None:
-        """Prompts, until pinned RAM has stopped growing and has been filled."""
-        streamer, before = tensorlift.Streamer.of(model), -1
-        self.prompt(model, 2)
+    def wait_for_ram(self, streamer: Any) -> None:
+        """It is pinned in the background."""
+        before = -1
         while (pinned := streamer.stats()["used"]["ram"]) != before:
             before = pinned
-            time.sleep(0.3 * self.on_gpu)
-        self.prompt(model, 2)
+            time.sleep(0.5 * self.on_gpu)
 
-    def row(self, case: str, subject: str, run: Run, like: Run, skip: int, note: str = "") -> None:
-        """The share is that of the time of `like`."""
-        assert all(each.isfinite().all() for each in run.logits), "the logits are not finite"
-        verdict = "bit-identical" if all(map(torch.equal, run.logits, like.logits)) else "OUTPUT DIFFERS"
-        ceiling = 1e3 * statistics.median(like.seconds[len(like.seconds) // 2 :])
-        values = [1e3 * each for each in run.seconds[skip:]]
-        self.report.add(case, subject, values, ceiling=ceiling, unit="ms", note=f"{verdict}{note}")
+    def warm_up(self, model: Any, streamer: Any) -> None:
+        """Prompts, until pinned RAM is filled and, where a streamer does that, compressed."""
+        before = -1
+        for _ in range(6):
+            self.prompt(model, 2)
+            self.wait_for_ram(streamer)
+            if (read := streamer.stats()["bytes_from_storage"]) == before or not self.on_gpu:
+                return
+            before = read
 
-    def routed_row(self, case: str, model: Any, choices: torch.Tensor, like: Run) -> None:
-        streamer, count = tensorlift.Streamer.of(model), len(like.seconds)
-        before = streamer.stats()["routed"]
-        run = self.decode(model, range(count), choices)
-        now: Any = streamer.stats()["routed"]
-        found = {tier: now[f"from_{tier}"] - before[f"from_{tier}"] for tier in ("device", "ram", "storage")}  # type: ignore[literal-required]
-        rates = ", ".join(f"{tier} {each / max(sum(found.values()), 1):.0%}" for tier, each in found.items())
-        moved = (now["bytes"] - before["bytes"]) / count / 1e6
-        self.row(case, "Tensorlift", run, like, count // 2, f"; {rates}; {moved:.0f} MB a token")
 
-    def fits(self, case: str, folder: Path, resident: Any, choices: torch.Tensor | None) -> None:
-        """In turns, since the difference is less than a machine's drift."""
-        model, runs = self.stream(folder, 3 * size_of(folder)), [Run([], []), Run([], [])]
-        self.decode(model, range(34), choices)  # past the checksums of the first uses
-        for _ in range(7):
-            for subject, run in zip((resident, model), runs, strict=True):
-                seconds, logits = self.decode(subject, range(4), choices)
-                run.seconds.extend(seconds), run.logits.extend(logits)  # type: ignore[func-returns-value]
-        best = min(runs[1].seconds) / min(runs[0].seconds)
-        self.row(case, "resident", runs[0], runs[0], len(runs[0].seconds) // 2)
-        self.row(case, "Tensorlift", runs[1], runs[0], len(runs[0].seconds) // 2, f"; {best:.3f} of the best time")
-        close(model)
+class Table:
+    """Runs subjects, and prints each case's times as a share of a baseline's."""
+
+    def __init__(self, output: Path | None) -> None:
+        self.report, self.has_failed, self.began = harness.Report(output), False, time.perf_counter()
+
+    def run(self, subject: Callable[..., Runs], *arguments: Any) -> Runs:
+        """A subject that fails does not stop the others."""
+        try:
+            return harness.in_child(torch.no_grad()(subject), *arguments, limit=120)
+        except harness.TrialError as error:
+            print(f"{subject.__name__} failed: {error}", flush=True)
+            self.has_failed = True
+            return {}
+        finally:
+            print(f"({time.perf_counter() - self.began:.0f} s)", flush=True)
+
+    def verdict(self, run: Run, like: Run | None) -> str:
+        if like is None:
+            return "not compared"
+        is_same = run.digests == like.digests[: len(run.digests)]
+        self.has_failed |= not is_same
+        return "bit-identical" if is_same else "OUTPUT DIFFERS"
+
+    def add(self, prefix: str, subject: str, runs: Runs, baseline: Runs, reference: Runs | None = None) -> None:
+        for case, run in runs.items():
+            ceiling = statistics.median(baseline[case].milliseconds()) if case in baseline else None
+            note = self.verdict(run, (reference or baseline).get(case)) + run.note
+            self.report.add(prefix + case, subject, run.milliseconds(), ceiling=ceiling, unit="ms", note=note)
 
 
 def write_model(folder: Path, config: Any, device: torch.device) -> None:
     """gpt-oss's experts are MXFP4, as published."""
+    import transformers
+
+    import tensorlift
+
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     with torch.device("meta"):
-        empty = Auto.from_config(config, dtype=DTYPE)
+        empty = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
     tensors = {}
     with device:
         for name, blank in empty.state_dict().items():
@@ -161,14 +207,6 @@ def write_model(folder: Path, config: Any, device: torch.device) -> None:
     (folder / "config.json").write_text(json.dumps(settings))
 
 
-def size_of(folder: Path) -> int:
-    return (folder / "model.safetensors").stat().st_size
-
-
-def close(model: Any) -> None:
-    tensorlift.Streamer.of(model).close()
-
-
 def make_choices(config: Any, tokens: int, skewed: bool) -> torch.Tensor:
     """By token, layer and pick."""
     experts = getattr(config, "num_experts", None) or config.num_local_experts
@@ -179,11 +217,11 @@ def make_choices(config: Any, tokens: int, skewed: bool) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def routed_by(model: Any, choices: torch.Tensor | None, step: list[int]) -> Any:
+def routed_by(model: Any, choices: torch.Tensor, step: list[int]) -> Iterator[None]:
+    routers = [each for each in model.modules() if type(each).__name__.endswith("Router")]
     with contextlib.ExitStack() as hooks:
-        routers = [each for each in model.modules() if type(each).__name__.endswith("Router")]
-        for layer, router in enumerate(routers) if choices is not None else ():
-            own = choices[:, layer, None].contiguous().to(model.device).unbind()  # type: ignore[index]
+        for router, picks in zip(routers, choices.unbind(1), strict=True):
+            own = [each.clone() for each in picks[:, None]]
             hooks.enter_context(router.register_forward_hook(lambda _, __, out, own=own: (*out[:-1], own[step[0]])))
         yield
 
@@ -202,106 +240,117 @@ def lru_misses(choices: torch.Tensor, cells: int, skip: int) -> int:
     return misses
 
 
-def qwen(bench: Bench) -> None:
-    folder, count = bench.folder("qwen3_moe"), 32
-    resident, fifth = bench.resident(folder), size_of(folder) // 5
-    choices = {name: make_choices(resident.config, 40, name == "skewed").contiguous() for name in ("uniform", "skewed")}
-    like = {name: bench.decode(resident, range(count), each) for name, each in choices.items()}
-    like["prompt"] = bench.prompt(resident, 4)
-    for name, run in like.items():
-        bench.row(name, "resident", run, run, len(run.seconds) // 2)
-    bench.fits("experts fit", folder, resident, choices["uniform"])
-    del resident
-
-    model = bench.stream(folder, fifth)
-    bench.warm_up(model)
-    bench.row("prompt", "Tensorlift", bench.prompt(model, 4), like["prompt"], 1)
-    for name, each in choices.items():
-        bench.routed_row(name, model, each, like[name])
-    close(model)
-
-    with mock.patch("tensorlift._stream.model.find_tables", return_value=[]):
-        model = bench.stream(folder, fifth)
-    bench.warm_up(model)
-    bench.warm_up(model)
-    bench.row("prompt", "whole layers", bench.prompt(model, 4), like["prompt"], 1)
-    bench.row("uniform", "whole layers", bench.decode(model, range(5), choices["uniform"]), like["uniform"], 2)
-    close(model)
-
-    if bench.on_gpu:
-        memory = {bench.device.index or 0: fifth, "cpu": 4 * size_of(folder)}
-        model = Auto.from_pretrained(folder, dtype=DTYPE, device_map="auto", max_memory=memory)
-        bench.row("uniform", "accelerate", bench.decode(model, range(3), choices["uniform"]), like["uniform"], 1)
+def resident(stored: Model) -> Runs:
+    model = stored.model_class.from_pretrained(stored.folder, dtype=DTYPE, device_map=stored.device)
+    runs = {name: stored.decode(model, name, DISK_TOKENS[name], TOKENS // 2) for name in ROUTINGS}
+    return runs | {"prompt": stored.prompt(model, 4)}
 
 
-def disk(bench: Bench) -> None:
+def routed(stored: Model, vram: int, with_prompt: bool) -> Runs:
+    model, streamer = stored.stream(vram)
+    stored.warm_up(model, streamer)
+    runs = {"prompt": stored.prompt(model, 4)} if with_prompt else {}
+    return {name: stored.decode(model, name, TOKENS, TOKENS // 2, streamer) for name in ROUTINGS} | runs
+
+
+def release(stored: Model, vram: int) -> Runs:
+    sys.path.insert(0, str(stored.options.release))
+    model, streamer = stored.stream(vram)
+    assert "routed" not in streamer.stats(), "--release holds no earlier version"
+    stored.warm_up(model, streamer)
+    return {"uniform": stored.decode(model, "uniform", 6, 2), "prompt": stored.prompt(model, 4)}
+
+
+def accelerate(stored: Model, vram: int) -> Runs:
+    """It offloads to RAM; or from the CPU, to the disk."""
+    memory = {stored.device.index or 0: vram, "cpu": 4 * stored.size} if stored.on_gpu else {"cpu": vram}
+    settings = {"device_map": "auto", "max_memory": memory, "offload_folder": stored.options.folder / "offloaded"}
+    model = stored.model_class.from_pretrained(stored.folder, dtype=DTYPE, **settings)
+    return {"uniform": stored.decode(model, "uniform", 3, 1)}
+
+
+def from_disk(stored: Model, routing: str) -> Runs:
     """The caches have room for a third of the experts. On a GPU that is all RAM."""
-    folder, count, skip = bench.folder("qwen3_moe"), 100, 25
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config, count = stored.config, DISK_TOKENS[routing]
     expert = 3 * config.hidden_size * config.moe_intermediate_size * DTYPE.itemsize
-    table, cells = expert * config.num_experts, config.num_hidden_layers * config.num_experts // 3
-    embedding = config.vocab_size * config.hidden_size * DTYPE.itemsize * (not bench.options.tiny)
-    fixed = size_of(folder) - (config.num_hidden_layers - 1) * table - embedding
-    ceiling = harness.read_rate(folder / "model.safetensors", 16, 4 * harness.MIB, direct=True)
-    for name in ("uniform", "skewed"):
-        budget = {"vram": fixed, "ram": cells * expert} if bench.on_gpu else {"vram": fixed + cells * expert}
-        model, choices = bench.stream(folder, io="direct", **budget), make_choices(config, count, name == "skewed")
-        streamer = tensorlift.Streamer.of(model)
-        bench.decode(model, range(skip), choices)
-        before = streamer.stats()
-        seconds = sum(bench.decode(model, range(skip, count), choices).seconds)
-        after = streamer.stats()
-        read = after["bytes_from_storage"] - before["bytes_from_storage"]
-        waited = after["waited_seconds"] - before["waited_seconds"]
-        ratio = read / expert / lru_misses(choices, cells, skip)
-        note = f"{ratio:.2f} times LRU's bytes; {read / waited / ceiling:.0%} of the disk's rate while it waits"
-        bench.report.add(f"disk {name}", "Tensorlift", [read / seconds], ceiling=ceiling, note=note)
-        close(model)
+    cells = config.num_hidden_layers * config.num_experts // 3
+    embedding = config.vocab_size * config.hidden_size * DTYPE.itemsize * (not stored.options.tiny)
+    slots = 1 if stored.on_gpu else 2  # a budget with room to spare has a second, for prompts
+    vram = stored.size - (config.num_hidden_layers - slots) * config.num_experts * expert - embedding + expert // 2
+    budget = {"vram": vram, "ram": cells * expert} if stored.on_gpu else {"vram": vram + cells * expert}
+    model, streamer = stored.stream(io="direct", **budget)
+    stored.decode(model, routing, 3, 0)
+    stored.wait_for_ram(streamer)
+    run = stored.decode(model, routing, count, DISK_SKIP, streamer)
+    least = expert * lru_misses(stored.choices(routing)[:count], cells, DISK_SKIP)
+    run.note = f"; {run.read / least:.2f} times LRU's bytes{run.note}"
+    return {routing: run}
 
 
-def gpt_oss(bench: Bench) -> None:
+def all_on_device(stored: Model, vram: int) -> Runs:
+    model, _ = stored.stream(vram)
+    stored.prompt(model, 2)
+    return {name: stored.decode(model, name, TOKENS, TOKENS // 2) for name in ROUTINGS}
+
+
+def qwen(options: argparse.Namespace, table: Table) -> None:
+    stored = Model(options, "qwen3_moe")
+    fifth = stored.size // 5
+    harness.warm(stored.file)
+    like = table.run(resident, stored)
+    table.add("", "resident", like, like)
+    if "qwen" in options.trials:
+        table.add("", "Tensorlift", table.run(routed, stored, fifth, True), like)
+        if options.release:
+            table.add("", "the release", table.run(release, stored, fifth), like)
+        table.add("", "accelerate", table.run(accelerate, stored, fifth), like)
+    if "disk" in options.trials:
+        harness.drop_cache(stored.file)
+        rate = harness.read_rate(stored.file, 16, 4 * harness.MIB, direct=True)
+        table.report.add("disk", "direct reads", [rate])
+        for routing in ROUTINGS:
+            for run in table.run(from_disk, stored, routing).values():
+                note = (
+                    f"{table.verdict(run, like.get(routing))}{run.note}; {statistics.mean(run.milliseconds()):.0f} ms"
+                )
+                values = [run.read / sum(run.seconds[run.skip :])]
+                table.report.add(f"disk {routing}", "Tensorlift", values, ceiling=rate, note=note)
+
+
+def gpt_oss(options: argparse.Namespace, table: Table) -> None:
     """16 GiB serve 36 layers. The output layer, one slot and one layer's dequantised experts do not shrink."""
-    folder, count = bench.folder("gpt_oss"), 32
-    config = transformers.AutoConfig.from_pretrained(folder)
+    stored = Model(options, "gpt_oss")
+    config = stored.config
     values = 3 * config.num_local_experts * config.hidden_size * config.intermediate_size
     fixed = (values + config.vocab_size * config.hidden_size) * DTYPE.itemsize + values * 17 // 32
-    vram = 2 * fixed if bench.options.tiny else fixed + (16 * GIB - fixed) * config.num_hidden_layers // 36
-    choices = {name: make_choices(config, count, name == "skewed") for name in ("uniform", "skewed")}
-    for subject, budget in (("resident in BF16", 6 * size_of(folder)), ("resident as stored", size_of(folder) + fixed)):
-        model = bench.stream(folder, budget)
-        bench.prompt(model, 2)
-        like = {name: bench.decode(model, range(count), each) for name, each in choices.items()}
-        bench.row("gpt-oss uniform", subject, like["uniform"], like["uniform"], count // 2)
-        close(model)
-    model = bench.stream(folder, vram)
-    bench.warm_up(model)
-    for name, each in choices.items():
-        bench.routed_row(f"gpt-oss {name}", model, each, like[name])
-    close(model)
-
-
-def dense(bench: Bench) -> None:
-    folder = bench.folder("llama")
-    bench.fits("dense fits", folder, bench.resident(folder), None)
-
-
-TRIALS = {"qwen": qwen, "disk": disk, "gpt-oss": gpt_oss, "dense": dense}
+    vram = 2 * fixed if options.tiny else fixed + (16 * GIB - fixed) * config.num_hidden_layers // 36
+    harness.warm(stored.file)
+    in_bf16 = stored.size + config.num_hidden_layers * values * DTYPE.itemsize + 2 * fixed
+    plain, packed = (table.run(all_on_device, stored, budget) for budget in (in_bf16, stored.size + fixed))
+    table.add("oss ", "resident in BF16", plain, packed, plain)
+    table.add("oss ", "resident as stored", packed, packed, plain)
+    table.add("oss ", "Tensorlift", table.run(routed, stored, vram, False), packed, plain)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--trials", nargs="+", choices=(trials := ["qwen", "disk", "gpt-oss"]), default=trials)
+    parser.add_argument("--release", type=Path)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--output", type=Path)
-    bench = Bench(parser.parse_args())
+    options = parser.parse_args()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else importing transformers starts CUDA, and no child can
+    import transformers
+
     transformers.logging.disable_progress_bar()
-    for name in bench.options.trials:
-        with torch.no_grad():
-            TRIALS[name](bench)
-        gc.collect()
-        torch.cuda.empty_cache()
+    table = Table(options.output)
+    if {"qwen", "disk"} & set(options.trials):
+        qwen(options, table)
+    if "gpt-oss" in options.trials:
+        gpt_oss(options, table)
+    sys.exit(table.has_failed)
 
 
 if __name__ == "__main__":
