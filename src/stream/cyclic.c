@@ -176,7 +176,7 @@ static void choose_routed(residency *res, uint64_t scratch) {
     for (const stream_model *next = res->models; next; next = next->next) bytes += next->active ? next->bytes : 0;
     EACH_POOL (next, res) lookups += next->model->active && next->is_lookup && pool_is_sparse(next) ? next->bytes : 0;
     EACH_POOL (next, res)
-        next->routed = next->model->active && res->device->ops->copy_on_stream && pool_is_sparse(next) &&
+        next->routed = next->model->active && res->device->ops->copy_on_stream && pool_prefers_routing(res, next) &&
                        bytes - (next->is_lookup ? 0 : lookups) > res->budget.vram;
 }
 

@@ -60,6 +60,11 @@ bool pool_is_sparse(const part_pool *pool) {
     return pool->sparse_uses > (pool->is_lookup ? 4 * pool->whole_uses : 0);
 }
 
+bool pool_prefers_routing(const residency *self, const part_pool *pool) {
+    const bool is_tight = self->budget.vram < pool->model->min_budget + pool->largest_table;
+    return pool_is_sparse(pool) || (is_tight && !pool->is_lookup && !pool->has_single_parts && pool->is_nested);
+}
+
 tl_status pools_finish_copies(residency *self, tl_error *error) {
     const device_ops *ops = self->device->ops;
     if (self->parts_queued && ops->stream_wait) TRY(ops->stream_wait(self->device, self->parts_stream, error));

@@ -17,6 +17,7 @@ struct part_pool {
     part_pool *next;
     stream_model *model;
     bool is_lookup, has_single_parts;
+    bool is_nested; /* a table is used while another block is held */
     uint64_t cell_bytes, bytes, largest_table;
     uint32_t part_count, slab_cells;
     size_t table_count;
@@ -46,6 +47,9 @@ bool pool_allocate(part_pool *pool); /* once all of its tables have been counted
 
 /* Whether its tables are used by parts, as far as their uses so far tell. */
 bool pool_is_sparse(const part_pool *pool);
+
+/* Also if the budget is too small for slots that other blocks share: the layer around a table could take its slot. */
+bool pool_prefers_routing(const residency *self, const part_pool *pool);
 
 /* Shares a budget among the routed pools. Those of idle models keep their slabs until the memory is needed. */
 void pools_set_budget(residency *self, tl_budget budget);

@@ -107,6 +107,7 @@ static tl_status join_pool(stream_block *block, bool is_lookup, tl_error *error)
     pool->last_table = block;
     pool->part_count += (uint32_t)table->parts;
     pool->table_count++;
+    pool->is_nested |= block->plan.depth > 0;
     pool->bytes += block->plan.bytes;
     pool->largest_table = larger(pool->largest_table, block->plan.bytes);
     return TL_OK;
