@@ -33,6 +33,7 @@ has_storage, is_alias_of = _C._has_storage, _C._is_alias_of
 push_saved_tensors_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensors_hooks = _C._autograd._pop_saved_tensors_default_hooks
 top_saved_tensors_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+count_dispatch_modes = _C._len_torch_dispatch_stack
 module_call_code = torch.nn.Module._wrapped_call_impl.__code__
 compiler_callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 
@@ -41,6 +42,10 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     every = torch.nn.modules.module
     own = module._forward_hooks or module._forward_pre_hooks
     return bool(own or every._global_forward_hooks or every._global_forward_pre_hooks)
+
+
+def caches_parametrizations() -> bool:
+    return bool(torch.nn.utils.parametrize._cache_enabled)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -12,7 +12,7 @@ from .._core import dtypes as _dtypes
 from .._core.torch_private import make_subclass, storage_id
 from .._io.transforms import Source
 from .partition import Group
-from .routing import Probes
+from .routing import Home, Probes
 from .runtime import Lease, Runtime
 from .slots import SlotMemory, current_stream, is_capturing
 from .transforms import aligned
@@ -58,6 +58,8 @@ class Weight(NamedTuple):
     """In a table of experts, if it is computed: each part's `views` and `compute`."""
     whole: View | None = None
     """What those make up."""
+    has_steps: bool = False
+    """If so, even all of it is computed part by part: its intermediate results would be as large as itself."""
     decode_rows: Callable[..., torch.Tensor] | None = None
     is_fixed: bool = False
     computed_bytes: int = 0
@@ -123,7 +125,8 @@ def lay_out(group: Group) -> tuple[list[Weight], "_Block"]:
         weight = Weight(first.name, views, compute, referred, first.tensor.requires_grad, dict(vars(first.tensor)))
         if table and (plans := table.plans[index]):
             parts = [([layout.place(each) for each in sources], compute) for sources, compute in plans]
-            weight = weight._replace(parts=parts, whole=_view(first.tensor.dtype, tuple(first.tensor.shape), 0))
+            whole = _view(first.tensor.dtype, tuple(first.tensor.shape), 0)
+            weight = weight._replace(parts=parts, whole=whole, has_steps=transform.has_steps)
         elif table and table.is_lookup:
             weight = weight._replace(decode_rows=transform.decode_rows)
         weights.append(weight._replace(is_fixed=transform.is_fixed, computed_bytes=transform.scratch_bytes()))
@@ -137,6 +140,7 @@ class Block:
     """If it is a table: of merged experts, or of an embedding's rows."""
     is_lookup = False
     probes: Probes
+    home: Home | None = None
     is_sparse: Callable[[], bool] | None = None
     """If it is in a list of experts: notes a call, and says whether few of the others will be called."""
 
@@ -178,8 +182,11 @@ class Block:
             return None
         with torch.inference_mode(False), torch.no_grad():
             for weight, (start, end) in zip(self.weights, itertools.pairwise(offsets), strict=True):
-                sources = [view.of(slot.bytes) for view in weight.views]
-                values = weight.compute(*sources) if weight.compute else sources[0]
+                if weight.whole and weight.has_steps:
+                    values = self._compute_parts(weight, weight.whole, range(self.parts), slot)
+                else:
+                    sources = [view.of(slot.bytes) for view in weight.views]
+                    values = weight.compute(*sources) if weight.compute else sources[0]
                 if type(values) is not torch.Tensor or values.nbytes > end - start:
                     return None
                 if values.stride() != torch.empty_like(values, device="meta").stride():
@@ -207,12 +214,18 @@ class Block:
         )
         return not size or converted.make_room(native, model, size)
 
+    def lies_in_slot(self) -> bool:
+        """Whether a held table's module gets any tensor in the slot, and not only ones that are computed from it."""
+        return bool(self.lease.slot and self.lease.slot.views) or not all(each.whole for each in self.weights)
+
     def materialise(self, index: int, slot: SlotMemory) -> torch.Tensor:
         if slot.views:
             return slot.views[index].of(slot.bytes)
         weight = self.weights[index]
-        if weight.whole and self.lease.parts is not None:
-            return self._compute_parts(weight, weight.whole, self.lease.parts, slot)
+        if weight.whole and (self.lease.parts is not None or weight.has_steps):
+            values = self._compute_parts(weight, weight.whole, self.lease.parts or range(self.parts), slot)
+            self.lease.add_detector(WriteDetector(values))
+            return values
         sources = [view.of(slot.bytes) for view in weight.views]
         if weight.compute is None:
             return sources[0]
@@ -228,7 +241,6 @@ class Block:
                 views, compute = weight.parts[part]
                 sources = [view.of(slot.bytes) for view in views]
                 compute(*sources, out=values[part]) if compute else values[part].copy_(sources[0])
-        self.lease.add_detector(WriteDetector(values))
         return values
 
     def look_up(self, indexes: torch.Tensor) -> torch.Tensor | None:

@@ -24,6 +24,9 @@ from .writes import TrackedTensor
 
 _COMPILED = "_compiled_call_impl"
 
+_Parts = tuple[int, ...] | None
+"""The experts that a call was given, unless it had all."""
+
 
 class _SavedWeight(NamedTuple):
     """Saved in place of a weight, or the graph would hold the whole model. Backward fetches the weight again."""
@@ -31,6 +34,7 @@ class _SavedWeight(NamedTuple):
     values: Values
     revision: tuple[int, int]
     in_slot: bool
+    parts: _Parts
     view: View
     start: int
     """In bytes from the start of the weight, which may lie elsewhere by then."""
@@ -42,7 +46,7 @@ class _SavedWeight(NamedTuple):
         return block.runtime.locked(self._fetch, keep=block.lease)
 
     def _fetch(self) -> torch.Tensor:
-        slot = self.values.block.lease.retain()
+        slot = self.values.block.lease.retain(self.parts)
         weight = self.values.block.materialise(self.values.place, slot) if self.in_slot else self.values.get(slot)
         offset = (_span(weight).start + self.start) // self.view.dtype.itemsize
         return self.view._replace(offset=offset).of(slot.bytes if _storage_key(weight) == slot.key else weight)
@@ -86,9 +90,10 @@ class _SavedTensorHooks:
     """For one call of a module. `saved_tensors_hooks` cannot tell after Ctrl-C whether it is installed."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, list[tuple[Values, tuple[int, int], bool, range]]] = {}
+        self._weights: dict[int, list[tuple[Values, tuple[int, int], bool, _Parts, range]]] = {}
         self._alive: dict[int, torch.Tensor] = {}  # so that no other tensor gets the same key
         self._hooked = False
+        self._outer = _private.top_saved_tensors_hooks(False)  # those of a call around this one
 
     def begin(self) -> None:
         self._hooked = True
@@ -99,9 +104,9 @@ class _SavedTensorHooks:
             raise
 
     def add(self, values: Values, tensor: torch.Tensor) -> None:
-        key, slot = _storage_key(tensor), values.block.lease.slot
+        key, slot, parts = _storage_key(tensor), values.block.lease.slot, values.block.lease.parts
         if key and slot and not values.is_resident:
-            self._weights.setdefault(key, []).append((values, values.revision, key == slot.key, _span(tensor)))
+            self._weights.setdefault(key, []).append((values, values.revision, key == slot.key, parts, _span(tensor)))
             self._alive[key] = tensor
 
     def forget(self, block: Block) -> None:
@@ -118,17 +123,16 @@ class _SavedTensorHooks:
     def _pack(self, tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
         if found := self._weights.get(_storage_key(tensor)):
             own, view = _span(tensor), View(tensor.dtype, tensor.shape, tensor.stride(), 0)
-            for values, revision, in_slot, span in found:
+            for values, revision, in_slot, parts, span in found:
                 if span.start <= own.start and own.stop <= span.stop:
-                    return _SavedWeight(values, revision, in_slot, view, own.start - span.start)
-        return _SavedTensor(tensor.detach(), _private.version_of(tensor))
+                    return _SavedWeight(values, revision, in_slot, parts, view, own.start - span.start)
+        return self._outer[0](tensor) if self._outer else _SavedTensor(tensor.detach(), _private.version_of(tensor))
 
 
-def _is_as_stored(block: Block, module: torch.nn.Module) -> bool:
+def _is_as_stored(block: Block) -> bool:
     """Whether each of a table's weights is still the module's, and comes from the checkpoint."""
     for weight in block.weights:
-        ((_, attribute, is_parameter),) = weight.places
-        found = (module._parameters if is_parameter else module._buffers).get(attribute)
+        found = next((table.get(attribute) for table, attribute, _ in weight.tables()), None)
         if type(found) is not Placeholder or found.streamed.block is not block or found.streamed.edited is not None:
             return False
     return True
@@ -158,12 +162,9 @@ class _Call:
             if block.is_sparse:
                 is_routed = block.is_sparse() and not self._runtime.native.stays(block.lease.number)
                 self._install(block, compiled, (0,) if is_routed else None)
-            elif compiled or not block.parts:
-                self._install(block, compiled)
-            elif block.is_lookup:  # else its placeholder fetches the rows
-                if block.is_free_whole():
-                    self._install(block, compiled)
-            elif not self._install_chosen(block, module, args, kwargs):
+            elif block.parts and not block.is_lookup:
+                self._install_experts(block, module, compiled, args, kwargs)
+            elif compiled or not block.parts or block.is_free_whole():  # else its placeholder fetches the rows
                 self._install(block, compiled)
         if not torch.is_grad_enabled() and module is call.module():
             call.valid = self._valid
@@ -172,31 +173,49 @@ class _Call:
             self._runtime.converted.dependants.add(call)
             self._lasting = lasting
 
+    def _install_experts(self, block: Block, module: torch.nn.Module, compiled: bool, args: Any, kwargs: Any) -> None:
+        """PEFT reads a weight before it calls the experts, so from then on the call of its wrapper holds them."""
+        if block.lease.is_in_call():  # that wrapper's
+            return
+        if not compiled and _is_as_stored(block):
+            if not self._install_chosen(block, module, args, kwargs):
+                self._install(block, compiled)
+        elif not self._call.is_wrapper:
+            self._install(block, compiled)
+            wrapper = None if compiled else routing.wrapper_of(block.home)
+            if wrapper is not None and _StreamedCall.name not in vars(wrapper):
+                attach(wrapper, block).is_wrapper = True
+
     def _install_chosen(self, block: Block, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Gives the module only the experts that the call needs, if that is known to be enough."""
-        lease = block.lease
-        if block.is_free_whole() or lease.slot or not _is_as_stored(block, module):
+        if block.is_free_whole() or block.lease.slot or is_capturing(self._runtime.device):
             return False
-        choice = routing.find_choice(module, (*args, *kwargs.values()), block.parts)
-        if not choice or block.probes.has_failed(kind := (choice[1], *kwargs)) or is_capturing(self._runtime.device):
+        choice = routing.find_choice(module, args, kwargs, block.parts)
+        if not choice or block.probes.has_failed(choice.kind) or not (chosen := choice.parts(block.parts)):
             return False
-        if not (chosen := routing.chosen_parts(choice[0], block.parts)):
-            return False
-        if block.probes.is_due(kind):
-            block.probes.record(kind, passed := self._probe(block, module, args, kwargs, chosen))
+        if block.probes.is_due(choice.kind):
+            block.probes.record(choice.kind, passed := self._probe(block, module, args, kwargs, choice, chosen))
             if not passed:
                 return False
-        self._install(block, False, chosen)
+        weights = self._install(block, False, chosen)
+        if choice.is_rows:
+            block.lease.poisoned = block.lies_in_slot()
+            routing.fill_others(weights, chosen)
         return True
 
     def _probe(
-        self, block: Block, module: torch.nn.Module, args: Any, kwargs: Any, chosen: tuple[int, ...]
+        self,
+        block: Block,
+        module: torch.nn.Module,
+        args: Any,
+        kwargs: Any,
+        choice: routing.Choice,
+        chosen: tuple[int, ...],
     ) -> bool | None:
         lease, before = block.lease, len(self._swapped)
         weights = self._install(block, False, chosen)
-        in_slot = (lease.slot and lease.slot.views) or not all(each.whole for each in block.weights)
-        lease.poisoned = bool(in_slot)
-        passed = routing.ignores_others(module, args, kwargs, weights, chosen)
+        lease.poisoned = block.lies_in_slot()
+        passed = routing.ignores_others(module, args, kwargs, weights, choice, chosen)
         is_partial = lease.parts is not None  # else the module has read a weight in some other way
         weights.clear()
         self._restore(before)
@@ -271,6 +290,8 @@ class _StreamedCall(Override):
     """Also stands in for the module's compiled call, if it has one, so that only the forward pass is compiled."""
 
     name = "_call_impl"
+    is_wrapper = False
+    """Whether the module only holds the one whose weights they are."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(module)
@@ -354,12 +375,13 @@ class _Compile(Override):
             call.take_compiled()
 
 
-def attach(module: torch.nn.Module, block: Block) -> None:
+def attach(module: torch.nn.Module, block: Block) -> _StreamedCall:
     _Compile.install(module)
-    call = _StreamedCall.install(module)
+    call: _StreamedCall = _StreamedCall.install(module)
     call.blocks.append(block)
     call.blocks.sort(key=lambda each: bool(each.parts))  # a table's probe runs the module, which needs the others
     call.take_compiled()
+    return call
 
 
 def detach(module: torch.nn.Module) -> None:

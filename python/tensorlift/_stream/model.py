@@ -21,7 +21,7 @@ from .edits import Values
 from .overrides import Override
 from .partition import Group, Partition
 from .placeholder import Placeholder, convert
-from .routing import Probes, Visits
+from .routing import Probes, Visits, homes
 from .runtime import Runtime
 from .tables import find_tables
 from .transforms import WeightTransform
@@ -181,10 +181,12 @@ class StreamedModel:
                 if not budget:
                     raise
         probes, visits = Probes(), collections.defaultdict[type, Visits](Visits)
+        places = homes(model, {each.module for each in tables if not each.is_lookup}) if tables else {}
         for number, (group, (weights, _)) in enumerate(zip(groups, layouts, strict=True), first):
             self.blocks.append(block := Block(self._runtime, number, group.name, weights, self._membership))
             if group.table:
                 block.parts, block.is_lookup, block.probes = group.table.parts, group.table.is_lookup, probes
+                block.home = places.get(group.table.module)
             elif group.member:
                 block.is_sparse = functools.partial(visits[type(group.owners[0])].is_sparse, *group.member)
         return groups

@@ -297,15 +297,15 @@ class Lease:
         if last:
             self._refuse_writes()
 
-    def retain(self) -> SlotMemory:
-        """Holds the block until another is needed. The locked section must have this lease as `keep`."""
+    def retain(self, parts: tuple[int, ...] | None = None) -> SlotMemory:
+        """Holds the block or its parts until another is needed. The locked section must have this lease as `keep`."""
         if self._runtime.retained is self:
             self._check_for_writes()
         elif self.slot:
             self.add_detector(self.slot.detector)
-        is_whole = self.parts is None and not self.poisoned
-        if self.slot and is_whole and not (self.written and self._runtime.retained is self):
+        is_enough = self.parts in (None, parts) and not self.poisoned
+        if self.slot and is_enough and not (self.written and self._runtime.retained is self):
             return self.slot
         self._runtime.stop_retaining()
         self._runtime.start_retaining(self)
-        return self.acquire(self._runtime)
+        return self.acquire(self._runtime, parts)

@@ -48,16 +48,16 @@ def _embedding(module: torch.nn.Module, transforms: list[WeightTransform]) -> Ta
     return None
 
 
-def _could_take_indexes(module: torch.nn.Module) -> bool:
-    """A convolution's weight has as many axes, but its call has one argument."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    return not hasattr(module, "kernel_size") and len(parameters) > 1
+def _could_be_routed(module: torch.nn.Module) -> bool:
+    """A convolution's weight has as many axes, but its call has one argument. So has that of some experts."""
+    has_arguments = len(inspect.signature(module.forward).parameters) > 1
+    return not hasattr(module, "kernel_size") and (has_arguments or "Expert" in type(module).__name__)
 
 
 def _experts(module: torch.nn.Module, transforms: list[WeightTransform]) -> Table | None:
     """Only a candidate: `routing` finds out whether a call really reads few parts."""
     stacks = [each for each in transforms if each.slots[0].tensor.dim() > 2 and each.slots[0].tensor.is_contiguous()]
-    if not stacks or not _could_take_indexes(module):
+    if not stacks or not _could_be_routed(module):
         return None
     parts = len(max(stacks, key=WeightTransform.slot_bytes).slots[0].tensor)
     stacks = [each for each in stacks if len(each.slots[0].tensor) == parts]

@@ -202,6 +202,11 @@ class TrackedTensor(torch.Tensor):
                 array.flags.writeable = False  # nothing could pass a write on
         return array
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Registering a parametrization sets a weight to itself, which is no write."""
+        is_own = len(args) == 1 and args[0] is self
+        return self if is_own else torch.Tensor.set_(self, *args, **kwargs)
+
     def data_ptr(self) -> int:
         if (detector := _detector_of(self)) and detector.pointers.is_due():
             detector.take_checksums()

@@ -47,7 +47,7 @@ def both(folder, device, vram=BUDGET, **settings):
 
 
 def generated(model, batch=1, length=2, **settings):
-    tokens = torch.arange(5, 5 + batch * length, device=model.device).view(batch, length)
+    tokens = torch.arange(5, 5 + batch * length, device=model.device).view(batch, length) % 128
     settings |= {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
     return torch.stack(model.generate(tokens, **settings)["logits"])
 
@@ -70,19 +70,65 @@ def test_every_implementation_is_exact_with_the_other_experts_poisoned(folder, d
         assert torch.equal(generated(streamed, **settings), generated(resident, **settings))
 
 
-def test_a_lora_on_the_experts_runs_and_trains(folder, device):
-    peft = pytest.importorskip("peft")
-    tokens, results = torch.arange(5, 9, device=device)[None], []
+def moved_by(model, work):
+    before = tensorlift.Streamer.of(model).stats()
+    result, after = work(model), tensorlift.Streamer.of(model).stats()
+    return result, sum(after[key] - before[key] for key in ("bytes_from_ram", "bytes_from_storage"))
+
+
+def gradients(model, length=2):
+    tokens = torch.arange(5, 5 + length, device=model.device)[None]
+    loss = model(tokens, labels=tokens).loss
+    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained(model))])
+
+
+def trained(model):
+    return [each for each in model.parameters() if each.requires_grad]
+
+
+@torch.no_grad()
+def token(model):
+    return model(torch.tensor([[77]], device=model.device)).logits
+
+
+def test_a_lora_on_the_experts_runs_and_trains_with_only_the_chosen_ones(folder, device):
+    peft, models = pytest.importorskip("peft"), []
+    count = 1 if folder.name.startswith("gpt_oss") else 2  # backward fetches a weight without a LoRA again
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"][:count]
     for model in both(folder, device, experts_implementation="eager"):
         torch.manual_seed(1)
-        targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
-        model = peft.get_peft_model(model, config)
-        model(tokens, labels=tokens).loss.backward()
-        gradients = [each.grad.flatten() for each in model.parameters() if each.requires_grad]
-        results.append((torch.cat(gradients), generated(model)))
-    assert results[0][0].any()
-    assert all(map(torch.equal, *results))
+        models.append(peft.get_peft_model(model, config))
+    streamed, resident = models
+    for work, uses in ((gradients, 4), (token, 1)):
+        expected = work(resident)
+        assert expected.any()
+        for _ in range(4):  # until no probe is due
+            result, size = moved_by(streamed, work)
+            assert torch.equal(result, expected)
+        assert size <= uses * LAYERS * PICKS * EXPERT
+    assert torch.equal(gradients(streamed, 100), gradients(resident, 100))
+    assert torch.equal(generated(streamed), generated(resident))
+    with streamed.disable_adapter(), resident.disable_adapter():
+        assert torch.equal(token(streamed), token(resident))
+    tensorlift.Streamer.of(streamed).resize(vram=12 * BUDGET)
+    for model in models:
+        model.merge_adapter()
+    assert torch.equal(token(streamed), token(resident))
+    with streamed.disable_adapter(), resident.disable_adapter():  # which edits the weights inside the wrapper's call
+        assert torch.equal(token(streamed), token(resident))
+
+
+def test_llama_4_moves_only_the_experts_that_have_tokens(tmp_path, device):
+    settings = SIZES | {"num_local_experts": EXPERTS, "intermediate_size_mlp": 64}
+    config = transformers.AutoConfig.for_model("llama4_text", **settings)
+    Auto.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    streamed, resident = both(tmp_path, device)
+    for settings in ({}, {"batch": 3}, {"length": 200}):
+        assert torch.equal(generated(streamed, **settings), generated(resident, **settings))
+    result, size = moved_by(streamed, token)
+    assert torch.equal(result, token(resident))
+    assert size <= LAYERS * PICKS * EXPERT
 
 
 @pytest.mark.parametrize("folder", ["qwen3_moe"], indirect=True)

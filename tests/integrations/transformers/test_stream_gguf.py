@@ -6,6 +6,7 @@ from support.quantised import gguf_values, random_blocks, write_gguf
 from support.streamed import assert_alike
 
 import tensorlift
+from tensorlift._io.transforms import dequantize
 
 transformers = pytest.importorskip("transformers")
 gguf = pytest.importorskip("gguf")
@@ -135,6 +136,16 @@ def test_a_file_alone_gives_the_model_that_it_was_made_from(kind, tmp_path, devi
     streamed = tensorlift.stream(write_gguf(tmp_path / "a.gguf", tensors, **described), device=device)
     assert type(streamed) is type(resident)
     assert_alike(logits, streamed, resident.to(device))
+
+
+def test_experts_that_need_rearranging_are_dequantised_one_at_a_time(tmp_path, monkeypatch):
+    """The budget counts a layer's dequantised experts once."""
+    resident, tensors, described = converted("gpt_oss")
+    streamed = tensorlift.stream(write_gguf(tmp_path / "a.gguf", tensors, **described), device="cpu")
+    shapes, decode = [], dequantize.from_blocks
+    monkeypatch.setattr(dequantize, "from_blocks", lambda *given: shapes.append(given[2]) or decode(*given))
+    assert torch.equal(logits(streamed), logits(resident))
+    assert set(shapes) == {(96, 64), (64, 96)}
 
 
 def test_a_file_with_latent_attention_is_a_source_unless_it_routes_otherwise(tmp_path):

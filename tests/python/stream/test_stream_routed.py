@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.toy import moved, report
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tensorlift
 from tensorlift._stream.converted import ConvertedWeights
@@ -129,6 +130,29 @@ def test_a_module_that_reads_other_experts_gets_them_all(mixture, experts):
         step(resident, model)
 
 
+class ExpertsByRows(Merged):
+    """As Llama 4's: each expert has a row for every token, which is 0 unless the token chose it."""
+
+    def forward(self, rows):
+        return (torch.tanh(rows.view(EXPERTS, -1, WIDTH) @ self.up + self.is_dense) @ self.down).sum(0)
+
+
+def test_experts_with_only_rows_of_zeros_stay_behind_unless_they_add_something(pair):
+    class Zeroing(Layer):
+        def forward(self, x):
+            weights, chosen = self.router(x).softmax(-1).topk(PICKS)
+            every = x.new_zeros(len(x), EXPERTS).scatter(1, chosen, weights)
+            return x + self.experts((every.T[..., None] * x).flatten(0, 1))
+
+    resident, model = pair(lambda: nn.Sequential(*(Zeroing(ExpertsByRows) for _ in range(LAYERS))), vram=2 * TABLE)
+    for is_dense in (False, True, False):
+        for layer in (*resident, *model):
+            layer.experts.is_dense = is_dense
+        step(resident, model, tokens=200)
+        assert ([step(resident, model) for _ in range(4)][-1] > LAYERS * PICKS * EXPERT) == is_dense
+    backward_step(resident, model)
+
+
 def test_a_change_to_multiplying_every_expert_by_zero_is_noticed(mixture):
     resident, model = mixture()
     for is_dense in (False, True, False):
@@ -201,14 +225,57 @@ def test_a_cast_of_some_experts_is_never_kept_as_the_whole(mixture, monkeypatch)
         step(resident, model)
 
 
-@pytest.mark.parametrize("experts", [Merged, Listed])
-def test_gradients_pass_through_routed_experts(mixture, device, experts):
+class Looped(Merged):
+    """Its graph holds views of the weights themselves."""
+
+    def forward(self, x, chosen, weights):
+        outputs = [torch.tanh(x @ self.up[each]) @ self.down[each] for each in chosen[0].tolist()]
+        return (torch.stack(outputs, 1) * weights[..., None]).sum(1)
+
+
+class LeaksBackward(Looped):
+    """Only its gradient reads the other experts."""
+
+    def forward(self, x, chosen, weights):
+        x, everything = x.clone(), self.up.sum(0)
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient @ everything)
+        return super().forward(x, chosen, weights)
+
+
+def backward_step(resident, model, call=lambda model, x: model(x)):
+    """The bytes that it moved."""
+    x, before = torch.randn(1, WIDTH).to(next(resident.parameters())).requires_grad_(), moved(model)
+    with torch.enable_grad():
+        assert torch.equal(*(torch.autograd.grad(call(each, x).sum(), x)[0] for each in (resident, model)))
+    return moved(model) - before
+
+
+@pytest.mark.parametrize("experts", [Looped, Listed, LeaksBackward])
+def test_gradients_move_only_the_chosen_experts_if_they_read_no_others(mixture, experts):
     resident, model = mixture(experts)
     for _ in range(3):
         step(resident, model)
-    x = torch.randn(2, WIDTH, device=device, requires_grad=True)
-    with torch.enable_grad():
-        assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (resident, model)))
+    last = [backward_step(resident, model) for _ in range(4)][-1]
+    assert (last <= 2 * LAYERS * PICKS * EXPERT) == (experts is not LeaksBackward)
+
+
+def test_a_probe_stays_out_of_a_gradient_checkpoint(mixture):
+    resident, model = mixture(Looped)
+    recomputed = lambda model, x: checkpoint(model, x, use_reentrant=False)  # noqa: E731
+    assert [backward_step(resident, model, recomputed) for _ in range(4)][-1] <= 2 * LAYERS * PICKS * EXPERT
+
+
+class Remembers(Merged):
+    def forward(self, x, chosen, weights):
+        self.doubled = getattr(self, "doubled", 2 * self.up)
+        return super().forward(x, chosen, weights) + self.doubled[chosen].sum((1, 2))
+
+
+def test_a_module_that_keeps_a_copy_of_its_experts_gets_them_all(mixture):
+    resident, model = mixture(Remembers)
+    for _ in range(6):
+        step(resident, model)
 
 
 def test_experts_that_fit_stay_whole_until_the_budget_shrinks(mixture):
@@ -223,6 +290,22 @@ def test_the_least_budget_is_one_table_and_its_biases(mixture):
     resident, model = mixture(vram=TABLE + 2 * EXPERTS * WIDTH * 4)
     for tokens in (1, 200, 1, 1):
         step(resident, model, tokens)
+
+
+@pytest.mark.parametrize("experts", [Merged, Listed])
+def test_any_budget_that_is_accepted_serves_nothing_but_long_prompts(pair, experts):
+    class Attending(Layer):
+        def __init__(self):
+            super().__init__(experts)
+            self.attention = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+
+        def forward(self, x):
+            return super().forward(self.attention(x))
+
+    for vram in (10 * TABLE // 8, 14 * TABLE // 8):
+        resident, model = pair(lambda: nn.Sequential(*(Attending() for _ in range(LAYERS))), vram=vram)
+        for _ in range(5):
+            step(resident, model, tokens=200)
 
 
 class Scaled(nn.Embedding):

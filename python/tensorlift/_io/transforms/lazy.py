@@ -197,6 +197,9 @@ class Record:
     def is_joined(self) -> bool:
         return isinstance(self.root, _Call) and bool(_end_to_end(self.root))
 
+    def has_steps(self) -> bool:
+        return isinstance(self.root, _Call)
+
     def row_decoder(self) -> Compute | None:
         root = self.root
         if not isinstance(root, _Leaf) or len(root.shape) != 2:

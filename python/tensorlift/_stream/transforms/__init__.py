@@ -37,6 +37,11 @@ class WeightTransform(NamedTuple):
         return bool(self.record and self.record.is_joined() and self.slots[0].tensor.is_contiguous())
 
     @property
+    def has_steps(self) -> bool:
+        """Whether `compute` does more than decode one stored weight."""
+        return bool(self.record and self.record.has_steps())
+
+    @property
     def decode_rows(self) -> Compute | None:
         """For a quantised matrix whose rows stand alone: the values of any number of stored rows."""
         return self.record.row_decoder() if self.record else None
