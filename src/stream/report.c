@@ -31,8 +31,8 @@ static tl_tier current_tier(const stream_block *block) {
 }
 
 static void print_model(builder *out, const residency *self, const stream_model *model) {
-    builder_print(out, "%s: %s in %zu blocks", escape(model->name).text, tl_size_format(model->bytes).text,
-                  model->count);
+    builder_print(out, "%s: %s in %zu block%s", escape(model->name).text, tl_size_format(model->bytes).text,
+                  model->count, model->count == 1 ? "" : "s");
     if (!model->active) {
         builder_print(out, ", idle\n");
         return;
