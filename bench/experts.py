@@ -133,14 +133,14 @@ class Model:
             time.sleep(0.5 * self.on_gpu)
 
     def warm_up(self, model: Any, streamer: Any) -> None:
-        """Prompts, until pinned RAM is filled and, where a streamer does that, compressed."""
-        before = -1
-        for _ in range(6):
-            self.prompt(model, 2)
+        """Tokens, which settle the plan; then prompts, until they have filled pinned RAM."""
+        self.decode(model, "uniform", 2, 0)
+        for _ in range(6 if self.on_gpu else 1):
             self.wait_for_ram(streamer)
-            if (read := streamer.stats()["bytes_from_storage"]) == before or not self.on_gpu:
+            before = streamer.stats()["bytes_from_storage"]
+            self.prompt(model, 1)
+            if streamer.stats()["bytes_from_storage"] - before < self.size // 100:  # an embedding's rows
                 return
-            before = read
 
 
 class Table:
