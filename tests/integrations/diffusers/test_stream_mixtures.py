@@ -27,6 +27,7 @@ def nucleus(side):
     return "NucleusMoEImageTransformer2DModel", settings, inputs
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("describe", [hidream, nucleus])
 @torch.no_grad()
 def test_listed_and_merged_experts_give_the_resident_image(describe, tmp_path, device):

@@ -95,7 +95,7 @@ def test_a_lora_on_the_experts_runs_and_trains_with_only_the_chosen_ones(folder,
     peft, models = pytest.importorskip("peft"), []
     count = 1 if folder.name.startswith("gpt_oss") else 2  # backward fetches a weight without a LoRA again
     targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"][:count]
-    for model in both(folder, device, experts_implementation="eager"):
+    for model in both(folder, device, experts_implementation="eager", attn_implementation="eager"):  # deterministic
         torch.manual_seed(1)
         config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
         models.append(peft.get_peft_model(model, config))

@@ -50,7 +50,10 @@ def test_gpt_oss_computes_as_transformers_does_with_its_experts_dequantised(tmp_
         tensors[f"{name}_scales"] = torch.randint(118, 122, (experts, outputs, inputs // 32), dtype=torch.uint8)
     rewrite(tmp_path, tensors, quantization_config={"quant_method": "mxfp4"})
     resident = Auto.from_pretrained(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
-    assert_alike(logits, tensorlift.stream(tmp_path, device=device), resident.to(device))
+    assert_alike(logits, streamed := tensorlift.stream(tmp_path, device=device), resident.to(device))
+    experts = resident.model.layers[0].mlp.experts  # a budget holds one layer's, both as stored and dequantised
+    values = experts.gate_up_proj.numel() + experts.down_proj.numel()
+    assert tensorlift.Streamer.of(streamed).stats()["least_vram"] >= values * 2 + values * 17 // 32
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2"])

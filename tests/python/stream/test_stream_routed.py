@@ -87,8 +87,8 @@ def test_a_token_moves_only_its_experts_within_the_budget(mixture, experts):
 @pytest.mark.parametrize("experts", [Merged, Listed])
 def test_experts_that_are_chosen_again_stay_cached_through_a_long_prompt(mixture, device, experts):
     _, model = mixture(experts, vram=5 * TABLE // 2)
-    x = torch.randn(1, WIDTH, device=device)
-    for tokens in (x, x, x, torch.randn(200, WIDTH, device=device), x):
+    x = torch.randn(1, WIDTH).to(device)
+    for tokens in (x, x, x, torch.randn(200, WIDTH).to(device), x):
         model(tokens)
     before = report(model)["routed"]
     model(x)
@@ -163,7 +163,7 @@ def test_a_change_to_multiplying_every_expert_by_zero_is_noticed(mixture):
 
 def test_probing_leaves_no_trace(mixture, device):
     resident, model = mixture(Counts)
-    x, results = torch.randn(1, WIDTH, device=device), []
+    x, results = torch.randn(1, WIDTH).to(device), []
     for each in (resident, model):
         torch.manual_seed(1)
         results.append(torch.cat([each(x), each(x)]))
