@@ -72,8 +72,8 @@ tl_status cyclic_check_budget(cyclic_policy *self, tl_budget requested, const st
     const residency *res = self->residency;
     const uint64_t given = requested_for_device(res, requested);
     const uint64_t bytes = given ? bytes_in(given) : device_info(self).available;
-    if (bytes >= model->min_budget) return TL_OK;
-    const unsigned long long min_mib = round_up(model->min_budget, MIB) / MIB;
+    if (bytes >= model->needs.min_budget) return TL_OK;
+    const unsigned long long min_mib = round_up(model->needs.min_budget, MIB) / MIB;
     const stream_block *largest = model->blocks;
     for (size_t i = 0; i < model->count; i++)
         if (model->blocks[i].plan.bytes > largest->plan.bytes) largest = &model->blocks[i];
@@ -121,7 +121,7 @@ static void update_budgets(cyclic_policy *self) {
     }
     if (res->oom_limit) vram = smaller(vram, res->oom_limit);
     for (const stream_model *next = res->models; next; next = next->next)
-        if (next->active) vram = larger(vram, next->min_budget);
+        if (next->active) vram = larger(vram, next->needs.min_budget);
     adjust_budget(res, &res->budget.vram, vram, total);
 
     if (res->unified || self->requested.ram) {
@@ -134,7 +134,7 @@ static void update_budgets(cyclic_policy *self) {
 
 static bool is_worth_compressing(const residency *res, const stream_model *model) {
     return !res->unified && res->device->ops == &cuda_ops && model->compression != COMPRESSION_REFUSED &&
-           res->budget.vram >= model->min_budget + MIN_COMPRESSED && res->streamed_bytes >= MIN_COMPRESSED;
+           res->budget.vram >= model->needs.min_budget + MIN_COMPRESSED && res->streamed_bytes >= MIN_COMPRESSED;
 }
 
 static bool has_frames(const stream_model *model) {

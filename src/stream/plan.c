@@ -21,17 +21,23 @@ enum { MAX_SHIFT = 3 };
 static const uint64_t FIRST_RESERVE = 8 * GIB;
 
 plan_needs plan_measure(const plan_item *items, size_t count) {
-    uint64_t bytes[MAX_DEPTH] = {0}, scratch[MAX_DEPTH] = {0};
-    for (const plan_item *next = items; next < items + count; next++) {
-        bytes[next->depth] = larger(bytes[next->depth], next->bytes);
-        scratch[next->depth] = larger(scratch[next->depth], next->scratch);
-    }
     plan_needs needs = {0};
+    uint64_t scratch[MAX_DEPTH] = {0};
+    for (const plan_item *next = items; next < items + count; next++) {
+        needs.largest[next->depth] = larger(needs.largest[next->depth], next->bytes);
+        scratch[next->depth] = larger(scratch[next->depth], next->scratch);
+        needs.deepest = (uint32_t)larger(needs.deepest, next->depth);
+    }
     for (size_t depth = 0; depth < MAX_DEPTH; depth++) {
         needs.scratch += scratch[depth];
-        needs.min_budget += scratch[depth] + bytes[depth];
+        needs.min_budget += scratch[depth] + needs.largest[depth];
     }
     return needs;
+}
+
+uint64_t plan_max_slot(const plan_needs *needs, uint32_t depth, uint64_t vram) {
+    if (depth >= needs->deepest) return UINT64_MAX;
+    return needs->largest[depth] + (vram - smaller(vram, needs->min_budget - needs->scratch)) / needs->deepest;
 }
 
 static uint64_t sum(const uint64_t *sizes, size_t count) {

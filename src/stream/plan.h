@@ -20,9 +20,15 @@ typedef struct plan_item {
 typedef struct plan_needs {
     uint64_t scratch;    /* of the budget, what the caller allocates */
     uint64_t min_budget; /* the smallest budget that works, `scratch` included */
+    uint64_t largest[MAX_DEPTH];
+    uint32_t deepest;
 } plan_needs;
 
 plan_needs plan_measure(const plan_item *items, size_t count);
+
+/* The largest slot that a block at that depth may be held in, if the blocks within it are to fit in `vram` too. That
+ * leaves out the scratch. */
+uint64_t plan_max_slot(const plan_needs *needs, uint32_t depth, uint64_t vram);
 
 /* The slots that the streamed blocks share, largest first. */
 typedef struct plan_slots {

@@ -61,7 +61,7 @@ bool pool_is_sparse(const part_pool *pool) {
 }
 
 bool pool_prefers_routing(const residency *self, const part_pool *pool) {
-    const bool is_tight = self->budget.vram < pool->model->min_budget + pool->largest_table;
+    const bool is_tight = self->budget.vram < pool->model->needs.min_budget + pool->largest_table;
     return pool_is_sparse(pool) || (is_tight && !pool->is_lookup && !pool->has_single_parts && pool->is_nested);
 }
 

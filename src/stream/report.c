@@ -163,7 +163,7 @@ static void pack(packer *out, const void *from) {
                                  .warning_count = res->warnings.count,
                                  .text = packer_text(out, ((const snapshot *)from)->text)};
     for (const stream_model *next = res->models; next; next = next->next)
-        report.least_vram = larger(report.least_vram, next->min_budget);
+        report.least_vram = larger(report.least_vram, next->needs.min_budget);
 
     const tl_block_report **blocks =
         (const tl_block_report **)packer_add(out, NULL, self->policy.block_count * sizeof(void *));

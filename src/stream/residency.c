@@ -216,6 +216,15 @@ bool residency_allocate(residency *self, stream_slot *slot, uint64_t size) {
     return make_room(self, size, OFF_PLAN) && allocate_slot(self, slot, size);
 }
 
+static bool is_too_large(const residency *self, uint64_t slot_size, const stream_block *block) {
+    return slot_size > plan_max_slot(&block->model->needs, block->plan.depth, device_limit(self));
+}
+
+void residency_leave_large_slot(residency *self, stream_block *block) {
+    if (block->slot && !block->holds && !block->claimed && is_too_large(self, block->slot->size, block))
+        residency_evict(self, block);
+}
+
 static bool is_reusable(const residency *self, const stream_slot *slot, const stream_block *wanted, bool demanded) {
     const stream_block *occupant = slot->block;
     if (!occupant) return true;
@@ -226,13 +235,14 @@ static bool is_reusable(const residency *self, const stream_slot *slot, const st
 
 /* The first that is free, so that decoding allocates only one. A demand may also take another table's prefetch. */
 static bool assign_table_slot(residency *self, stream_block *block, bool demanded) {
-    if (block->plan.bytes > self->slot_plan.table_size) return false;
+    const uint64_t size = self->slot_plan.table_size;
+    if (block->plan.bytes > size || is_too_large(self, size, block)) return false;
     stream_slot *best = NULL;
     for (size_t i = self->slot_plan.table_count; i-- > 0;) {
         stream_slot *slot = &self->slots[MAX_SLOTS + i];
         if (!slot->block || (!slot->block->holds && (!slot->block->unused || (demanded && !best)))) best = slot;
     }
-    if (!best || (!best->size && !residency_allocate(self, best, self->slot_plan.table_size))) return false;
+    if (!best || (!best->size && !residency_allocate(self, best, size))) return false;
     if (best->block) residency_evict(self, best->block);
     assign(block, best);
     return true;
@@ -245,7 +255,7 @@ static bool assign_shared(residency *self, stream_block *block, bool demanded) {
     size_t best = MAX_SLOTS;
     for (size_t i = 0; i < self->slot_plan.count && sizes[i] >= block->plan.bytes; i++) {
         const stream_slot *slot = &self->slots[i];
-        if (!is_reusable(self, slot, block, demanded)) continue;
+        if (!is_reusable(self, slot, block, demanded) || is_too_large(self, sizes[i], block)) continue;
         const bool smaller_by_far = best < MAX_SLOTS && sizes[i] < sizes[best] - sizes[best] / 4;
         if (best == MAX_SLOTS || (smaller_by_far && !(slot->block && slot->block->unused)) ||
             uses_until(self, slot->block) >= uses_until(self, self->slots[best].block))

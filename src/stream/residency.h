@@ -75,7 +75,8 @@ struct stream_model {
     tl_checkpoint *checkpoint;
     stream_block *blocks;
     size_t count;
-    uint64_t bytes, stored_bytes, min_budget;
+    uint64_t bytes, stored_bytes;
+    plan_needs needs;
     uint64_t cyclic_bytes; /* a hint: of the blocks that are not routed */
     part_pool *pools;
     bool active; /* a hint: the plan includes it, so other models' blocks are evicted first */
@@ -140,6 +141,9 @@ void residency_prefetch(residency *self, stream_block *block);
 tl_status residency_demand(residency *self, stream_block *block, tl_error *error);
 tl_status residency_assign(residency *self, stream_block *block, tl_error *error); /* a slot, left unfilled */
 void residency_end_fetch(residency *self, stream_block *block, tl_status status); /* as the block is about to be used */
+
+/* Before a hold: a slot from a larger budget may leave no room for the blocks within this one. */
+void residency_leave_large_slot(residency *self, stream_block *block);
 
 void residency_evict(residency *self, stream_block *block);          /* from the device; cancels its fetch */
 bool residency_reserve_victims(residency *self, size_t block_count); /* whenever blocks come or go */

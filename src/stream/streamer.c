@@ -119,7 +119,7 @@ static tl_status fill_model(stream_model *model, const char *name, const tl_bloc
         TRY(copy_block(model, &blocks[i], &model->blocks[i], error));
         items[i] = model->blocks[i].plan;
     }
-    model->min_budget = plan_measure(items, model->count).min_budget;
+    model->needs = plan_measure(items, model->count);
     for (part_pool *next = model->pools; next; next = next->next)
         if (!pool_allocate(next)) return OUT_OF_MEMORY(error);
     return TL_OK;
@@ -246,6 +246,7 @@ static tl_status enter_table(tl_streamer *self, stream_block *block, bool whole,
 static tl_status hold(tl_streamer *self, stream_block *block, double seconds, tl_memory *memory, tl_error *error) {
     residency *res = &self->residency;
     const bool is_new = self->pending != block, routed = block->plan.tier == TL_TIER_ROUTED;
+    residency_leave_large_slot(res, block);
     block->holds++;
     block->uses += routed && is_new;
     if (is_new && !routed) cyclic_record_use(&self->policy, block);

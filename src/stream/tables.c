@@ -337,6 +337,7 @@ tl_status table_hold_parts(residency *self, stream_block *block, const part_list
     pool_cancel_fetches(self, block->table->pool);
     block->table->pool->latest_whole = NULL;
     if (block_is_fetching(block)) residency_evict(self, block);
+    residency_leave_large_slot(self, block);
     if (!block->slot) {
         TRY(residency_assign(self, block, error));
         block->partial = true;

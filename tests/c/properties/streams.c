@@ -10,7 +10,8 @@ typedef struct plan {
     tl_target targets[MAX_BLOCKS][MAX_BLOCK_TARGETS];
     const model_tensor *tensors[MAX_BLOCKS][MAX_BLOCK_TARGETS];
     size_t count, first;
-    uint64_t largest, total;
+    bool is_nested; /* its blocks give their depths, so the least budget is known */
+    uint64_t largest[MAX_HELD], total;
 } plan;
 
 static void add_block(plan *self, const tl_checkpoint *checkpoint, const model *from) {
@@ -18,6 +19,7 @@ static void add_block(plan *self, const tl_checkpoint *checkpoint, const model *
     const bool is_table = one_in(2);
     tl_block *block = &self->blocks[number];
     *block = (tl_block){.targets = self->targets[number], .target_count = is_table ? 1 : 1 + below(MAX_BLOCK_TARGETS)};
+    block->depth = self->is_nested ? (uint32_t)below(MAX_HELD) : 0;
     uint64_t end = 1;
     for (size_t i = 0; i < block->target_count; i++) {
         const model_tensor *tensor = self->tensors[number][i] = &from->tensors[any_size(from->count - 1)];
@@ -30,12 +32,13 @@ static void add_block(plan *self, const tl_checkpoint *checkpoint, const model *
         for (block->parts = smaller(tensor->shape[0], 1 + below(64)); tensor->shape[0] % block->parts;) block->parts--;
         block->is_lookup = one_in(4);
     }
-    self->largest = larger(self->largest, end);
+    self->largest[block->depth] = larger(self->largest[block->depth], end);
     self->total += end;
 }
 
 static tl_budget any_budget(const plan *of) {
-    return (tl_budget){MAX_HELD * of->largest + any_size(of->total),
+    const uint64_t least = of->largest[0] + of->largest[of->is_nested];
+    return (tl_budget){least + (one_in(4) ? 0 : any_size(of->total)),
                        one_in(3) ? TL_NO_BYTES : 1 + below(2 * of->total)};
 }
 
@@ -71,7 +74,7 @@ static void look_up(const trial *on, tl_streamer *streamer, const plan *of, size
 
 static void disturb(tl_streamer *streamer, const plan *of) {
     tl_error error;
-    if (one_in(20)) assert_ok(tl_streamer_resize(streamer, any_budget(of), &error));
+    if (one_in(20) && !of->is_nested) assert_ok(tl_streamer_resize(streamer, any_budget(of), &error));
     if (one_in(20))
         assert_ok(tl_streamer_trim(streamer, (tl_budget){any_size(of->total), any_size(of->total)}, &error));
     if (one_in(8)) assert_ok(tl_streamer_prefetch(streamer, of->first + below(of->count), &error));
@@ -94,7 +97,9 @@ static void use(const trial *on, tl_streamer *streamer, const plan *of, size_t n
     } else {
         assert_ok(tl_streamer_acquire(streamer, of->first + number, TL_FOREVER, &memory, &error));
     }
-    if (held + 1 < MAX_HELD && one_in(6)) use(on, streamer, of, below(of->count), held + 1);
+    const size_t inner = below(of->count);
+    if (of->is_nested ? of->blocks[inner].depth > block->depth : held + 1 < MAX_HELD && one_in(6))
+        use(on, streamer, of, inner, held + 1);
     disturb(streamer, of);
     assert_ok(device_wait_for_stream(on->device, NULL, &error));
     for (size_t i = 0; i < (by_parts ? count : block->target_count); i++) {
@@ -113,7 +118,7 @@ void a_held_block_has_its_bytes_whatever_the_order_and_budget(const trial *on) {
     tl_error error;
     model_write(&weights, on->folder);
     assert_ok(tl_checkpoint_open(on->engine, on->folder, NULL, &checkpoint, &error));
-    plan blocks = {0};
+    plan blocks = {.is_nested = one_in(2)};
     for (size_t left = 1 + below(MAX_BLOCKS); left--;) add_block(&blocks, checkpoint, &weights);
 
     const tl_streamer_options options = {.size = sizeof options, .budget = any_budget(&blocks)};
@@ -121,6 +126,7 @@ void a_held_block_has_its_bytes_whatever_the_order_and_budget(const trial *on) {
     assert_ok(tl_streamer_create(on->device, &options, &streamer, &error));
     assert_ok(tl_streamer_add(streamer, "model", checkpoint, blocks.blocks, blocks.count, &blocks.first, &error));
     for (size_t step = 0, next = 0; step < STEPS; step++) {
+        if (one_in(20)) assert_ok(tl_streamer_resize(streamer, any_budget(&blocks), &error));
         use(on, streamer, &blocks, next, 0);
         next = one_in(8) ? below(blocks.count) : (next + 1) % blocks.count;
     }
