@@ -25,6 +25,7 @@ from .routing import Probes, Visits, homes
 from .runtime import Runtime
 from .tables import find_tables
 from .transforms import WeightTransform
+from .writes import Backoff
 
 # Biases, norms and running statistics stay resident: they add up to little, and some buffers change.
 _SMALL_PARAMETER = 16 << 10
@@ -182,12 +183,14 @@ class StreamedModel:
                     raise
         probes, visits = Probes(), collections.defaultdict[type, Visits](Visits)
         places = homes(model, {each.module for each in tables if not each.is_lookup}) if tables else {}
+        uses = collections.defaultdict[object, Backoff](Backoff)
         for number, (group, (weights, _)) in enumerate(zip(groups, layouts, strict=True), first):
             self.blocks.append(block := Block(self._runtime, number, group.name, weights, self._membership))
             if group.table:
                 block.parts, block.is_lookup, block.probes = group.table.parts, group.table.is_lookup, probes
                 block.home = places.get(group.table.module)
             elif group.member:
+                block.lease.uses = uses[group.member[0]]  # or thousands of experts would take long to settle
                 block.is_sparse = functools.partial(visits[type(group.owners[0])].is_sparse, *group.member)
         return groups
 

@@ -78,7 +78,15 @@ def _review(runtime: Runtime, blocks: Sequence[Block], swaps: Sequence[Swap]) ->
         runtime.locked(block.lease.review)
 
 
-_is_capturing = eager(is_capturing)
+@functools.lru_cache(64)
+def _mode_checks(device: torch.device, stream: int, is_inference: bool) -> list[Check]:
+    """Shared, since most of a repeat's time goes to bringing its objects into the CPU's cache."""
+    checks: list[Check] = [(torch.is_grad_enabled, False), (torch.is_inference_mode_enabled, is_inference)]
+    if device.type == "cuda":
+        checks.append((functools.partial(_private.raw_stream, device.index), stream))
+    if stream:  # the default stream cannot be captured
+        checks.append((functools.partial(eager(is_capturing), device), False))
+    return checks
 
 
 @eager
@@ -97,23 +105,15 @@ def record(
 ) -> Repeat:
     """As a call without gradients ends, when its blocks have been released."""
     runtime, partial = blocks[0].runtime, functools.partial
-    stream, lock = current_stream(runtime.device), runtime.lock
-    watched = [check for block in blocks for check in block.lease.checks()]
-    watched.append((partial(getattr, runtime, "has_dropped"), False))
-
-    before: list[Check] = [
+    stream = current_stream(runtime.device)
+    watched = [runtime.is_tidy, *(check for block in blocks for check in block.lease.checks())]
+    before = [
+        *_mode_checks(runtime.device, stream, torch.is_inference_mode_enabled()),
         (_private.compiler_callback, under_compile),
-        (torch.is_grad_enabled, False),
-        (torch.is_inference_mode_enabled, torch.is_inference_mode_enabled()),
-        (partial(getattr, runtime, "retained"), None),
     ]
-    if runtime.device.type == "cuda":
-        before.append((partial(_private.raw_stream, runtime.device.index), stream))
-    if stream:  # the default stream cannot be captured
-        before.append((partial(_is_capturing, runtime.device), False))
     if runtime.converted.bytes:
         before.append((partial(_follow_budget, runtime, id(blocks[0].membership)), None))
-    before += [*watched, *(block.lease.uses.skip() for block in blocks)]
+    before += [*watched, *(block.lease.uses.skip for block in blocks)]
 
     after = watched + [
         (partial(given.is_set_to, values), True)
@@ -126,8 +126,8 @@ def record(
         changes += [(vars(block.lease), "slot", None, slot), (vars(block.lease), "is_repeating", False, True)]
         held.append((block.lease.number, slot.bytes.data_ptr(), bool(block.parts or block.is_sparse)))
     return Repeat(
-        partial(lock.acquire, False),
-        lock.release,
+        runtime.try_lock,
+        runtime.unlock,
         valid,
         tuple(before),
         tuple(held),

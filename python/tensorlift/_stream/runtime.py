@@ -28,6 +28,9 @@ from .writes import Backoff, Check, WriteDetector
 
 Result = TypeVar("Result")
 
+_leftovers = operator.attrgetter("retained", "has_dropped")
+_state_of = operator.attrgetter("removed", "written", "poisoned", "_detectors")
+
 
 class Runtime:
     """A `Streamer`'s state. It references no model, so dropping a model frees its memory at once."""
@@ -41,12 +44,15 @@ class Runtime:
         self.allocator = Allocator(device, self.converted)
         self.budget = Budget(device, vram, ram, self.converted)
         self._lock = threading.RLock()
+        self.try_lock, self.unlock = functools.partial(self._lock.acquire, False), self._lock.release
         self.retained: Lease | None = None
         """A block fetched outside its module's call, kept in case the next operation needs it too."""
         self._retained_stream = 0
         self._models: dict[int, Callable[[], object]] = {}  # by first block; each gives None once it is dropped
         self.has_dropped = False
         """Whether a model waits for `leave`."""
+        self.is_tidy: Check = functools.partial(_leftovers, weakref.proxy(self)), (None, False)
+        """Holds while `enter` and `leave` have nothing to do."""
         self.depth = 0
         """The nesting depth of locked sections. The caller of `enter` restores it."""
         self._process = os.getpid()
@@ -160,7 +166,7 @@ class Lease:
         self.is_repeating = False
         """A repeated call holds it too."""
         self.uses, self._pointers = Backoff(), Backoff()
-        self._compares_bytes = False
+        self._compares_bytes = self._was_used = False
         self.kept: set[Place] = set()
         """Its weights whose converted values the runtime may have."""
         self.written = False
@@ -196,7 +202,8 @@ class Lease:
         self.parts = parts
         self.slot = self._runtime.allocator.slots[self._holders[holder]]
         if first:
-            self._compares_bytes = parts is None and self.uses.is_due()
+            self._compares_bytes = parts is None and (self.uses.is_due() or not self._was_used)
+            self._was_used = True
             self.slot.detector.restart()
             if not self.slot.views:
                 self.slot.detector.size = self.size
@@ -227,8 +234,8 @@ class Lease:
 
     def checks(self) -> list[Check]:
         """While these hold, a use has no write to refuse and no bytes to compare."""
-        state = functools.partial(operator.attrgetter("removed", "written", "poisoned", "_detectors"), self)
-        return [(state, (False, False, False, self._detectors.copy())), *(each.check() for each in self._detectors)]
+        own = functools.partial(_state_of, self), (False, False, False, self._detectors.copy())
+        return [own, *(each.check() for each in self._detectors)]
 
     def review(self) -> None:
         self._check_for_writes()

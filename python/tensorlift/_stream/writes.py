@@ -37,17 +37,16 @@ class Backoff:
     """Due on the 1st, 2nd, 4th... call, since a comparison reads the block twice and synchronises with the GPU."""
 
     def __init__(self) -> None:
-        self._gap, self._skips = 1, itertools.repeat(True, 0)
+        self._gap, self._skips = 1, [itertools.repeat(True, 0)]
+        latest = map(next, map(operator.itemgetter(0), itertools.repeat(self._skips)), itertools.repeat(False))
+        self.skip: Check = latest.__next__, True
+        """Counts a call, unless it is due."""
 
     def is_due(self) -> bool:
-        if next(self._skips, False):
+        if self.skip[0]():
             return False
-        self._gap, self._skips = 2 * self._gap, itertools.repeat(True, self._gap - 1)
+        self._gap, self._skips[0] = 2 * self._gap, itertools.repeat(True, self._gap - 1)
         return True
-
-    def skip(self) -> Check:
-        """Counts a call, unless it is due."""
-        return functools.partial(next, self._skips, False), True
 
 
 def _checksums(storage: torch.UntypedStorage, size: int) -> torch.Tensor:
@@ -56,6 +55,9 @@ def _checksums(storage: torch.UntypedStorage, size: int) -> torch.Tensor:
         whole = size - size % (8 * _WORDS_PER_SUM)
         sums = data[:whole].view(torch.int64).view(-1, _WORDS_PER_SUM).sum(1)
         return torch.cat((sums.view(torch.uint8), data[whole:]))
+
+
+_state_of = operator.attrgetter("_counter._version", "assignments", "_before")
 
 
 class WriteDetector:
@@ -114,8 +116,7 @@ class WriteDetector:
 
     def check(self) -> Check:
         """Holds until there is a write, an assignment, or a checksum to compare."""
-        state = operator.attrgetter("_counter._version", "assignments", "_before")
-        return functools.partial(state, self), (self._version, self.assignments, None)
+        return functools.partial(_state_of, self), (self._version, self.assignments, None)
 
     def was_written(self) -> bool:
         """Since `restart`."""

@@ -77,6 +77,14 @@ def test_a_settled_call_is_one_python_function_and_is_counted(settled, x):
     assert after["seconds"] > before["seconds"]
 
 
+def test_a_listed_expert_settles_after_its_first_call(settled, x, usual):
+    _, model = settled()
+    usual.clear()
+    for _ in range(4):
+        model[2].experts[3](x)
+    assert len(usual) == 1
+
+
 def share(model):
     model[1].up.weight.data = model[3].up.weight.data
 
@@ -210,14 +218,14 @@ def test_autocast_keeps_no_cast_of_a_weight(settled, x, device):
 
 def test_threads_see_each_edit_whole(settled, x):
     resident, model = settled()
-    wanted, results = [resident(x)], []
+    wanted, results, weight = [resident(x)], [], model[3].up.weight  # taken while no call has swapped it
     resident[3].up.weight.neg_()
     wanted.append(resident(x))
     run = torch.no_grad()(lambda: results.extend(model(x) for _ in range(20)))
     threads = [threading.Thread(target=run) for _ in range(2)]
     for thread in threads:
         thread.start()
-    model[3].up.weight.data = -model[3].up.weight.clone()
+    weight.data = -weight
     assert torch.equal(model(x), wanted[1])
     for thread in threads:
         thread.join()
