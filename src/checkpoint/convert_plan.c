@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "checkpoint/convert.h"
+#include "os/path.h"
 
 enum { MAX_NAME = 64 };
 
@@ -11,9 +12,10 @@ enum { MAX_NAME = 64 };
 const char *convert_stem(const char *name) {
     static const char *const stems[] = {"diffusion_pytorch_model", "adapter_model", "pytorch_lora_weights",
                                         "learned_embeds", "consolidated"};
-    const char *slash = strrchr(name, '/');
+    const char *base = name + strlen(name);
+    while (base > name + os_path_drive_length(name) && !os_is_separator(base[-1])) base--;
     for (size_t i = 0; i < COUNT_OF(stems); i++)
-        if (text_starts_with_any_case(slash ? slash + 1 : name, stems[i])) return stems[i];
+        if (text_starts_with_any_case(base, stems[i])) return stems[i];
     return "model";
 }
 
