@@ -117,11 +117,18 @@ static int replace_by_steps(HANDLE handle, const char *path) {
     return cause;
 }
 
-int os_path_rename(const char *from, const char *to) {
-    HANDLE handle;
-    int cause = open_name(from, &handle);
-    if (cause) return cause;
-    cause = rename_handle(handle, to, RENAME_REPLACES | RENAME_AT_ONCE | RENAME_OVER_READ_ONLY);
+/* A folder cannot move while a file inside it is open, and a virus scanner reads each new one. Failing would lose a
+ * whole conversion, so the pauses add up to 16 seconds. */
+static int rename_folder(HANDLE handle, const char *to) {
+    for (unsigned attempt = 0;; attempt++) {
+        const int cause = rename_handle(handle, to, 0);
+        if ((cause != EACCES && cause != EBUSY) || attempt == 14) return cause;
+        os_sleep(0.001 * (1U << attempt));
+    }
+}
+
+static int rename_file(HANDLE handle, const char *to) {
+    int cause = rename_handle(handle, to, RENAME_REPLACES | RENAME_AT_ONCE | RENAME_OVER_READ_ONLY);
     if (cause) cause = rename_handle(handle, to, RENAME_REPLACES);
     if (cause == EACCES || cause == EBUSY) {
         /* Between two steps, another may take the name or remove the file. */
@@ -129,6 +136,16 @@ int os_path_rename(const char *from, const char *to) {
         do cause = replace_by_steps(handle, to);
         while ((cause == EACCES || cause == ENOENT) && ++attempts < MAX_REPLACEMENTS);
     }
+    return cause;
+}
+
+int os_path_rename(const char *from, const char *to) {
+    HANDLE handle;
+    int cause = open_name(from, &handle);
+    if (cause) return cause;
+    os_stat facts = {0};
+    const bool is_folder = !handle_stat(handle, &facts) && facts.type == OS_FOLDER;
+    cause = is_folder ? rename_folder(handle, to) : rename_file(handle, to);
     CloseHandle(handle);
     return cause;
 }
