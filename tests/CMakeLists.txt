@@ -44,7 +44,9 @@ file(GLOB quant_kernel_sources CONFIGURE_DEPENDS ../src/codec/kernels/dequantize
 target_sources(codec_dequantize PRIVATE c/device/conformance/runner.c c/codec/emulator.c ${quant_kernel_sources})
 set_source_files_properties(${quant_kernel_sources} PROPERTIES COMPILE_OPTIONS "-fno-strict-aliasing;${quant_options}")
 set_target_properties(codec_kernels codec_dequantize PROPERTIES ENABLE_EXPORTS ON) # the emulator finds kernels by name
-target_compile_definitions(codec_lossless PRIVATE STORED_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/contracts/stored")
+foreach(name codec_lossless stored_samples)
+    target_compile_definitions(${name} PRIVATE STORED_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/contracts/stored")
+endforeach()
 target_sources(kv_blocks PRIVATE c/device/conformance/runner.c c/device/conformance/busy_stream.c)
 
 # tests/contracts/docs compiles these together with the guides' code. The target tells clang-tidy how.

@@ -44,3 +44,20 @@ def test_the_entries_verify_and_still_form_a_prefix(folders, command):
     assert kv("trim", "--capacity", str(verified["bytes"] - 1))["removed_entries"] == 1
     with KVStore(folders, namespace="stored") as store:
         assert store.lookup(KEYS) == [True, True, False]
+
+
+# kv-2/ holds one compressed entry, whose first layer takes two frames. `write_compressed` made it, once.
+HALVES = np.split((1 + (np.arange(143_001) * 7 % 13 > 10)).astype(np.float16), [140_000])
+
+
+def write_compressed(folder):
+    with KVStore(folder, namespace="stored") as store:
+        assert all(store.put([b"compressed"], [HALVES]).wait())
+
+
+def test_a_compressed_entry_is_served(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("kv-2"), tmp_path / "kv")
+    room = [np.zeros_like(layer) for layer in HALVES]
+    with KVStore(folder, namespace="stored") as store:
+        assert store.get([b"compressed"], [room]).wait() == [True]
+    assert list(map(bytes, room)) == list(map(bytes, HALVES))

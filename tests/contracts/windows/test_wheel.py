@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import http.server
 import json
 import os
@@ -127,6 +128,55 @@ def test_another_process_gets_what_a_kv_store_was_given(tensorlift, tmp_path, ro
     run("kv", "verify", folder)
     if root:
         shutil.rmtree(folder.parent)
+
+
+def test_a_compressed_checkpoint_loads_on_both_devices_and_restores(path, cuda, monkeypatch):
+    packed, restored = path.with_name("压缩.tlpack"), path.with_name("restored.safetensors")
+    run("convert", path, packed)
+    assert packed.stat().st_size < path.stat().st_size
+    load(packed, "--device", "cpu")
+    monkeypatch.setenv("MOCK_CUDA_LOG", str(path.parents[1] / "calls"))
+    load(packed, "--device", "cuda")
+    assert "cuLaunchKernel" in (path.parents[1] / "calls").read_text()
+    run("convert", packed, restored)
+    assert restored.read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_folder_converts_with_its_names_and_companions(tensorlift, path, tmp_path, exists):
+    weights = path.rename(path.with_name("diffusion_pytorch_model.safetensors"))
+    path.with_name("config.json").write_bytes(b"{}\n")
+    out = tmp_path / "结果"
+    if exists:
+        out.mkdir()
+    tensorlift.convert(path.parent, f"{out}\\", compress=True)
+    assert sorted(os.listdir(out)) == ["config.json", "diffusion_pytorch_model.tlpack"]
+    assert (out / "config.json").read_bytes() == b"{}\n"
+    assert_same(tensorlift.load(out, framework="np"))
+
+    tensorlift.convert(weights, tmp_path / "alone", dtype="float16")
+    assert os.listdir(tmp_path / "alone") == [weights.name]
+    assert {each.name for each in tmp_path.iterdir()} == {path.parent.name, out.name, "alone"}
+
+
+def test_a_conversion_that_fails_leaves_nothing(tensorlift, path, tmp_path):
+    def give_up(done, total):
+        raise ZeroDivisionError
+
+    path.with_name("config.json").write_bytes(b"{}")
+    with pytest.raises(ZeroDivisionError):
+        tensorlift.convert(path.parent, tmp_path / "out", compress=True, progress=give_up)
+    assert list(tmp_path.iterdir()) == [path.parent]
+
+
+def test_verify_compares_with_the_hub_s_record(tensorlift, path):
+    record = path.parent / ".cache/huggingface/download/model.safetensors.metadata"
+    record.parent.mkdir(parents=True)
+    record.write_text(f"{'0' * 40}\n{hashlib.sha256(path.read_bytes()).hexdigest()}\n1.0\n")
+    assert "SHA-256" in tensorlift.verify(path.parent)["files"][0]["checks"][0]
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(tensorlift.Error, match="SHA-256"):
+        tensorlift.verify(path.parent)
 
 
 def test_the_command_takes_and_prints_unicode(path):

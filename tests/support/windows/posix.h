@@ -73,6 +73,7 @@ int windows_lacks(const char *what);
 #define mmap(address, size, ...) calloc(1, size) /* the tests map memory only to share it with a forked child */
 #define msync(...) windows_lacks("mmap")
 #define fcntl(...) windows_lacks("descriptors")
+#define pwrite(...) windows_lacks("descriptors")
 #define pipe(...) windows_lacks("descriptors")
 #define pipe2(...) windows_lacks("descriptors")
 #define syscall(...) windows_lacks("descriptors")
