@@ -37,6 +37,13 @@ def test_safetensors_loads_what_it_saved_over_a_file(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_compressed_copy_loads_as_its_original(path):
+    import tensorlift
+
+    tensorlift.convert(path, path.with_suffix(".tlpack"))
+    assert same(tensorlift.load(path.with_suffix(".tlpack"), framework="np"))
+
+
 def test_the_command_comes_with_it(path):
     words = [sys.executable, "-m", "tensorlift", "load", path, "--device", "cpu", "--digest", "--json"]
     assert loaded(json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)) == digests(TENSORS)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -39,3 +40,18 @@ def test_links_in_build_folders_are_not_followed(tmp_path, monkeypatch):
     assert outside.resolve() not in listed
     with tarfile.open(tmp_path / name) as archive:
         assert {member.name.split("/", 1)[1] for member in archive if member.isfile()} == SOURCES | {"PKG-INFO"}
+
+
+@pytest.mark.full
+def test_it_holds_every_committed_file(tmp_path, monkeypatch):
+    """The kernels among them, which a user's compiler could not build."""
+    backend = pytest.importorskip("scikit_build_core.build")
+    listing = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True)
+    if listing.returncode or not listing.stdout:
+        pytest.skip("this is no git checkout")
+    committed = {name for name in listing.stdout.split("\0") if (ROOT / name).is_file()}
+    assert "src/codec/kernels/ptx.inc" in committed
+
+    monkeypatch.chdir(ROOT)
+    with tarfile.open(tmp_path / backend.build_sdist(str(tmp_path))) as archive:
+        assert committed - {member.name.split("/", 1)[1] for member in archive} == set()
