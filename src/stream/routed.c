@@ -72,7 +72,7 @@ bool part_cache_is_full(const part_cache *self) {
 
 static float count_now(const part_cache *self, uint32_t part) {
     const float age = (float)(self->now - self->parts[part].used_at);
-    return self->parts[part].count * exp2f(-age / (HALF_LIFE * (float)(self->cell_count + 1)));
+    return self->parts[part].count * exp2f(-age / (float)(HALF_LIFE * (self->cell_count + 1)));
 }
 
 void part_cache_use(part_cache *self, uint32_t part) {

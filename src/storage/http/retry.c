@@ -28,8 +28,8 @@ double retry_delay(const retry_state *info) {
 }
 
 double retry_min_rate(bool can_resume, double sibling_rate) {
-    enum { MIN_RESUMABLE_RATE = 32 << 10, MIN_STREAM_RATE = 4 << 10, MAX_SIBLING_RATIO = 16 };
-    return can_resume ? fmax(MIN_RESUMABLE_RATE, sibling_rate / MAX_SIBLING_RATIO) : MIN_STREAM_RATE;
+    const double min_resumable_rate = 32 << 10, min_stream_rate = 4 << 10, max_sibling_ratio = 16;
+    return can_resume ? fmax(min_resumable_rate, sibling_rate / max_sibling_ratio) : min_stream_rate;
 }
 
 double retry_stall_limit(unsigned failures, double timeout, double time_left) {
