@@ -32,16 +32,6 @@ uint64_t os_process_id(void) {
     return process_id ? process_id : (uint64_t)getpid();
 }
 
-/* The task's flags are the seventh field after its name, which may hold anything. Emulators leave them zero. */
-bool os_may_be_forked(void) {
-    enum { FORKED_WITHOUT_EXEC = 0x40 };
-    char line[256];
-    const char *field = os_read_text("/proc/self/stat", line, sizeof line) ? strrchr(line, ')') : NULL;
-    for (int i = 0; i < 7 && field; i++) field = strchr(field + 1, ' ');
-    const unsigned long flags = field ? strtoul(field, NULL, 10) : 0;
-    return !flags || flags & FORKED_WITHOUT_EXEC;
-}
-
 const char *os_getenv(const char *name) {
     return getenv(name);
 }

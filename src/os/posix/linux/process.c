@@ -1,6 +1,8 @@
 /* Linux-only process and thread calls. */
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
@@ -62,4 +64,14 @@ os_host os_host_now(void) {
                  !os_path_stat("/proc/self/ns/net", &network);
     host.network = network.inode;
     return host;
+}
+
+/* The task's flags are the seventh field after its name, which may hold anything. Emulators leave them zero. */
+bool os_may_be_forked(void) {
+    enum { FORKED_WITHOUT_EXEC = 0x40 };
+    char line[256];
+    const char *field = os_read_text("/proc/self/stat", line, sizeof line) ? strrchr(line, ')') : NULL;
+    for (int i = 0; i < 7 && field; i++) field = strchr(field + 1, ' ');
+    const unsigned long flags = field ? strtoul(field, NULL, 10) : 0;
+    return !flags || flags & FORKED_WITHOUT_EXEC;
 }

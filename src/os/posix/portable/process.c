@@ -7,6 +7,7 @@
 
 #include "os/posix/variant.h"
 #include "os/program.h"
+#include "os/system.h"
 
 #ifdef __APPLE__
 #include <crt_externs.h>
@@ -61,4 +62,8 @@ double variant_condition_time(double deadline) {
     struct timespec date;
     clock_gettime(CLOCK_REALTIME, &date);
     return fmin(deadline - os_now(), 1e6) + (double)date.tv_sec + (double)date.tv_nsec * 1e-9;
+}
+
+bool os_may_be_forked(void) {
+    return true;
 }
