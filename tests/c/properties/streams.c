@@ -37,7 +37,7 @@ static void add_block(plan *self, const tl_checkpoint *checkpoint, const model *
 }
 
 static tl_budget any_budget(const plan *of) {
-    const uint64_t least = of->largest[0] + of->largest[of->is_nested];
+    const uint64_t least = larger(of->largest[0] + of->largest[of->is_nested], TL_NO_BYTES + 1);
     return (tl_budget){least + (one_in(4) ? 0 : any_size(of->total)),
                        one_in(3) ? TL_NO_BYTES : 1 + below(2 * of->total)};
 }
