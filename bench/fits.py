@@ -1,10 +1,10 @@
 """Decoding one sequence with a streamed model that fits its budget, in turns with the same model loaded whole.
 
-    python bench/fits.py [--device cpu] [--cases dense merged listed Q8_0 Q4_0] [--tiny]
+    python bench/fits.py [--device cpu] [--cases dense merged listed Q8_0 Q4_0] [--width 1024]
 
-The models have Qwen3's layers, random weights and 0.3 GB or so in BF16. They are narrow, so that a GPU's time is all
-Python's, which is the worst case; `--tiny` makes that so on a CPU too. Listed experts are called one by one, as in
-transformers 4. The budget is the default one. Every token's logits are compared bit for bit.
+The models have Qwen3's layers, random weights and 0.3 GB or so in BF16. They are narrow, with experts of 1.5 MB, so
+that the cost of a call shows as much as it can; `--width 2048` is closer to real ones. Listed experts are called one by
+one, as in transformers 4. The budget is the default one. Every token's logits are compared bit for bit.
 """
 
 import argparse
@@ -46,8 +46,8 @@ class Listed(torch.nn.Module):
         return result.view_as(hidden)
 
 
-def build(case: str, tiny: bool, device: torch.device) -> Any:
-    width, has_experts = 128 if tiny else 1024, case in ("merged", "listed")
+def build(case: str, width: int, device: torch.device) -> Any:
+    has_experts = case in ("merged", "listed")
     sizes = {"vocab_size": 8 * width, "hidden_size": width, "head_dim": width // 8, "num_attention_heads": 8}
     sizes |= {"num_key_value_heads": 4, "num_hidden_layers": 6 if has_experts else 12}
     sizes |= {"intermediate_size": width // 4 if has_experts else 3 * width}
@@ -94,12 +94,12 @@ def decode(model: Any, tokens: range) -> tuple[list[float], list[torch.Tensor]]:
 
 
 def compare(case: str, folder: Path, options: argparse.Namespace, report: harness.Report) -> None:
-    resident = build(case, options.tiny, options.device)
+    resident = build(case, options.width, options.device)
     if case in GGML_TYPES:
         write_gguf(path := folder / "model.gguf", resident.state_dict(), case)
     else:
         tensorlift.save(resident.state_dict(), path := folder / "model.safetensors")
-    streamed = tensorlift.stream(build(case, options.tiny, options.device), path, device=options.device)
+    streamed = tensorlift.stream(build(case, options.width, options.device), path, device=options.device)
     times: dict[Any, list[float]] = {resident: [], streamed: []}
     is_same = True
     for model in times:
@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument("--turns", type=int, default=20)
-    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
     report = harness.Report(options.output)
