@@ -58,6 +58,7 @@ def test_an_unfinished_download_is_refused(cli, path, reserve, shape):
         assert "unfinished download" in cli.error("inspect", download(path, content, missing, reserve))
 
 
+@pytest.mark.usefixtures("linux_build")  # it takes FIEMAP
 @pytest.mark.parametrize("synced", [False, True])
 def test_reserved_space_is_noticed_after_its_zeros_were_read(cli, path, synced):
     download(path, save({"w": normal(KIB, KIB)}), range(MIB + 77, 2 * MIB), allocate)

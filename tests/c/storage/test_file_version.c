@@ -97,13 +97,18 @@ static void test_chmod_links_renames_and_removal_are_no_change(void **state) {
     assert_int_equal(os_path_link(path, scratch_path("link")), 0);
     assert_ok(read_all());
     const char *const names[] = {path, scratch_path("moved"), scratch_path("moved again")};
-    for (size_t i = 1; i < COUNT_OF(names); i++) {
+#ifdef TENSORLIFT_PORTABLE
+    const size_t renames = 0; /* POSIX alone cannot tell where an open file has gone */
+#else
+    const size_t renames = COUNT_OF(names) - 1;
+#endif
+    for (size_t i = 1; i < renames + 1; i++) {
         tick();
         assert_int_equal(rename(names[i - 1], names[i]), 0);
         assert_ok(read_all());
     }
     tick();
-    assert_int_equal(remove(names[2]), 0);
+    assert_int_equal(remove(names[renames]), 0);
     assert_ok(read_all());
     finish();
 }
