@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "device/fence_set.h"
 #include "device/gpu.h"
+#include "device/gpu_codec.h"
 #include "device/gpu_kernel.h"
 #include "support/quantized.h"
 #include "system/soak/activities.h"
@@ -78,7 +79,25 @@ void dequantize(actor *self) {
     expansion_release(&work);
 }
 
+/* The mock's device memory is RAM that is resident only once it is written, which would look like slow growth. */
+static void fill_scratch_space(actor *self) {
+    enum { FRAMES = GPU_CODEC_SCRATCH / LOSSLESS_FRAME_BYTES };
+    tl_device *device = self->site->device;
+    codec_job jobs[FRAMES];
+    uint32_t sizes[FRAMES];
+    tl_memory frame;
+    gpu_work *work;
+    MUST(tl_memory_allocate(device, LOSSLESS_FRAME_BYTES, &frame, &self->error));
+    for (size_t i = 0; i < FRAMES; i++)
+        jobs[i] = (codec_job){.decoded = frame.base, .frame_size = LOSSLESS_FRAME_BYTES};
+    MUST(gpu_codec_wait(device, &lossless_codec, CODEC_ENCODE, INFINITY, &self->error));
+    MUST(gpu_codec_start(device, &lossless_codec, CODEC_ENCODE, NULL, jobs, FRAMES, &work, &self->error));
+    MUST(gpu_encode_finish(work, sizes, &self->error));
+    tl_memory_free(frame);
+}
+
 void load_kernels(actor *self) {
+    if (self->site->truth->on_mock) fill_scratch_space(self);
     for (const quant_type *type = quant_types(); type->run; type++)
         (void)gpu_kernel_wait(self->site->device, type->kernels[0], 0, NULL);
     for (const quant_type *type = quant_types(); type->run; type++)
