@@ -136,8 +136,8 @@ tl_status gpu_copy_pinned(device_buffer *staging, const device_buffer *pinned, b
                           size_t count, tl_error *error);
 tl_status gpu_copy_on_stream(tl_device *device, void *stream, const stream_copy *copies, size_t count, tl_error *error);
 tl_status gpu_stream_wait(tl_device *device, void *stream, tl_error *error);
-/* Even after a failure, the work on `stream`, where the event was recorded, has stopped. */
 tl_status gpu_refuse_capture(const gpu_device *self, gpu_stream stream, tl_error *error); /* in its context */
+/* Even after a failure, the work on `stream`, where the event was recorded, has stopped. */
 gpu_result gpu_wait_for_event(const gpu_driver *driver, gpu_event event, gpu_stream stream);
 tl_status gpu_wait(device_buffer *staging, tl_error *error);
 tl_status gpu_buffer_read(device_buffer *staging, size_t at, size_t size, void *out, tl_error *error);

@@ -39,7 +39,7 @@ typedef struct slab {
 
 typedef struct scratch_slot {
     gpu_stream stream;
-    gpu_event last_use; /* a launch's `done`, or NULL. If that has been reused since, waiting for it is only longer */
+    gpu_event last_use; /* a launch's `done`, until that is recycled */
 } scratch_slot;
 
 struct gpu_scratch {
@@ -310,9 +310,12 @@ static tl_status submit_one(submission *self, codec_direction direction, gpu_wor
     return TL_OK;
 }
 
+/* They have ended. An event's next use may be on the program's stream, which no upload must wait for. */
 static void recycle(gpu_scratch *scratch, gpu_work *first) {
     while (first) {
         gpu_work *next = first->next;
+        for (size_t i = 0; i < SLOTS; i++)
+            if (scratch->slots[i].last_use == first->done) scratch->slots[i].last_use = NULL;
         first->next = scratch->unused;
         scratch->unused = first;
         scratch->launches--;

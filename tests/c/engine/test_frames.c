@@ -203,6 +203,40 @@ static void test_trimming_never_harms_a_load(void **state) {
     rig_close(&self);
 }
 
+static void test_decoding_on_a_busy_stream_holds_up_no_load(void **state) {
+    (void)state;
+    tl_error error;
+    rig self = rig_open("cuda:0", (tl_engine_options){0});
+    const coded from = encode(&self);
+    storage_file *file = open_coded(&self, &from);
+    load(&self, file, 0, FRAME, PLAIN); /* whose event the next launch reuses */
+
+    tl_memory stored, decoded;
+    assert_ok(tl_memory_allocate(self.memory.device, from.stored_at[1], &stored, &error));
+    assert_ok(tl_memory_allocate(self.memory.device, FRAME, &decoded, &error));
+    assert_ok(tl_memory_write(stored, from.bytes, from.stored_at[1], &error));
+    const codec_job job = {.stored = stored.base,
+                           .stored_size = (uint32_t)from.stored_at[1],
+                           .decoded = decoded.base,
+                           .frame_size = FRAME,
+                           .size = FRAME,
+                           .seed = SEED};
+    gpu_work *work;
+    void *stream = self.driver->stream_create(0);
+    self.driver->hold(stream, true);
+    assert_ok(gpu_decode_on_stream(self.memory.device, &lossless_codec, &job, 1, stream, &work, &error));
+    rig_finish(&self, rig_start(&self, file, 0, DECODED, PLAIN), 0, DECODED);
+    self.driver->hold(stream, false);
+    assert_ok(gpu_decode_finish(work, &(uint64_t){0}, &error));
+
+    self.driver->stream_destroy(stream);
+    tl_memory_free(stored);
+    tl_memory_free(decoded);
+    storage_release(file);
+    free(from.bytes);
+    rig_close(&self);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_range_reads_only_its_frames_and_writes_only_its_bytes),
@@ -212,6 +246,7 @@ int main(void) {
         cmocka_unit_test(test_a_failed_driver_call_leaves_nothing_running),
         cmocka_unit_test(test_closing_a_tlpack_frees_the_scratch_space_unless_the_gpu_is_busy_or_encodes),
         cmocka_unit_test(test_trimming_never_harms_a_load),
+        cmocka_unit_test(test_decoding_on_a_busy_stream_holds_up_no_load),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
