@@ -1,5 +1,6 @@
 /* Compressed copies of streamed blocks, on the mock driver. Nothing computes here, so the GPU always waits. */
 #include "base/arithmetic.h"
+#include "device/fence_set.h"
 #include "stream/pace.h"
 #include "stream/plan.h"
 #include "stream/streamer.h"
@@ -142,6 +143,7 @@ static void test_decoding_waits_for_the_slots_last_reader_and_joins_no_graph(voi
         assert_ok(tl_streamer_release(streamer, i, stream, false, &error));
     }
     const size_t block = next_compressed(BLOCKS / 2);
+    assert_ok(device_wait_for_stream(streamer->residency.device, stream, &error)); /* evicting a prefetch would wait */
 
     driver->capture(stream, true);
     assert_fails(tl_streamer_acquire(streamer, block, 60, &memory, &error), TL_ERROR_ARGUMENT, "captured");
