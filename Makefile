@@ -54,7 +54,7 @@ ucm: venv
 
 test test-full: venv
 	$(MAKE) --no-print-directory test-c CMAKE_FLAGS='$(CMAKE_FLAGS) $(with_python)'
-	$(VENV)/bin/python -m pytest $(if $(filter test-full,$@),--full)
+	$(if $(filter test-full,$@),$(VENV)/bin/python -m pytest --full,tools/run-pytest $(VENV)/bin/python)
 
 test-c:
 	$(configure) -DTENSORLIFT_TESTS=ON $(CMAKE_FLAGS)

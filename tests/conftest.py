@@ -1,12 +1,14 @@
 """What every Python test shares: a clean environment, the build's products, and the meaning of the markers."""
 
 import functools
+import gc
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -72,10 +74,16 @@ def why_no_hub():
     try:
         import huggingface_hub
 
-        huggingface_hub.hf_hub_download("openai-community/gpt2", "config.json", force_download=True)
+        with tempfile.TemporaryDirectory() as empty:
+            huggingface_hub.hf_hub_download("openai-community/gpt2", "config.json", cache_dir=empty)
     except Exception as error:
         return f"the hub cannot be reached ({type(error).__name__})"
     return None
+
+
+def pytest_collection_finish():
+    """Otherwise each `gc.collect()` in a test would visit the objects of every imported library."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

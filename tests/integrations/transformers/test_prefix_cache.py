@@ -225,6 +225,7 @@ def test_qwen_with_vision_caches_text_whatever_images_came_before(cached):
     assert restored.cache.restored_tokens == 32
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_gpt2_continues_in_a_new_process_from_what_another_stored(cached, python, tmp_path):
     text = "A cache keeps what was costly to compute, so that the next reader need not compute it again. " * 14

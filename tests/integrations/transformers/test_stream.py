@@ -342,7 +342,13 @@ def test_bad_names_and_arguments_say_what_to_do(llama, tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "google/flan-t5-small", "openai/whisper-tiny"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openai-community/gpt2",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("google/flan-t5-small", "openai/whisper-tiny")),
+    ],
+)
 def test_models_from_the_hub_generate_the_same_bits(name, device):
     streamed = tensorlift.stream(name, device=device)
     resident = type(streamed).from_pretrained(name).to(device)
