@@ -29,18 +29,21 @@ _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _SETTLED_SECONDS = 2
 
 
-def fingerprint_files(source: str | os.PathLike[str], cache: str | os.PathLike[str] | None = None) -> bytes:
+def fingerprint_files(
+    source: str | os.PathLike[str], cache: str | os.PathLike[str] | None = None, local_copies: bool = False
+) -> bytes:
     """The hash of a local file, or of the weights and configuration in a model's or an adapter's folder.
 
     Each version of a file is read once, and its hash kept in the folder `cache`. Later calls make a few small reads.
+    `local_copies` reads a volume's files through the local cache: for a caller whose weights came that way.
     """
     source = Path(source)
     if not source.is_dir():
-        return _file_hash(source, cache)
+        return _file_hash(source, cache, local_copies)
     files = _files_in(source)
     if not any(file.suffix in _SUFFIXES for file in files):
         raise FileNotFoundError(f"{str(source)!r} holds no weights. Name the folder that the model is loaded from.")
-    return digest(*(field for file in files for field in (file.name, _file_hash(file, cache))))
+    return digest(*(field for file in files for field in (file.name, _file_hash(file, cache, local_copies))))
 
 
 def change_times(source: str | os.PathLike[str]) -> list[int]:
@@ -93,7 +96,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(file for file in named if file.name not in _OTHER_CONFIGS and file.is_file())
 
 
-def _hash(file: Path, offsets: Iterable[int], size: int) -> bytes:
+def _hash(file: Path, offsets: Iterable[int], size: int, local_copies: bool = False) -> bytes:
     def hash_batch(batch: list[Request]) -> list[bytes]:
         return [hashlib.sha256(data).digest() for data in read(opened, batch, "np")]
 
@@ -101,7 +104,10 @@ def _hash(file: Path, offsets: Iterable[int], size: int) -> bytes:
     count = _SEGMENT_BYTES // size  # so that the samples share one transfer
     batches = (requests[at : at + count] for at in range(0, len(requests), count))
     try:
-        with Checkpoint(file, cache="", raw=True) as opened, ThreadPoolExecutor(_THREADS) as pool:
+        with (
+            Checkpoint(file, cache=None if local_copies else "", raw=True) as opened,
+            ThreadPoolExecutor(_THREADS) as pool,
+        ):
             return digest(*(each for hashes in pool.map(hash_batch, batches) for each in hashes))
     except Error as error:
         raise OSError(str(error)) from error
@@ -114,7 +120,7 @@ def _version(file: Path) -> bytes:
     return digest(str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, samples)
 
 
-def _file_hash(file: Path, cache: str | os.PathLike[str] | None) -> bytes:
+def _file_hash(file: Path, cache: str | os.PathLike[str] | None, local_copies: bool) -> bytes:
     version, status = _version(file), file.stat()
     # An image such as squashfs gives every version of a file the same times, in whole seconds.
     fixed_times = status.st_ctime_ns == status.st_mtime_ns and status.st_ctime_ns % 10**9 == 0
@@ -123,7 +129,7 @@ def _file_hash(file: Path, cache: str | os.PathLike[str] | None) -> bytes:
         if record and (recorded := record.read_bytes())[32:] == digest(version, recorded[:32]):
             return recorded[:32]
     settled = abs(time.time() - max(status.st_mtime, status.st_ctime)) > _SETTLED_SECONDS
-    content = _hash(file, range(0, status.st_size, _SEGMENT_BYTES), _SEGMENT_BYTES)
+    content = _hash(file, range(0, status.st_size, _SEGMENT_BYTES), _SEGMENT_BYTES, local_copies)
     if _version(file) != version:
         raise OSError(f"{str(file)!r} changed while it was read. Start again once it is whole.")
     if record and settled:

@@ -32,7 +32,7 @@ def hub_snapshot(repository: str, revision: str | None, cache: str | None) -> st
     )
 
 
-def fingerprint_once(source: str, cache: Path | None = None) -> bytes:
+def fingerprint_once(source: str, cache: Path | None = None, local_copies: bool = False) -> bytes:
     """`fingerprint_files` under a lock, so that only one rank reads."""
     import filelock
 
@@ -41,9 +41,9 @@ def fingerprint_once(source: str, cache: Path | None = None) -> bytes:
         cache.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(cache / f"{digest(source).hex()}.lock").acquire()
     except OSError:
-        return fingerprint_files(source)
+        return fingerprint_files(source, None, local_copies)
     with lock:
-        return fingerprint_files(source, cache)
+        return fingerprint_files(source, cache, local_copies)
 
 
 def fingerprint_cache() -> Path:

@@ -483,3 +483,24 @@ def test_adding_a_branch_during_an_outage_names_the_commit_that_stands_in(user, 
     user.variables["HF_ENDPOINT"] = server.url
     for source in ("hf://org/repo", "hf://org/repo/old.ckpt"):
         assert FIRST in cache_command(user, "add", source, "--json")["warnings"][0]
+
+
+def test_hashing_weights_for_a_kv_namespace_reads_the_copy_that_their_load_made(volume, export, python, tmp_path):
+    model(tensors=2, size=4 * MIB).write(export)
+    script = """
+        import os, sys
+        os.environ["TENSORLIFT_CACHE"] = sys.argv[2]
+        import tensorlift
+        from tensorlift._kv.fingerprints import fingerprint_files
+
+        def from_cache():
+            return sum(path["bytes"] for path in tensorlift.stats()["paths"] if path["io"] == "cache")
+
+        tensorlift.cached_path(sys.argv[1])
+        before = from_cache()
+        expected = fingerprint_files(sys.argv[1])
+        assert from_cache() == before
+        assert fingerprint_files(sys.argv[1], local_copies=True) == expected
+        assert from_cache() - before == os.path.getsize(sys.argv[1])
+    """
+    python(script, volume(0) / "model.safetensors", tmp_path / "cache")

@@ -130,7 +130,8 @@ def _hash_source(config: Any, name: str, revision: str | None, subfolder: str, r
     try:
         folder = name if local else hub_snapshot(name, revision, load.download_dir)
         folder = os.path.join(folder, subfolder) if subfolder else folder
-        found = digest(_fingerprint(folder), load.load_format in ("auto", "tensorlift") or load.load_format)
+        content = _fingerprint(folder, local_copies=load.load_format == "tensorlift")
+        found = digest(content, load.load_format in ("auto", "tensorlift") or load.load_format)
         changed = local and _changed_since_start(config, folder)
     except (OSError, ValueError) as error:
         raise ValueError(f"Tensorlift cannot read the weights of {name!r} ({error}). {remedy}") from error
@@ -146,8 +147,8 @@ def adapter_fingerprint(config: Any, path: str) -> bytes | None:
     return None if _changed_since_start(config, folder) else found
 
 
-def _fingerprint(folder: str) -> bytes:
-    return fingerprint_once(folder, Path(envs.VLLM_CACHE_ROOT, "tensorlift"))
+def _fingerprint(folder: str, local_copies: bool = False) -> bytes:
+    return fingerprint_once(folder, Path(envs.VLLM_CACHE_ROOT, "tensorlift"), local_copies)
 
 
 def _changed_since_start(config: Any, source: str) -> bool:

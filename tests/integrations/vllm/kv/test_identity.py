@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.kv import entries
+from support.mounts import mounted
 from support.prompts import assert_same, by_transformers, cached, new_prompt
 from support.vllm import SEPARATE_PROCESSES
 
@@ -39,6 +41,22 @@ def test_state_outlives_a_restart_and_a_move_but_not_new_weights(start, make_mod
     os.utime(file, ns=(old.st_atime_ns, old.st_mtime_ns))
     with start(model, store) as engine:
         assert cached(engine, prompt, by_transformers(model, prompt)) == 0
+
+
+def test_weights_that_came_from_the_local_cache_are_hashed_there(start, llama, plain, build, command, tmp_path):
+    program, point, cache, prompt = build / "bench/slowfs", tmp_path / "volume", tmp_path / "cache", new_prompt()
+    if not program.exists():
+        pytest.skip(f"{program} is not built: it needs libfuse3-dev")
+    with start(llama, tmp_path / "store") as engine:
+        assert cached(engine, prompt, plain(prompt)) == 0
+    variables = SEPARATE_PROCESSES | {"TENSORLIFT_CACHE": str(cache)}
+    with (
+        mounted([program, llama, point, 0], point),
+        start(point, tmp_path / "store", environment=variables, load_format="tensorlift") as engine,
+    ):
+        assert cached(engine, prompt, plain(prompt)) == 256
+    listed = subprocess.check_output([command, "cache", "list", "--cache", cache], text=True)
+    assert "config.json" in listed  # which only the hash reads through Tensorlift
 
 
 def test_weights_that_are_reloaded_in_place_neither_use_nor_spoil_the_old_state(start, llama, make_model, tmp_path):
