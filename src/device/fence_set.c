@@ -52,9 +52,10 @@ void fence_set_release(fence_set *self) {
 
 tl_status device_wait_for_stream(tl_device *device, void *stream, tl_error *error) {
     fence_set work = {0};
+    const double began = os_now();
     tl_status status = fence_set_add(&work, device, stream, error);
     if (status == TL_OK)
-        while ((status = fence_set_poll(&work, error)) == TL_PENDING) os_sleep(MIN_POLL_INTERVAL);
+        while ((status = fence_set_poll(&work, error)) == TL_PENDING) os_sleep(fence_poll_interval(os_now() - began));
     fence_set_release(&work);
     return status;
 }

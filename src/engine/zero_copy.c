@@ -170,22 +170,14 @@ tl_status move_window(move *self, tl_error *error) {
     return status;
 }
 
-/* A thread that waits inside the driver's unregistering holds up every other thread's launches. */
-static void await_default_stream(tl_device *device) {
-    device_fence *fence;
-    if (device->ops->fence_create(device, NULL, &fence, NULL) != TL_OK || !fence) return;
-    while (device->ops->fence_poll(device, fence, NULL) == TL_PENDING) os_sleep(100e-6);
-    device->ops->fence_destroy(device, fence);
-}
-
-/* Called without the lock. Returns the seconds that it took. */
+/* Called without the lock. Returns the seconds that it took. It first waits for the default stream, since a thread that
+ * waits inside the driver's unregistering holds up every other thread's launches. */
 static double unregister_all(const window *first) {
     const double began = os_now();
-    tl_device *awaited = first->buffer->device;
-    await_default_stream(awaited);
+    const tl_device *awaited = NULL;
     for (const window *next = first; next; next = next->next) {
         tl_device *device = next->buffer->device;
-        if (device != awaited) await_default_stream(device);
+        if (device != awaited) (void)device_wait_for_stream(device, NULL, NULL);
         awaited = device;
         device->ops->buffer_destroy(next->buffer);
     }
