@@ -174,10 +174,10 @@ tl_status move_window(move *self, tl_error *error) {
  * waits inside the driver's unregistering holds up every other thread's launches. */
 static double unregister_all(const window *first) {
     const double began = os_now();
-    const tl_device *awaited = NULL;
+    const tl_device *awaited = first->buffer->device;
     for (const window *next = first; next; next = next->next) {
         tl_device *device = next->buffer->device;
-        if (device != awaited) (void)device_wait_for_stream(device, NULL, NULL);
+        if (next == first || device != awaited) (void)device_wait_for_stream(device, NULL, NULL);
         awaited = device;
         device->ops->buffer_destroy(next->buffer);
     }
