@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
 
@@ -34,6 +34,7 @@ push_saved_tensors_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensors_hooks = _C._autograd._pop_saved_tensors_default_hooks
 top_saved_tensors_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 count_dispatch_modes = _C._len_torch_dispatch_stack
+without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 module_call_code = torch.nn.Module._wrapped_call_impl.__code__
 compiler_callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 
@@ -42,6 +43,14 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     every = torch.nn.modules.module
     own = module._forward_hooks or module._forward_pre_hooks
     return bool(own or every._global_forward_hooks or every._global_forward_pre_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    """On the module or on its own parameters."""
+    every = torch.nn.modules.module
+    own = module._backward_hooks or module._backward_pre_hooks
+    on_weights = any(each._backward_hooks for each in module.parameters(False) if each.requires_grad)
+    return bool(own or on_weights or every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
 def caches_parametrizations() -> bool:

@@ -18,7 +18,7 @@ from .edits import Values
 from .overrides import Override, remove_overrides
 from .placeholder import Placeholder, clear_autocast_cache
 from .repeats import Repeat, Swap
-from .runtime import Runtime
+from .runtime import Runtime, unobserved
 from .slots import SlotMemory, current_stream, eager, is_capturing
 from .writes import TrackedTensor
 
@@ -148,9 +148,13 @@ class _Call:
         self._hooks: _SavedTensorHooks | None = None
         self._lasting: list[SlotMemory] = []
         self._valid, self._stream = [True], current_stream(self._runtime.device)
+        self._is_observed = _private.count_dispatch_modes() > 0
 
     @eager
     def begin(self, args: Any, kwargs: Any) -> None:
+        unobserved(self._begin, args, kwargs)
+
+    def _begin(self, args: Any, kwargs: Any) -> None:
         call, module = self._call, self._module
         compiled = bool(self._under_compile) or _private.is_compiled(module)
         call.clear()
@@ -188,11 +192,15 @@ class _Call:
 
     def _install_chosen(self, block: Block, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Gives the module only the experts that the call needs, if that is known to be enough."""
+        if self._is_observed:  # a dispatch mode may read any expert, and a probe runs without it
+            return False
         if block.is_free_whole() or block.lease.slot or is_capturing(self._runtime.device):
             return False
         choice = routing.find_choice(module, args, kwargs, block.parts)
         if not choice or block.probes.has_failed(choice.kind) or not (chosen := choice.parts(block.parts)):
             return False
+        if block.probes.is_due(choice.kind) or choice.is_rows:  # either overwrites the other experts
+            block.lease.leave_viewed_slot()
         if block.probes.is_due(choice.kind):
             block.probes.record(choice.kind, passed := self._probe(block, module, args, kwargs, choice, chosen))
             if not passed:
@@ -257,7 +265,11 @@ class _Call:
     @eager
     def end(self) -> None:
         """Undoes `begin`. Idempotent, so it can be repeated after Ctrl-C."""
-        slots, swaps, self._lasting = self._lasting, self._swapped.copy(), []
+        unobserved(self._end)
+
+    def _end(self) -> None:
+        slots, self._lasting = self._lasting, []
+        swaps = self._swapped.copy() if slots else []  # a slot that is still viewed at its release is never refilled
         self._restore()
         clear_autocast_cache()
         if self._hooks:

@@ -111,6 +111,8 @@ def record(
         *_mode_checks(runtime.device, stream, torch.is_inference_mode_enabled()),
         (_private.compiler_callback, under_compile),
     ]
+    for _, _, found, _, _ in swaps:  # torch.utils.swap_tensors makes it another tensor, and leaves it in its place
+        before.append((partial(getattr, found, "streamed", None), found.streamed))
     if runtime.converted.bytes:
         before.append((partial(_follow_budget, runtime, id(blocks[0].membership)), None))
     before += [*watched, *(block.lease.uses.skip for block in blocks)]

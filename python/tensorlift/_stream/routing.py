@@ -94,12 +94,14 @@ def find_choice(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[st
         kind.append((each.shape, each.dtype, each.requires_grad))
         tensors.append(each)
     has_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *module.parameters()))
-    if _private.caches_parametrizations() or (has_gradients and _private.count_dispatch_modes()):
-        return None  # either could keep a probe's results
+    if _private.caches_parametrizations():  # which would keep a probe's results
+        return None
     if (found := _routers_tensor(tensors, parts)) is None or (has_gradients and found.dtype not in _INDEX_TYPES):
         return None
     for inner in module.modules():
         if _private.has_forward_hooks(inner):  # which could change the choice, or read the weights
+            return None
+        if has_gradients and _private.has_backward_hooks(inner):  # which would get a probe's gradients
             return None
         own = vars(inner)
         forward = own.get("forward") or type(inner).forward

@@ -20,6 +20,7 @@ import torch
 from .. import _native
 from .._core import engine as _engine
 from .._core import torch_framework as _torch
+from .._core import torch_private as _private
 from .._native import Error
 from .converted import ConvertedWeights, Place
 from .edits import Budget
@@ -30,6 +31,14 @@ Result = TypeVar("Result")
 
 _leftovers = operator.attrgetter("retained", "has_dropped")
 _state_of = operator.attrgetter("removed", "written", "poisoned", "_detectors")
+
+
+def unobserved(work: Callable[..., Result], *args: Any) -> Result:
+    """Hides work from dispatch modes. Selective checkpointing's expects a call's operations again, and ours vary."""
+    if not _private.count_dispatch_modes():
+        return work(*args)
+    with _private.without_dispatch_modes():
+        return work(*args)
 
 
 class Runtime:
@@ -103,6 +112,8 @@ class Runtime:
                     self._models[first], self.has_dropped = alive, True
 
     def locked(self, work: Callable[[], Result], keep: "Lease | None" = None) -> Result:
+        if _private.count_dispatch_modes():
+            return unobserved(functools.partial(self.locked, work, keep))
         with self.lock:
             outer = self.depth
             try:
@@ -132,6 +143,8 @@ class Runtime:
         self.has_dropped = True
         if is_exiting() or self._process != os.getpid() or self.depth:  # at exit, this module's names may be gone
             return
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return  # by a repeat, which may be in the native streamer, and looks at `has_dropped` as it ends
         taken: list[bool] = []
         try:
             taken.extend(map(self._lock.acquire, [False]))
@@ -175,6 +188,7 @@ class Lease:
         """While only these parts of a table are sure to be in the slot."""
         self.poisoned = False
         """A probe has overwritten the others, so the slot must not be used again."""
+        self._viewed: Callable[[], SlotMemory | None] = lambda: None  # its slot, if that had views when last released
 
     def acquire(self, holder: object, parts: tuple[int, ...] | None = None) -> SlotMemory:
         if self.removed:
@@ -228,6 +242,11 @@ class Lease:
         """A module that gets only computed weights cannot write to their sources, so these need no comparison."""
         if self.slot and self.has_one_holder() and not self.slot.has_views():
             self.slot.detector.drop_checksums()
+
+    def leave_viewed_slot(self) -> None:
+        """So that the next slot may be overwritten. The block must not be held."""
+        if (slot := self._viewed()) and slot.has_views():
+            self._runtime.native.evict(self.number)
 
     def has_one_holder(self) -> bool:
         return len(self._holders) == 1 and not self.is_repeating
@@ -292,7 +311,8 @@ class Lease:
         slot, native = self._runtime.allocator.slots[self._holders[holder]], self._runtime.native
         last = self.has_one_holder()
         # A module may return a view of its weight, as a table of positions does. That must never be overwritten.
-        retire = last and slot.has_views()
+        if retire := last and slot.has_views():
+            self._viewed = weakref.ref(slot)
         if last:
             self._check_for_writes()
         if last and not retire:

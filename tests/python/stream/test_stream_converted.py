@@ -1,6 +1,7 @@
 """A weight is converted once if the budget can spare its final form, and the result is the same either way."""
 
 import contextlib
+import functools
 import gc
 import weakref
 
@@ -9,6 +10,7 @@ import torch
 from support.quantised import gguf_values, random_blocks, write_gguf
 from support.toy import moved
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tensorlift
 from tensorlift._io.transforms import dequantize
@@ -145,6 +147,21 @@ def test_backward_uses_what_was_kept(file, conversions, resident, device):
     ours, theirs = (torch.autograd.grad(each(inputs).sum(), inputs)[0] for each in (model, resident))
     assert torch.equal(ours, theirs)
     assert conversions(model) == 0
+
+
+@torch.enable_grad()
+@pytest.mark.parametrize("has_room", [False, True])
+def test_selective_checkpointing_sees_only_the_models_operations(file, resident, device, has_room):
+    model = tensorlift.stream(layers(), file, device=device, vram=ROOMY if has_room else 3 * FINAL)
+    inputs = torch.randn(2, SIDE, device=device, requires_grad=True)
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def gradient(own):
+        forward = lambda x: own(x @ own[3].weight).tanh()  # noqa: E731
+        return torch.autograd.grad(checkpoint(forward, inputs, use_reentrant=False, context_fn=contexts).sum(), inputs)
+
+    for _ in range(2):
+        assert torch.equal(*gradient(model), *gradient(resident))
 
 
 class Mixed(nn.Module):

@@ -12,6 +12,7 @@ from torch import nn
 
 import tensorlift
 from tensorlift._stream import calls
+from tensorlift._stream.writes import _detector_of
 
 SETTLED = 9  # passes, after which the next 6 compare no bytes
 
@@ -124,6 +125,25 @@ def test_a_replaced_parameter_takes_effect_and_can_be_put_back(settled, x):
         assert all(torch.equal(*(each(x) for each in models)) for _ in range(2))
 
 
+def test_tensors_that_are_swapped_in_place_take_effect(settled, x):
+    models = settled()
+    for each in models:
+        torch.utils.swap_tensors(each[1].up.weight, each[2].up.weight)
+        torch.utils.swap_tensors(each[3].up.weight, nn.Parameter(2 * each[3].up.weight))
+    assert all(torch.equal(*(each(x) for each in models)) for _ in range(2))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_blocks_that_do_not_fit_take_turns_in_slots(pair, x, mode):
+    model, seen = pair(lambda: nn.Sequential(*(Block() for _ in range(12))))[1], set()
+    model(x), model(x)
+    for block in model:
+        block.register_forward_hook(lambda block, *_: seen.add(_detector_of(block.up.weight)))  # one for each slot
+    with mode():
+        model(x.requires_grad_())
+    assert 1 < len(seen) < len(model)
+
+
 def test_a_write_before_an_exception_or_between_calls_is_refused_before_it_is_used(settled, x):
     resident, model = settled()
     row, seen = model[3].up.weight[0], []
@@ -191,6 +211,16 @@ def test_memory_goes_back(settled, pair, x, device, how):
         before = moved(model)
         assert torch.equal(model(x), resident(x))
         assert moved(model) > before
+
+
+def test_a_model_that_is_dropped_while_a_repeat_calls_the_allocator_leaves(settled, pair, x, device, monkeypatch):
+    streamer = tensorlift.Streamer(device, vram="16MiB")
+    others, runtime = [pair(Block, streamer=streamer)[1]], streamer._runtime
+    (resident, model), allocate = settled(streamer=streamer), runtime.allocator.allocate
+    runtime.native.evict(model[3].up.weight.streamed.block.lease.number)
+    monkeypatch.setattr(runtime.allocator, "allocate", lambda size: others.clear() or allocate(size))  # as gc may
+    assert torch.equal(model(x), resident(x))
+    assert {each["model"] for each in streamer.stats()["blocks"]} == {"Net"}
 
 
 def test_gradients_after_settling_hold_no_weights(settled, x):

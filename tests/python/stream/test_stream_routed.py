@@ -7,6 +7,7 @@ import torch
 from support.toy import moved, report
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tensorlift
 from tensorlift._stream.converted import ConvertedWeights
@@ -171,6 +172,24 @@ def test_probing_leaves_no_trace(mixture, device):
     assert report(model)["routed"]["passes"]
 
 
+def test_a_probe_leaves_a_view_of_the_experts_alone(mixture):
+    resident, model = mixture()
+    for _ in range(2):
+        step(resident, model, tokens=200)
+    view, x = model[-1].experts.up[:], torch.randn(1, WIDTH).to(resident[0].experts.up)
+    assert torch.equal(model[-1](x), resident[-1](x))
+    assert torch.equal(view, resident[-1].experts.up)
+
+
+def test_a_dispatch_mode_counts_no_probe(mixture, device):
+    x, counts = torch.randn(1, WIDTH, device=device), []
+    for each in mixture():
+        with FlopCounterMode(display=False) as counter:
+            each(x)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
 class Points(Merged):
     """As a Triton kernel's launch does."""
 
@@ -264,6 +283,24 @@ def test_a_probe_stays_out_of_a_gradient_checkpoint(mixture):
     resident, model = mixture(Looped)
     recomputed = lambda model, x: checkpoint(model, x, use_reentrant=False)  # noqa: E731
     assert [backward_step(resident, model, recomputed) for _ in range(4)][-1] <= 2 * LAYERS * PICKS * EXPERT
+
+
+class Gated(Looped):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.LayerNorm(WIDTH)
+
+    def forward(self, x, chosen, weights):
+        return self.gate(super().forward(x, chosen, weights))
+
+
+def test_backward_hooks_get_no_gradients_from_a_probe(mixture):
+    models, seen = mixture(Gated), []
+    for each in models:
+        each[0].experts.gate.bias.requires_grad_().register_hook(lambda _: seen.append("parameter"))
+        each[1].experts.gate.register_full_backward_hook(lambda *_: seen.append("module"))
+    backward_step(*models)
+    assert seen == ["module"] * 2
 
 
 class Remembers(Merged):
