@@ -4,7 +4,6 @@
 
 #include "base/arithmetic.h"
 #include "checkpoint/convert.h"
-#include "os/path.h"
 
 enum { MAX_NAME = 64 };
 
@@ -12,8 +11,7 @@ enum { MAX_NAME = 64 };
 const char *convert_stem(const char *name) {
     static const char *const stems[] = {"diffusion_pytorch_model", "adapter_model", "pytorch_lora_weights",
                                         "learned_embeds", "consolidated"};
-    const char *base = name + strlen(name);
-    while (base > name + os_path_drive_length(name) && !os_is_separator(base[-1])) base--;
+    const char *base = name + storage_name_offset(name);
     for (size_t i = 0; i < COUNT_OF(stems); i++)
         if (text_starts_with_any_case(base, stems[i])) return stems[i];
     return "model";

@@ -67,6 +67,10 @@ char *storage_sibling(const char *location, const char *name) {
     return joined;
 }
 
+size_t storage_name_offset(const char *location) {
+    return find_path(location).name;
+}
+
 char *storage_base_name(const char *location) {
     const path_parts path = find_path(location);
     const size_t length = path.name_end - path.name;

@@ -173,8 +173,9 @@ size_t storage_scheme_length(const char *location);
 char *storage_join(const char *folder, const char *relative); /* `relative` is plain text, and may hold '/' */
 char *storage_parent(const char *location);
 char *storage_sibling(const char *location, const char *name);
-char *storage_base_name(const char *location); /* as plain text */
-char *storage_display(const char *location);   /* without its secrets */
+char *storage_base_name(const char *location);    /* as plain text */
+size_t storage_name_offset(const char *location); /* where that starts */
+char *storage_display(const char *location);      /* without its secrets */
 
 /* Opens a file for reading. Reads are checked against its published hash, if any. `cache` is the folder for local
  * copies of remote files, "" for none, or NULL for the default: only the hub's files are kept, in its own cache. */
